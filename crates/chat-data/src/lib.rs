@@ -1,0 +1,1 @@
+//! Dataset files to templated, masked and packed tokens.

@@ -1,0 +1,1 @@
+//! Hugging Face Hub names to local files, in the standard cache.

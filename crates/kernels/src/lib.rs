@@ -1,0 +1,1 @@
+//! Fused training operations with their gradients, as burn backend extensions.

@@ -1,0 +1,1 @@
+//! Llama and Qwen language models, loaded from Hugging Face checkpoints.

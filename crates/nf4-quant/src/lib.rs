@@ -1,0 +1,1 @@
+//! NF4 double quantisation in bitsandbytes' layout, and products with packed weights.

@@ -1,0 +1,1 @@
+//! Fine-tuning losses on per-token log-probabilities.

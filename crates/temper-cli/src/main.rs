@@ -1,0 +1,3 @@
+//! The temper program: LoRA and QLoRA fine-tuning of language models.
+
+fn main() {}

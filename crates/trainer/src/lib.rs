@@ -1,0 +1,1 @@
+//! LoRA and QLoRA fine-tuning: configuration, devices, optimisers and loops.

@@ -1,0 +1,3 @@
+//! Programs that use temper as a library.
+
+fn main() {}

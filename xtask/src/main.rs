@@ -1,0 +1,3 @@
+//! Development tasks: smoke test, parity and benchmarks.
+
+fn main() {}
