@@ -1,1 +1,52 @@
-//! Fused training operations with their gradients, as burn backend extensions.
+//! Fused operations for training language models, with their gradients, as burn backend extensions.
+//!
+//! ```
+//! use burn::backend::Autodiff;
+//! use burn::tensor::Tensor;
+//! use kernels::{Cpu, ops};
+//!
+//! // One token, with its gate in the first half and its value in the second.
+//! let x = Tensor::<Autodiff<Cpu>, 2>::from_floats([[0.0, 3.0]], &Default::default()).require_grad();
+//! let gradients = ops::swiglu(x.clone()).sum().backward();
+//! let dx = x.grad(&gradients).unwrap().into_data();
+//! assert_eq!(dx.as_slice::<f32>().unwrap(), [1.5, 0.0]);
+//! ```
+//!
+//! Each operation exists at three levels:
+//!
+//! - [`reference`](mod@reference) defines it in plain burn operations, for any backend.
+//! - [`Kernels`] is a backend's own version, forward and backward. [`check`] holds it to the reference.
+//! - [`ops`] joins the two directions for `Autodiff`.
+//!
+//! Activations are matrices with a row for each token, in f32, bf16 or f16. Norm weights, biases,
+//! low-rank factors and their gradients are always f32. Operands of the wrong shape or type are a
+//! programming error, and panic as burn's own operations do.
+
+mod backend;
+pub mod check;
+pub mod cpu;
+#[cfg(feature = "cube")]
+mod cube;
+mod dropout;
+mod heads;
+pub mod ops;
+mod projection;
+pub mod reference;
+mod spans;
+mod tensors;
+mod weight;
+
+pub use backend::{AdamW, Attended, Kernels, LogProbs, Moments, Norm, Projected};
+pub use dropout::Dropout;
+pub use heads::{Heads, Rotary};
+pub use projection::{LowRank, Part, Projection};
+pub use spans::{Span, Spans};
+pub use tensors::{floats, indices, to_floats};
+pub use weight::{PackedWeight, Weight};
+
+/// The CPU backend.
+pub type Cpu = burn_flex::Flex;
+
+/// The CUDA backend, named in full so that no other crate's features can wrap it in `Fusion`.
+#[cfg(feature = "cuda")]
+pub type Cuda = burn_cubecl::CubeBackend<cubecl::cuda::CudaRuntime, f32, i32, u8>;

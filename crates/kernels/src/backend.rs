@@ -1,0 +1,203 @@
+//! The backend extension: every operation of a training step, forward and backward.
+
+use burn::tensor::backend::Backend;
+use burn::tensor::{Int, Tensor};
+
+use crate::{Heads, Projection, Rotary, Spans, Weight, reference};
+
+/// An RMS norm's frozen parameters.
+#[derive(Debug, Clone)]
+pub struct Norm<B: Backend> {
+    /// `[width]`, f32.
+    pub weight: Tensor<B, 1>,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// The result of [`Kernels::project`].
+#[derive(Debug, Clone)]
+pub struct Projected<B: Backend> {
+    /// `[tokens, outputs]`.
+    pub output: Tensor<B, 2>,
+    /// `scale·dropout(x)·Aᵀ` of each adapter, side by side, for the backward pass.
+    pub reduced: Option<Tensor<B, 2>>,
+}
+
+/// The result of [`Kernels::attend`].
+#[derive(Debug, Clone)]
+pub struct Attended<B: Backend> {
+    /// `[tokens, query heads · size]`.
+    pub output: Tensor<B, 2>,
+    /// `[tokens, query heads]`, f32: the softmax's log-denominators, for the backward pass.
+    pub log_sum_exp: Tensor<B, 2>,
+}
+
+/// The result of [`Kernels::log_probs`].
+#[derive(Debug, Clone)]
+pub struct LogProbs<B: Backend> {
+    /// `[rows]`, f32.
+    pub values: Tensor<B, 1>,
+    /// `[rows, width]`, f32: each value's gradient for its own hidden state. It does not depend on
+    /// the loss, so finding it now spares the backward pass from computing the logits again.
+    pub slopes: Option<Tensor<B, 2>>,
+}
+
+/// AdamW's running means of the gradient and of its square: flat, f32.
+#[derive(Debug, Clone)]
+pub struct Moments<B: Backend> {
+    /// The mean gradient.
+    pub first: Tensor<B, 1>,
+    /// The mean squared gradient.
+    pub second: Tensor<B, 1>,
+}
+
+/// The settings of one AdamW update, as PyTorch defines them.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct AdamW {
+    /// The update's number, from 1.
+    pub step: u64,
+    /// The learning rate.
+    pub learning_rate: f64,
+    /// The decay of each moment.
+    pub betas: [f64; 2],
+    /// Added to the root of the second moment.
+    pub epsilon: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// What gradients are multiplied by first: the mean over tokens and the clipping, in one.
+    pub gradient_scale: f64,
+}
+
+impl AdamW {
+    /// PyTorch's betas and epsilon, no weight decay, and gradients as they are.
+    pub fn new(step: u64, learning_rate: f64) -> Self {
+        let betas = [0.9, 0.999];
+        Self { step, learning_rate, betas, epsilon: 1e-8, weight_decay: 0.0, gradient_scale: 1.0 }
+    }
+
+    /// What each moment is divided by to undo its start at zero.
+    pub(crate) fn bias_corrections(&self) -> [f64; 2] {
+        self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
+    }
+}
+
+/// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
+///
+/// Nothing here is tracked by `Autodiff`; [`ops`](crate::ops) has the tracked forms.
+pub trait Kernels: Backend {
+    /// Applies every part of `projection` to `x`, `[tokens, inputs]`.
+    fn project(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Projected<Self> {
+        reference::project(x, projection)
+    }
+
+    /// Adds the adapters' gradients into `gradients`, and returns `x`'s if `wants_input` is set.
+    /// `reduced` comes from the forward pass.
+    fn project_backward(
+        x: Tensor<Self, 2>,
+        projection: &Projection<Self>,
+        reduced: Option<Tensor<Self, 2>>,
+        d_output: Tensor<Self, 2>,
+        gradients: &mut Tensor<Self, 1>,
+        wants_input: bool,
+    ) -> Option<Tensor<Self, 2>> {
+        reference::project_backward(x, projection, reduced, d_output, gradients, wants_input)
+    }
+
+    /// Returns `sum = x + addend`, which is the residual stream, and its RMS norm.
+    fn rms_norm(
+        x: Tensor<Self, 2>,
+        addend: Option<Tensor<Self, 2>>,
+        norm: &Norm<Self>,
+    ) -> [Tensor<Self, 2>; 2] {
+        reference::rms_norm(x, addend, norm)
+    }
+
+    /// The whole gradient of `sum`: what comes through the norm, plus `d_sum`, which bypasses it.
+    fn rms_norm_backward(
+        sum: Tensor<Self, 2>,
+        norm: &Norm<Self>,
+        d_normed: Tensor<Self, 2>,
+        d_sum: Option<Tensor<Self, 2>>,
+    ) -> Tensor<Self, 2> {
+        reference::rms_norm_backward(sum, norm, d_normed, d_sum)
+    }
+
+    /// Normalises and rotates the query and key heads of `qkv`. Values pass through.
+    fn rope(qkv: Tensor<Self, 2>, heads: Heads, rotary: &Rotary<Self>) -> Tensor<Self, 2> {
+        reference::rope(qkv, heads, rotary)
+    }
+
+    /// The gradient of [`rope`](Self::rope)'s input, which is needed if [`Rotary::normalises`].
+    fn rope_backward(
+        input: Option<Tensor<Self, 2>>,
+        heads: Heads,
+        rotary: &Rotary<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        reference::rope_backward(input, heads, rotary, d_output)
+    }
+
+    /// Causal attention with grouped queries. Keys and values come from `qkv`, or from `cache`,
+    /// whose rows hold all key heads and then all value heads.
+    fn attend(
+        qkv: Tensor<Self, 2>,
+        cache: Option<&Tensor<Self, 2>>,
+        heads: Heads,
+        spans: &Spans,
+    ) -> Attended<Self> {
+        reference::attend(qkv, cache, heads, spans)
+    }
+
+    /// The gradient of `qkv`, for attention without a cache.
+    fn attend_backward(
+        qkv: Tensor<Self, 2>,
+        heads: Heads,
+        spans: &Spans,
+        attended: Attended<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        reference::attend_backward(qkv, heads, spans, attended, d_output)
+    }
+
+    /// Copies the keys and values of `qkv` to their rows of `cache`.
+    fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
+        reference::cache_keys(cache, qkv, heads, spans);
+    }
+
+    /// `silu(gate) · up`, where each row of `gate_up` holds its gate and then its value.
+    fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        reference::swiglu(gate_up)
+    }
+
+    /// The gradient of `gate_up`.
+    fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        reference::swiglu_backward(gate_up, d_output)
+    }
+
+    /// `log softmax(hidden·headᵀ / temperature)` at each row's target, without holding all logits.
+    fn log_probs(
+        hidden: Tensor<Self, 2>,
+        head: &Weight<Self>,
+        targets: Tensor<Self, 1, Int>,
+        temperature: f32,
+        wants_slopes: bool,
+    ) -> LogProbs<Self> {
+        reference::log_probs(hidden, head, targets, temperature, wants_slopes)
+    }
+
+    /// The sum of the squares of a flat f32 buffer, as `[1]`.
+    fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
+        reference::sum_of_squares(values)
+    }
+
+    /// Updates flat f32 `parameters` and their `moments`, and sets `gradients` to zero.
+    fn adamw(
+        parameters: &mut Tensor<Self, 1>,
+        gradients: &mut Tensor<Self, 1>,
+        moments: &mut Moments<Self>,
+        settings: &AdamW,
+    ) {
+        reference::adamw(parameters, gradients, moments, settings);
+    }
+}

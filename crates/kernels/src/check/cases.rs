@@ -1,0 +1,264 @@
+//! The suite's cases. Sizes sit at 1, and just under, at and over the kernels' tiles.
+
+use burn::tensor::Tensor;
+
+use super::inputs::Inputs;
+use crate::{
+    AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
+    indices, reference, to_floats,
+};
+
+/// Calls a kernel, or its reference if `$inputs` is for the reference run.
+macro_rules! call {
+    ($inputs:ident, $kernel:ident($($argument:expr),*)) => {
+        if $inputs.for_reference { reference::$kernel($($argument),*) } else { B::$kernel($($argument),*) }
+    };
+}
+
+#[derive(Debug)]
+pub(super) enum Case {
+    /// Each part's outputs and rank; rank 0 means no adapter.
+    Linear {
+        tokens: usize,
+        width: usize,
+        parts: &'static [(usize, usize)],
+        bias: bool,
+        dropout: bool,
+    },
+    Norm {
+        shape: [usize; 2],
+        residual: bool,
+    },
+    Rope {
+        tokens: usize,
+        heads: Heads,
+        pairs: usize,
+        norms: bool,
+    },
+    Attention {
+        heads: Heads,
+        spans: Spans,
+    },
+    CachedAttention {
+        heads: Heads,
+        spans: Spans,
+    },
+    Swiglu {
+        shape: [usize; 2],
+    },
+    LogProbs {
+        shape: [usize; 2],
+        vocabulary: usize,
+        temperature: f32,
+    },
+    AdamW {
+        count: usize,
+    },
+}
+
+/// Results, each with the kernel that made it.
+type Results = Vec<(&'static str, Vec<f32>)>;
+
+impl Case {
+    pub fn all() -> Vec<Self> {
+        let linear =
+            |tokens, width, parts, bias, dropout| Self::Linear { tokens, width, parts, bias, dropout };
+        let mut cases = vec![
+            linear(1, 1, &[(1, 1)], false, false),
+            linear(5, 63, &[(63, 3)], true, false),
+            linear(6, 64, &[(64, 16), (16, 16), (16, 16)], true, true),
+            linear(7, 65, &[(65, 17), (15, 0), (33, 1)], false, true),
+            linear(25, 257, &[(129, 0)], true, false),
+            linear(23, 1601, &[(17, 8), (48, 65)], false, false),
+            linear(24, 40, &[(1601, 4)], false, true),
+            linear(1601, 34, &[(18, 2), (2, 2)], true, false),
+            Self::Rope { tokens: 1, heads: Heads::new(1, 1, 2), pairs: 1, norms: false },
+            Self::Rope { tokens: 70, heads: Heads::new(9, 3, 64), pairs: 32, norms: false },
+            Self::Rope { tokens: 9, heads: Heads::new(4, 2, 128), pairs: 64, norms: true },
+            Self::Rope { tokens: 5, heads: Heads::new(2, 1, 34), pairs: 5, norms: true },
+            Self::LogProbs { shape: [1, 1], vocabulary: 1, temperature: 1.0 },
+            Self::LogProbs { shape: [7, 64], vocabulary: 1535, temperature: 1.0 },
+            Self::LogProbs { shape: [25, 33], vocabulary: 3073, temperature: 0.7 },
+            Self::LogProbs { shape: [1025, 16], vocabulary: 65, temperature: 1.3 },
+        ];
+        for shape in [[1, 1], [3, 15], [2, 16], [5, 17], [70, 576], [2, 4097]] {
+            cases.extend([false, true].map(|residual| Self::Norm { shape, residual }));
+            cases.push(Self::Swiglu { shape });
+        }
+        cases.extend([1, 15, 8192, 20_001].map(|count| Self::AdamW { count }));
+        cases.extend(Self::attention_cases());
+        cases
+    }
+
+    fn attention_cases() -> Vec<Self> {
+        let plain = |heads, lengths: &[usize]| Self::Attention {
+            heads,
+            spans: Spans::from_lengths(lengths.to_vec()),
+        };
+        let shared = Spans::new(vec![
+            Span::new(0..3),
+            Span::new(3..38),
+            Span::new(38..39).after(3..38),
+            Span::new(39..105).after(3..38),
+            Span::new(105..110),
+            Span::new(110..117).after(105..109),
+        ]);
+        let cached = Spans::new(vec![
+            Span::cached(0..1, 0..1),
+            Span::cached(1..2, 40..105).after(1..34),
+            Span::cached(2..21, 105..140).after(1..34),
+            Span::cached(21..41, 150..170),
+        ]);
+        vec![
+            plain(Heads::new(1, 1, 2), &[1]),
+            plain(Heads::new(6, 2, 64), &[15, 16, 17, 1, 63, 64, 65]),
+            plain(Heads::new(2, 2, 128), &[47, 48, 49]),
+            plain(Heads::new(7, 1, 22), &[129, 2]),
+            plain(Heads::new(2, 1, 256), &[33]),
+            plain(Heads::new(2, 1, 16), &[513]),
+            Self::Attention { heads: Heads::new(4, 2, 64), spans: shared },
+            Self::CachedAttention { heads: Heads::new(4, 2, 64), spans: cached },
+        ]
+    }
+
+    pub fn run<B: Kernels>(&self, inputs: &mut Inputs<B>) -> Results {
+        match *self {
+            Self::Linear { tokens, width, parts, bias, dropout } => {
+                linear(inputs, [tokens, width], parts, bias, dropout)
+            }
+            Self::Norm { shape, residual } => norm(inputs, shape, residual),
+            Self::Rope { tokens, heads, pairs, norms } => rope(inputs, tokens, heads, pairs, norms),
+            Self::Attention { heads, ref spans } => attention(inputs, heads, spans),
+            Self::CachedAttention { heads, ref spans } => cached_attention(inputs, heads, spans),
+            Self::Swiglu { shape } => swiglu(inputs, shape),
+            Self::LogProbs { shape, vocabulary, temperature } => {
+                log_probs(inputs, shape, vocabulary, temperature)
+            }
+            Self::AdamW { count } => adamw(inputs, count),
+        }
+    }
+}
+
+fn linear<B: Kernels>(
+    inputs: &mut Inputs<B>,
+    [tokens, width]: [usize; 2],
+    parts: &[(usize, usize)],
+    bias: bool,
+    dropout: bool,
+) -> Results {
+    // The gaps around the adapters belong to other layers, and must stay as they are.
+    let (mut offset, bound) = (3, 2.0 / (width as f32).sqrt());
+    let part = |&(outputs, rank): &(usize, usize)| {
+        let mask = dropout.then(|| Dropout::new(0.25, &[inputs.next()]).from_row(11));
+        let low_rank = (rank > 0).then(|| LowRank::new(offset, rank, 1.5).with_dropout(mask));
+        offset += rank * (width + outputs) + 1;
+        let weight = Weight::Dense(inputs.matrix([outputs, width], bound));
+        Part::new(weight, bias.then(|| inputs.flat(outputs, 1.0))).with_low_rank(low_rank)
+    };
+    let parts = parts.iter().map(part).collect();
+    let projection = Projection::new(parts, Some(inputs.flat(offset, 0.2)));
+    let (x, dy) = (inputs.matrix([tokens, width], 1.0), inputs.matrix([tokens, projection.outputs()], 1.0));
+    let mut gradients = inputs.flat(offset, 1.0);
+
+    let forward = call!(inputs, project(x.clone(), &projection));
+    let mut backward = |wants_input| {
+        let (x, reduced, dy) = (x.clone(), forward.reduced.clone(), dy.clone());
+        call!(inputs, project_backward(x, &projection, reduced, dy, &mut gradients, wants_input))
+    };
+    let dx: Vec<_> = [true, false].into_iter().filter_map(&mut backward).flat_map(to_floats).collect();
+    vec![
+        ("project", to_floats(forward.output)),
+        ("project_backward", dx),
+        ("project_backward", to_floats(gradients)),
+    ]
+}
+
+fn norm<B: Kernels>(inputs: &mut Inputs<B>, shape: [usize; 2], residual: bool) -> Results {
+    let norm = Norm { weight: inputs.flat(shape[1], 2.0), epsilon: 0.1 };
+    let [x, addend, d_normed, d_sum] = [(); 4].map(|()| inputs.matrix(shape, 2.0));
+    let [sum, normed] = call!(inputs, rms_norm(x.clone(), residual.then_some(addend), &norm));
+    let dx = call!(inputs, rms_norm_backward(x, &norm, d_normed, residual.then_some(d_sum)));
+    vec![("rms_norm", to_floats(sum)), ("rms_norm", to_floats(normed)), ("rms_norm_backward", to_floats(dx))]
+}
+
+fn rope<B: Kernels>(
+    inputs: &mut Inputs<B>,
+    tokens: usize,
+    heads: Heads,
+    pairs: usize,
+    norms: bool,
+) -> Results {
+    let positions: Vec<u32> = (0..tokens).map(|_| (inputs.next() % 4096) as u32).collect();
+    let frequencies: Vec<f32> = (0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect();
+    let mut rotary = Rotary::new(&positions, &frequencies, &inputs.device);
+    if norms {
+        rotary = rotary.with_norms(inputs.flat(heads.size, 2.0), inputs.flat(heads.size, 2.0), 0.1);
+    }
+    let [qkv, dy] = [(); 2].map(|()| inputs.matrix([tokens, heads.width()], 2.0));
+    let output = call!(inputs, rope(qkv.clone(), heads, &rotary));
+    let dx = call!(inputs, rope_backward(norms.then_some(qkv), heads, &rotary, dy));
+    vec![("rope", to_floats(output)), ("rope_backward", to_floats(dx))]
+}
+
+fn attention<B: Kernels>(inputs: &mut Inputs<B>, heads: Heads, spans: &Spans) -> Results {
+    let qkv = inputs.matrix([spans.tokens(), heads.width()], 2.0);
+    let dy = inputs.matrix([spans.tokens(), heads.query_width()], 1.0);
+    let attended = call!(inputs, attend(qkv.clone(), None, heads, spans));
+    let d_qkv = call!(inputs, attend_backward(qkv, heads, spans, attended.clone(), dy));
+    vec![
+        ("attend", to_floats(attended.output)),
+        ("attend", to_floats(attended.log_sum_exp)),
+        ("attend_backward", to_floats(d_qkv)),
+    ]
+}
+
+fn cached_attention<B: Kernels>(inputs: &mut Inputs<B>, heads: Heads, spans: &Spans) -> Results {
+    let qkv = inputs.matrix([spans.tokens(), heads.width()], 2.0);
+    let mut cache = inputs.matrix([175, 2 * heads.key_width()], 2.0);
+    call!(inputs, cache_keys(&mut cache, qkv.clone(), heads, spans));
+    let attended = call!(inputs, attend(qkv, Some(&cache), heads, spans));
+    vec![("cache_keys", to_floats(cache)), ("attend", to_floats(attended.output))]
+}
+
+fn swiglu<B: Kernels>(inputs: &mut Inputs<B>, [tokens, width]: [usize; 2]) -> Results {
+    let (gate_up, dy) = (inputs.matrix([tokens, 2 * width], 6.0), inputs.matrix([tokens, width], 1.0));
+    let output = call!(inputs, swiglu(gate_up.clone()));
+    let dx = call!(inputs, swiglu_backward(gate_up, dy));
+    vec![("swiglu", to_floats(output)), ("swiglu_backward", to_floats(dx))]
+}
+
+fn log_probs<B: Kernels>(
+    inputs: &mut Inputs<B>,
+    shape: [usize; 2],
+    vocabulary: usize,
+    temperature: f32,
+) -> Results {
+    let hidden = inputs.matrix(shape, 8.0 / (shape[1] as f32).sqrt());
+    let head = Weight::Dense(inputs.matrix([vocabulary, shape[1]], 1.0));
+    let mut targets: Vec<u32> = (0..shape[0]).map(|_| (inputs.next() % vocabulary as u64) as u32).collect();
+    targets[0] = vocabulary as u32 - 1;
+    let run = |wants_slopes| {
+        let found = call!(
+            inputs,
+            log_probs(hidden.clone(), &head, indices(&targets, &inputs.device), temperature, wants_slopes)
+        );
+        [
+            ("log_probs", to_floats(found.values)),
+            ("log_probs", found.slopes.map(to_floats).unwrap_or_default()),
+        ]
+    };
+    [false, true].into_iter().flat_map(run).collect()
+}
+
+fn adamw<B: Kernels>(inputs: &mut Inputs<B>, count: usize) -> Results {
+    let [mut parameters, mut gradients, first, root] = [(); 4].map(|()| inputs.flat(count, 1.0));
+    let mut moments = Moments { first, second: root.square() + 0.01 };
+    let mut settings = AdamW::new(3, 0.5);
+    (settings.weight_decay, settings.gradient_scale, settings.epsilon) = (0.1, 0.7, 1e-2);
+    let squares = call!(inputs, sum_of_squares(&gradients));
+    call!(inputs, adamw(&mut parameters, &mut gradients, &mut moments, &settings));
+    let updated: [Tensor<B, 1>; 4] = [parameters, gradients, moments.first, moments.second];
+    let mut results = vec![("sum_of_squares", to_floats(squares))];
+    results.extend(updated.map(|buffer| ("adamw", to_floats(buffer))));
+    results
+}

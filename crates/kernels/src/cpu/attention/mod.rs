@@ -1,0 +1,132 @@
+//! Attention over spans, a tile of queries at a time, so that memory is linear in length.
+//!
+//! A task takes one key head and packs its keys and values once. A tile's rows are all the query
+//! heads of that group for a few tokens: they see nearly the same keys, so little of the causal
+//! triangle's empty half is computed.
+
+mod backward;
+mod forward;
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Element, Tensor};
+use half::{bf16, f16};
+
+pub(super) use backward::attend_backward;
+pub(super) use forward::attend;
+
+use super::matrix::{Borrowed, Floats, Held, Matrix, RowSource};
+use super::simd::{Isa, MAX_LANES};
+use crate::{Cpu, Heads, Span, Spans};
+
+const TILE_QUERIES: usize = 48;
+
+/// One head of a span's keys or values, in the order of their positions.
+struct SpanRows<'a> {
+    head: Matrix<'a>,
+    span: &'a Span,
+}
+
+impl<'a> SpanRows<'a> {
+    /// The keys and the values of `head`, from a matrix of all key heads and then all value heads.
+    fn of_head(kv: Matrix<'a>, heads: Heads, head: usize, span: &'a Span) -> [Self; 2] {
+        let starts = [head, heads.keys + head].map(|head| head * heads.size);
+        starts.map(|start| Self { head: kv.with_columns(start..start + heads.size), span })
+    }
+}
+
+impl RowSource for SpanRows<'_> {
+    fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize) {
+        let Span { prefix, keys, .. } = self.span;
+        let shared = rows.start.min(prefix.len())..rows.end.min(prefix.len());
+        self.head.read(
+            isa,
+            prefix.start + shared.start..prefix.start + shared.end,
+            columns.clone(),
+            out,
+            stride,
+        );
+        if shared.len() < rows.len() {
+            let first = keys.start + rows.start + shared.len() - prefix.len();
+            let own = first..first + rows.len() - shared.len();
+            self.head.read(isa, own, columns, &mut out[shared.len() * stride..], stride);
+        }
+    }
+}
+
+/// A few tokens of a span, for one group of query heads.
+struct Tile {
+    /// Rows of the batch.
+    tokens: Range<usize>,
+    group: usize,
+    /// The keys that the first token sees, and that the last one sees.
+    first_keys: usize,
+    keys: usize,
+}
+
+impl Tile {
+    /// The tiles that cover `tokens`, which lie in `span`.
+    fn cover(span: &Span, tokens: Range<usize>, group: usize) -> impl Iterator<Item = Self> {
+        let step = (TILE_QUERIES / group).max(1);
+        tokens.clone().step_by(step).map(move |first| {
+            let tokens = first..tokens.end.min(first + step);
+            let first_keys = span.history() + first - span.queries.start + 1;
+            Self { keys: first_keys + tokens.len() - 1, tokens, group, first_keys }
+        })
+    }
+
+    /// Its queries: each token's heads, one token after another.
+    fn rows(&self) -> usize {
+        self.tokens.len() * self.group
+    }
+
+    /// The keys that one of its queries sees.
+    fn visible(&self, row: usize) -> usize {
+        self.first_keys + row / self.group
+    }
+
+    /// The width of its scores, in whole vectors.
+    fn stride(&self) -> usize {
+        self.keys.next_multiple_of(MAX_LANES)
+    }
+
+    /// Reads its rows from `matrix`, which has `size` columns for each query head.
+    fn gather(&self, isa: Isa, matrix: Matrix<'_>, key_head: usize, size: usize, out: &mut Vec<f32>) {
+        let width = self.group * size;
+        out.resize(self.rows() * size, 0.0);
+        matrix.read(isa, self.tokens.clone(), key_head * width..(key_head + 1) * width, out, width);
+    }
+}
+
+/// At least `count` values of a buffer that is used again and again.
+fn room(buffer: &mut Vec<f32>, count: usize) -> &mut [f32] {
+    if buffer.len() < count {
+        buffer.resize(count, 0.0);
+    }
+    &mut buffer[..count]
+}
+
+/// Moves rows of `size` values, which lie `stride` apart, next to each other.
+fn close_up(values: &mut [f32], size: usize, stride: usize) {
+    if size < stride {
+        (1..values.len() / stride)
+            .for_each(|row| values.copy_within(row * stride..row * stride + size, row * size));
+    }
+}
+
+pub(super) fn cache_keys(cache: &mut Tensor<Cpu, 2>, qkv: Tensor<Cpu, 2>, heads: Heads, spans: &Spans) {
+    fn copy<E: Element + bytemuck::Pod>(cache: &mut Tensor<Cpu, 2>, qkv: &[E], heads: Heads, spans: &Spans) {
+        let (mut cache, width) = (Borrowed::new(cache), 2 * heads.key_width());
+        let cache = cache.values::<E>();
+        for (qkv, row) in qkv.chunks(heads.width()).zip(spans.new_key_rows()) {
+            cache[row as usize * width..][..width].copy_from_slice(&qkv[heads.query_width()..]);
+        }
+    }
+    let shapes: ([usize; 2], usize, DType) = (qkv.dims(), cache.dims()[1], cache.dtype());
+    assert_eq!(shapes, ([spans.tokens(), heads.width()], 2 * heads.key_width(), qkv.dtype()));
+    match Held::new(qkv).matrix().values {
+        Floats::F32(qkv) => copy::<f32>(cache, qkv, heads, spans),
+        Floats::Bf16(qkv) => copy::<bf16>(cache, qkv, heads, spans),
+        Floats::F16(qkv) => copy::<f16>(cache, qkv, heads, spans),
+    }
+}

@@ -1,0 +1,189 @@
+//! Whole products, spread over threads.
+//!
+//! A task owns a block of the result and sums it in a fixed order, so results do not depend on
+//! the number of threads or on their timing.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::tile::TILE_ROWS;
+use super::{Left, Panels, Right, Write, multiply};
+use crate::Dropout;
+use crate::cpu::matrix::mask_block;
+use crate::cpu::output::Block;
+use crate::cpu::simd::Isa;
+
+/// A task's width: one AVX-512 tile, and one block of NF4.
+const TASK_COLUMNS: usize = 64;
+/// Fewer rows than this do not pay for decoding the right operand again.
+const LEAST_TASK_ROWS: usize = 96;
+/// Rows that are summed over all terms and written out together, from the first-level cache.
+const STRIP_ROWS: usize = 4 * TILE_ROWS;
+/// Deeper operands are cut into pieces of this many words.
+const PIECE_WORDS: usize = 768;
+/// The depth packed at one time: 208 KiB, and room for an adapter beside a full piece.
+const PASS_WORDS: usize = PIECE_WORDS + 64;
+
+/// `left·right`, with an optional mask on the result.
+pub(crate) struct Term<'a> {
+    left: &'a Left<'a>,
+    right: Right<'a>,
+    mask: Option<Dropout>,
+}
+
+impl<'a> Term<'a> {
+    pub fn new(left: &'a Left<'a>, right: Right<'a>) -> Self {
+        Self { left, right, mask: None }
+    }
+
+    pub fn masked(self, mask: Option<Dropout>) -> Self {
+        Self { mask, ..self }
+    }
+}
+
+/// `out = scale·Σ terms + bias`. The first term has no mask.
+pub(crate) struct Job<'a> {
+    out: Block<'a>,
+    sum: Sum<'a>,
+}
+
+struct Sum<'a> {
+    terms: Vec<Term<'a>>,
+    scale: f32,
+    bias: Option<&'a [f32]>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(out: Block<'a>, terms: Vec<Term<'a>>) -> Self {
+        assert!(terms[0].mask.is_none() && terms.iter().all(|term| term.left.words().rows == out.rows()));
+        Self { out, sum: Sum { terms, scale: 1.0, bias: None } }
+    }
+
+    pub fn scaled(mut self, scale: f32) -> Self {
+        self.sum.scale = scale;
+        self
+    }
+
+    pub fn with_bias(mut self, bias: Option<&'a [f32]>) -> Self {
+        self.sum.bias = bias;
+        self
+    }
+}
+
+/// Runs independent jobs together.
+pub(crate) fn run(isa: Isa, jobs: Vec<Job<'_>>) {
+    let (blocks, sums): (Vec<_>, Vec<_>) = jobs.into_iter().map(|job| (job.out, job.sum)).unzip();
+    let bands = blocks.iter().map(|block| block.columns().div_ceil(TASK_COLUMNS)).sum();
+    let cuts = row_cuts(bands, rayon::current_num_threads());
+    let mut tasks = Vec::new();
+    for (mut block, sum) in blocks.into_iter().zip(&sums) {
+        let rows = block.rows();
+        let height = rows.div_ceil(cuts).max(LEAST_TASK_ROWS).next_multiple_of(TILE_ROWS);
+        for row in (0..rows).step_by(height) {
+            let mut band = block.take_rows(height);
+            for column in (0..band.columns()).step_by(TASK_COLUMNS) {
+                tasks.push(Task { sum, row, column, out: band.take_columns(TASK_COLUMNS) });
+            }
+        }
+    }
+    tasks
+        .into_par_iter()
+        .with_max_len(1)
+        .for_each(|task| SCRATCH.with_borrow_mut(|scratch| task.run(isa, scratch)));
+}
+
+/// Into how many pieces to cut the rows so that `bands` of columns keep all threads busy to the end.
+fn row_cuts(bands: usize, threads: usize) -> usize {
+    let is_even = |cuts: &usize| (bands * cuts).next_multiple_of(threads) * 15 <= bands * cuts * 16;
+    (1..threads).find(is_even).unwrap_or(threads)
+}
+
+#[derive(Default)]
+struct Scratch {
+    panels: Vec<Panels>,
+    sums: Vec<f32>,
+    masked: Vec<f32>,
+}
+
+thread_local! {
+    // Never borrowed twice: a task does not call back into rayon.
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+struct Task<'a> {
+    sum: &'a Sum<'a>,
+    row: usize,
+    column: usize,
+    out: Block<'a>,
+}
+
+/// A term, and a range of its depth in words.
+type Piece<'a> = (&'a Term<'a>, Range<usize>);
+
+impl<'a> Task<'a> {
+    /// The terms in groups whose panels fit the cache together.
+    fn passes(&self) -> Vec<Vec<Piece<'a>>> {
+        let (mut passes, mut room) = (Vec::<Vec<Piece<'a>>>::new(), 0);
+        for term in &self.sum.terms {
+            let depth = term.left.words().depth;
+            for start in (0..depth).step_by(PIECE_WORDS) {
+                let words = start..depth.min(start + PIECE_WORDS);
+                if words.len() > room {
+                    passes.push(Vec::new());
+                    room = PASS_WORDS;
+                }
+                room -= words.len();
+                passes.last_mut().expect("the first piece opened a pass").push((term, words));
+            }
+        }
+        passes
+    }
+
+    fn run(mut self, isa: Isa, Scratch { panels, sums, masked }: &mut Scratch) {
+        let (rows, width, per_word) = (self.out.rows(), self.out.columns(), isa.word_values());
+        let columns = self.column..self.column + width;
+        let passes = self.passes();
+        // Only partial sums that must outlive a pass need a place for every row.
+        let row_stride = if passes.len() > 1 { TASK_COLUMNS } else { 0 };
+        sums.resize(sums.len().max(rows * row_stride + STRIP_ROWS * TASK_COLUMNS), 0.0);
+        masked.resize(STRIP_ROWS * TASK_COLUMNS, 0.0);
+
+        for (pass, pieces) in passes.iter().enumerate() {
+            panels.resize_with(panels.len().max(pieces.len()), Panels::default);
+            for ((term, words), panels) in pieces.iter().zip(panels.iter_mut()) {
+                let depth = words.start * per_word..term.left.values.min(words.end * per_word);
+                panels.pack(isa, term.right, depth, columns.clone());
+            }
+            for first in (0..rows).step_by(STRIP_ROWS) {
+                let strip = self.row + first..self.row + rows.min(first + STRIP_ROWS);
+                let sums = &mut sums[first * row_stride..][..strip.len() * TASK_COLUMNS];
+                for (piece, ((term, words), panels)) in pieces.iter().zip(panels.iter()).enumerate() {
+                    let left = term.left.words().block(strip.clone(), words.clone());
+                    if let Some(mask) = &term.mask {
+                        multiply(isa, left, panels, width, masked, TASK_COLUMNS, Write::Replace);
+                        mask_block(isa, mask, strip.clone(), columns.clone(), masked, TASK_COLUMNS);
+                        isa.add(sums, masked);
+                    } else {
+                        let write = if pass + piece == 0 { Write::Replace } else { Write::Add };
+                        multiply(isa, left, panels, width, sums, TASK_COLUMNS, write);
+                    }
+                }
+                if pass + 1 == passes.len() {
+                    self.finish_strip(isa, sums, columns.clone());
+                }
+            }
+        }
+    }
+
+    fn finish_strip(&mut self, isa: Isa, sums: &mut [f32], columns: Range<usize>) {
+        if self.sum.scale != 1.0 {
+            isa.scale(sums, self.sum.scale);
+        }
+        if let Some(bias) = self.sum.bias {
+            sums.chunks_mut(TASK_COLUMNS).for_each(|row| isa.add(row, &bias[columns.clone()]));
+        }
+        self.out.push_rows(isa, sums, sums.len() / TASK_COLUMNS, TASK_COLUMNS);
+    }
+}

@@ -1,0 +1,153 @@
+//! A product's right operand, decoded and laid out in the order that the tile reads it.
+
+use std::ops::Range;
+
+use crate::cpu::matrix::RowSource;
+use crate::cpu::simd::{Isa, MAX_LANES, Simd, dispatch};
+
+/// A right operand, `[depth, columns]`, and the way its source stores it.
+#[derive(Clone, Copy)]
+pub(crate) enum Right<'a> {
+    /// The source's rows are the summed axis.
+    Plain(&'a dyn RowSource),
+    /// The source's rows are the result's columns, as a weight's are in the forward pass.
+    Transposed(&'a dyn RowSource),
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; MAX_LANES]);
+
+/// Values are decoded this many at a time, which the first-level cache holds.
+const STAGE_ROWS: usize = 16;
+const STAGE_COLUMNS: usize = 256;
+
+/// Panels one tile wide, each `depth` rows of words. Columns past the end are zero, to a whole vector.
+#[derive(Default)]
+pub(crate) struct Panels {
+    lines: Vec<Line>,
+    stage: Vec<Line>,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+}
+
+impl Panels {
+    pub(super) fn words(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.lines)
+    }
+
+    /// Replaces the contents with a block of `right`. `depth` counts values.
+    pub fn pack(&mut self, isa: Isa, right: Right<'_>, depth: Range<usize>, columns: Range<usize>) {
+        self.depth = depth.len().div_ceil(isa.word_values());
+        self.columns = columns.len();
+        let lines = self.depth * self.columns.next_multiple_of(4 * MAX_LANES) / MAX_LANES;
+        if self.lines.len() < lines {
+            self.lines.resize(lines, Line([0.0; MAX_LANES]));
+        }
+        self.stage.resize(STAGE_ROWS * STAGE_COLUMNS / MAX_LANES, Line([0.0; MAX_LANES]));
+        let mut packer = Packer {
+            isa,
+            words: bytemuck::cast_slice_mut(&mut self.lines),
+            stage: bytemuck::cast_slice_mut(&mut self.stage),
+            word_rows: self.depth,
+            depth,
+            columns,
+        };
+        match right {
+            Right::Plain(source) => dispatch!(isa, |simd| packer.plain(simd, source)),
+            Right::Transposed(source) => dispatch!(isa, |simd| packer.transposed(simd, source)),
+        }
+    }
+}
+
+struct Packer<'a> {
+    isa: Isa,
+    words: &'a mut [f32],
+    stage: &'a mut [f32],
+    word_rows: usize,
+    depth: Range<usize>,
+    columns: Range<usize>,
+}
+
+/// `range` in pieces of `step`, each with its distance from the start.
+fn pieces(range: &Range<usize>, step: usize) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+    let Range { start, end } = *range;
+    (start..end).step_by(step).map(move |first| (first - start, first..end.min(first + step)))
+}
+
+impl Packer<'_> {
+    /// Where a word lies.
+    #[inline(always)]
+    fn place<S: Simd>(&self, word_row: usize, column: usize) -> usize {
+        let width = S::TILE_VECTORS * S::LANES;
+        (column / width * self.word_rows + word_row) * width + column % width
+    }
+
+    /// Decodes a block into the stage, and pads it with zeros to `padded` rows and columns.
+    fn read(
+        &mut self,
+        source: &dyn RowSource,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        padded: [usize; 2],
+    ) {
+        source.read(self.isa, rows.clone(), columns.clone(), self.stage, padded[1]);
+        if [rows.len(), columns.len()] != padded {
+            for (row, values) in self.stage.chunks_mut(padded[1]).take(padded[0]).enumerate() {
+                values[if row < rows.len() { columns.len() } else { 0 }..].fill(0.0);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn plain<S: Simd>(&mut self, simd: S, source: &dyn RowSource) {
+        let per_word = 1 + usize::from(S::PAIRS);
+        for (first_column, columns) in pieces(&self.columns, STAGE_COLUMNS) {
+            let stride = columns.len().next_multiple_of(S::LANES);
+            for (first_row, rows) in pieces(&self.depth, STAGE_ROWS) {
+                let word_rows = rows.len().div_ceil(per_word);
+                self.read(source, rows, columns.clone(), [word_rows * per_word, stride]);
+                for row in 0..word_rows {
+                    for column in (0..stride).step_by(S::LANES) {
+                        let values = &self.stage[row * per_word * stride + column..];
+                        let mut words = simd.load(values);
+                        if S::PAIRS {
+                            words = simd.pair_lanes(words, simd.load(&values[stride..]));
+                        }
+                        let place = self.place::<S>(first_row / per_word + row, first_column + column);
+                        simd.store(words, &mut self.words[place..]);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn transposed<S: Simd>(&mut self, simd: S, source: &dyn RowSource) {
+        let (per_word, width) = (1 + usize::from(S::PAIRS), S::TILE_VECTORS * S::LANES);
+        for (first_column, rows) in pieces(&self.columns, S::LANES) {
+            for (first_value, depth) in pieces(&self.depth, STAGE_COLUMNS) {
+                let stride = depth.len().next_multiple_of(S::LANES * per_word);
+                self.read(source, rows.clone(), depth, [S::LANES, stride]);
+                for start in (0..stride).step_by(S::LANES * per_word) {
+                    let mut square = simd.zero_square();
+                    for (row, words) in square.as_mut().iter_mut().enumerate() {
+                        let values = &self.stage[row * stride + start..];
+                        *words = simd.load(values);
+                        if S::PAIRS {
+                            *words = simd.pair_neighbours(*words, simd.load(&values[S::LANES..]));
+                        }
+                    }
+                    simd.transpose(&mut square);
+                    let first_word = (first_value + start) / per_word;
+                    let place = self.place::<S>(first_word, first_column);
+                    for (row, words) in square.as_mut().iter().enumerate() {
+                        if first_word + row < self.word_rows {
+                            simd.store(*words, &mut self.words[place + row * width..]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

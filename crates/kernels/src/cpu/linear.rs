@@ -1,0 +1,212 @@
+//! Linear layers. An adapter's second product is one more term of the base product's sum.
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Tensor};
+
+use super::gemm::{self, Job, Left, Right, Term};
+use super::matrix::{Borrowed, Held, Masked, Matrix, RowSource};
+use super::output::{Block, Output};
+use super::simd::Isa;
+use crate::projection::{Placed, PlacedAdapter};
+use crate::{Cpu, Projected, Projection, Weight};
+
+/// A weight's rows, wherever they lie.
+pub(super) enum WeightRows<'a> {
+    Dense(Held),
+    Packed(&'a dyn RowSource),
+}
+
+impl<'a> WeightRows<'a> {
+    pub fn new(weight: &'a Weight<Cpu>) -> Self {
+        match weight {
+            Weight::Dense(tensor) => Self::Dense(Held::new(tensor.clone())),
+            Weight::Packed(packed) => packed
+                .host_rows()
+                .map_or_else(|| Self::Dense(Held::new(packed.decode(DType::F32))), Self::Packed),
+        }
+    }
+}
+
+impl RowSource for WeightRows<'_> {
+    fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize) {
+        match self {
+            Self::Dense(held) => held.matrix().read(isa, rows, columns, out, stride),
+            Self::Packed(source) => source.read(isa, rows, columns, out, stride),
+        }
+    }
+}
+
+/// A part of a projection, with its operands borrowed.
+struct Layer<'a> {
+    weight: WeightRows<'a>,
+    bias: Option<Held>,
+    columns: Range<usize>,
+}
+
+struct Adapter<'a> {
+    /// Which layer it adapts.
+    layer: usize,
+    placed: PlacedAdapter,
+    a: Matrix<'a>,
+    b: Matrix<'a>,
+    /// The input as this adapter sees it.
+    x: Masked<'a>,
+}
+
+fn operands<'a>(
+    projection: &'a Projection<Cpu>,
+    factors: &'a Option<Held>,
+    x: Matrix<'a>,
+) -> (Vec<Layer<'a>>, Vec<Adapter<'a>>) {
+    assert_eq!(x.columns, projection.inputs(), "the input's width");
+    let factors = factors.as_ref().map_or(&[][..], Held::f32s);
+    let (mut layers, mut adapters) = (Vec::new(), Vec::new());
+    for Placed { part, columns, adapter } in projection.placed() {
+        adapters.extend(adapter.map(|placed| Adapter {
+            layer: layers.len(),
+            a: Matrix::new(&factors[placed.a.clone()], x.columns),
+            b: Matrix::new(&factors[placed.b.clone()], columns.len()),
+            x: Masked(x, placed.low_rank.dropout),
+            placed,
+        }));
+        layers.push(Layer {
+            weight: WeightRows::new(&part.weight),
+            bias: part.bias.clone().map(Held::new),
+            columns,
+        });
+    }
+    (layers, adapters)
+}
+
+/// `scale·term` for each adapter, side by side.
+fn reduce<'a>(
+    isa: Isa,
+    shape: [usize; 2],
+    dtype: DType,
+    adapters: &'a [Adapter<'a>],
+    terms: impl Iterator<Item = Term<'a>>,
+) -> Tensor<Cpu, 2> {
+    let mut output = Output::new(shape, dtype);
+    let mut rest = output.block();
+    let job = |(adapter, term): (&Adapter<'_>, _)| {
+        Job::new(rest.take_columns(adapter.placed.low_rank.rank), vec![term])
+            .scaled(adapter.placed.low_rank.scale)
+    };
+    gemm::run(isa, adapters.iter().zip(terms).map(job).collect());
+    drop(rest);
+    output.finish()
+}
+
+/// Each adapter's columns of `reduced`, as `convert` makes them a left operand.
+fn per_adapter<'a>(
+    adapters: &[Adapter<'_>],
+    reduced: &'a Option<Held>,
+    convert: impl Fn(Matrix<'a>) -> Left<'a>,
+) -> Vec<Left<'a>> {
+    let own = |adapter: &Adapter<'_>| {
+        let reduced = reduced.as_ref().expect("adapters leave a reduced input");
+        convert(reduced.matrix().with_columns(adapter.placed.columns.clone()))
+    };
+    adapters.iter().map(own).collect()
+}
+
+pub(super) fn project(x: Tensor<Cpu, 2>, projection: &Projection<Cpu>) -> Projected<Cpu> {
+    let (shape, dtype) = (x.dims(), x.dtype());
+    let isa = Isa::for_dtype(dtype);
+    let (x, factors) = (Held::new(x), projection.factors.clone().map(Held::new));
+    let (layers, adapters) = operands(projection, &factors, x.matrix());
+    let input = Left::new(isa, x.matrix());
+
+    let reduced = (!adapters.is_empty()).then(|| {
+        let mask = |adapter: &Adapter<'_>| adapter.x.1.map(|_| Left::read(isa, &adapter.x, shape));
+        let masked: Vec<_> = adapters.iter().map(mask).collect();
+        let terms = adapters.iter().zip(&masked).map(|(adapter, masked)| {
+            Term::new(masked.as_ref().unwrap_or(&input), Right::Transposed(&adapter.a))
+        });
+        reduce(isa, [shape[0], projection.total_rank()], dtype, &adapters, terms)
+    });
+    let held = reduced.clone().map(Held::new);
+    let lows = per_adapter(&adapters, &held, |low| Left::new(isa, low));
+
+    let mut terms: Vec<_> =
+        layers.iter().map(|layer| vec![Term::new(&input, Right::Transposed(&layer.weight))]).collect();
+    for (adapter, low) in adapters.iter().zip(&lows) {
+        terms[adapter.layer].push(Term::new(low, Right::Plain(&adapter.b)));
+    }
+    let mut output = Output::new([shape[0], projection.outputs()], dtype);
+    let mut rest = output.block();
+    let jobs = layers.iter().zip(terms).map(|(layer, terms)| {
+        Job::new(rest.take_columns(layer.columns.len()), terms).with_bias(layer.bias.as_ref().map(Held::f32s))
+    });
+    gemm::run(isa, jobs.collect());
+    drop(rest);
+    Projected { output: output.finish(), reduced }
+}
+
+pub(super) fn project_backward(
+    x: Tensor<Cpu, 2>,
+    projection: &Projection<Cpu>,
+    reduced: Option<Tensor<Cpu, 2>>,
+    d_output: Tensor<Cpu, 2>,
+    gradients: &mut Tensor<Cpu, 1>,
+    wants_input: bool,
+) -> Option<Tensor<Cpu, 2>> {
+    let (shape, dtype) = (x.dims(), x.dtype());
+    assert_eq!(d_output.dims(), [shape[0], projection.outputs()], "the output gradient's shape");
+    let isa = Isa::for_dtype(dtype);
+    let (x, d_output, factors) =
+        (Held::new(x), Held::new(d_output), projection.factors.clone().map(Held::new));
+    let (layers, adapters) = operands(projection, &factors, x.matrix());
+    let dys: Vec<_> =
+        layers.iter().map(|layer| d_output.matrix().with_columns(layer.columns.clone())).collect();
+    let dy_lefts: Vec<_> = dys.iter().map(|dy| Left::new(isa, *dy)).collect();
+
+    let d_reduced = (!adapters.is_empty()).then(|| {
+        let terms =
+            adapters.iter().map(|adapter| Term::new(&dy_lefts[adapter.layer], Right::Transposed(&adapter.b)));
+        Held::new(reduce(isa, [shape[0], projection.total_rank()], dtype, &adapters, terms))
+    });
+    if !adapters.is_empty() {
+        add_adapter_gradients(isa, &adapters, &dys, [&reduced.map(Held::new), &d_reduced], gradients);
+    }
+
+    wants_input.then(|| {
+        let d_lows = per_adapter(&adapters, &d_reduced, |d_low| Left::new(isa, d_low));
+        let base = layers.iter().zip(&dy_lefts).map(|(layer, dy)| Term::new(dy, Right::Plain(&layer.weight)));
+        let low_rank = (adapters.iter().zip(&d_lows))
+            .map(|(adapter, d_low)| Term::new(d_low, Right::Plain(&adapter.a)).masked(adapter.x.1));
+        let mut dx = Output::new(shape, dtype);
+        gemm::run(isa, vec![Job::new(dx.block(), base.chain(low_rank).collect())]);
+        dx.finish()
+    })
+}
+
+/// `dA += d_lowᵀ·x` and `dBᵀ += lowᵀ·dy`, straight into the flat buffer.
+fn add_adapter_gradients(
+    isa: Isa,
+    adapters: &[Adapter<'_>],
+    dys: &[Matrix<'_>],
+    [reduced, d_reduced]: [&Option<Held>; 2],
+    gradients: &mut Tensor<Cpu, 1>,
+) {
+    let lows = per_adapter(adapters, reduced, |low| Left::transposed(isa, low));
+    let d_lows = per_adapter(adapters, d_reduced, |d_low| Left::transposed(isa, d_low));
+    let mut gradients = Borrowed::new(gradients);
+    let (mut rest, mut passed) = (gradients.values::<f32>(), 0);
+    let mut jobs = Vec::new();
+    for ((adapter, low), d_low) in adapters.iter().zip(&lows).zip(&d_lows) {
+        let PlacedAdapter { a, b, .. } = &adapter.placed;
+        let own =
+            rest.split_off_mut(..b.end - passed).expect("the gradient buffer is as long as the factors");
+        let (da, db) = own[a.start - passed..].split_at_mut(a.len());
+        passed = b.end;
+        let dy = &dys[adapter.layer];
+        jobs.push(Job::new(
+            Block::adding_to(da, adapter.a.columns),
+            vec![Term::new(d_low, Right::Plain(&adapter.x))],
+        ));
+        jobs.push(Job::new(Block::adding_to(db, dy.columns), vec![Term::new(low, Right::Plain(dy))]));
+    }
+    gemm::run(isa, jobs);
+}

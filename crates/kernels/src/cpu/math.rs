@@ -1,0 +1,196 @@
+//! Vector arithmetic on f32 rows.
+
+use std::f32::consts::LOG2_E;
+
+use super::simd::{Isa, MAX_LANES, Simd, dispatch};
+
+/// The first values of a row that may be shorter than a vector, with `fill` after them.
+#[inline(always)]
+fn load_short<S: Simd>(simd: S, values: &[f32], fill: f32) -> S::Vector {
+    if values.len() >= S::LANES {
+        return simd.load(values);
+    }
+    let mut lanes = [fill; MAX_LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    simd.load(&lanes)
+}
+
+#[inline(always)]
+fn store_short<S: Simd>(simd: S, vector: S::Vector, values: &mut [f32]) {
+    if values.len() >= S::LANES {
+        return simd.store(vector, values);
+    }
+    let mut lanes = [0.0; MAX_LANES];
+    simd.store(vector, &mut lanes);
+    values.copy_from_slice(&lanes[..values.len()]);
+}
+
+/// `e^x` to about one part in ten million. It is exactly 0 below -87.7, and NaN stays NaN.
+#[inline(always)]
+fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // ln 2 in two parts, the first short enough that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let x = simd.min(simd.splat(88.0), simd.max(simd.splat(-88.0), x));
+    let rounded = simd.mul_add(x, simd.splat(LOG2_E), simd.splat(ROUNDER));
+    let power = rounded - simd.splat(ROUNDER);
+    let rest = simd.mul_add(power, simd.splat(-LN_2[1]), simd.mul_add(power, simd.splat(-LN_2[0]), x));
+    let mut series = simd.splat(1.0 / 5040.0);
+    for coefficient in TAYLOR {
+        series = simd.mul_add(series, rest, simd.splat(coefficient));
+    }
+    series * simd.low_bits_as_exponent(rounded)
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let one = simd.splat(1.0);
+    one / (one + exp(simd, simd.splat(0.0) - x))
+}
+
+#[inline(always)]
+const fn lanes<S: Simd>(_: S) -> usize {
+    S::LANES
+}
+
+impl Isa {
+    pub(crate) fn dot(self, a: &[f32], b: &[f32]) -> f32 {
+        dispatch!(self, |simd| {
+            let mut sum = simd.splat(0.0);
+            for (a, b) in a.chunks(lanes(simd)).zip(b.chunks(lanes(simd))) {
+                sum = simd.mul_add(load_short(simd, a, 0.0), load_short(simd, b, 0.0), sum);
+            }
+            simd.sum(sum)
+        })
+    }
+
+    pub(crate) fn largest(self, values: &[f32]) -> f32 {
+        dispatch!(self, |simd| {
+            let mut largest = simd.splat(f32::NEG_INFINITY);
+            for values in values.chunks(lanes(simd)) {
+                largest = simd.max(load_short(simd, values, f32::NEG_INFINITY), largest);
+            }
+            let mut each = [f32::NEG_INFINITY; MAX_LANES];
+            simd.store(largest, &mut each);
+            for half in [8, 4, 2, 1] {
+                for lane in 0..half {
+                    each[lane] = if each[lane + half] > each[lane] { each[lane + half] } else { each[lane] };
+                }
+            }
+            each[0]
+        })
+    }
+
+    /// Replaces each value with `e^(value·scale - shift)`, and returns their sum. `scale` is positive.
+    pub(crate) fn exp_and_sum(self, values: &mut [f32], scale: f32, shift: f32) -> f32 {
+        dispatch!(self, |simd| {
+            let mut sum = simd.splat(0.0);
+            for values in values.chunks_mut(lanes(simd)) {
+                let loaded = load_short(simd, values, f32::NEG_INFINITY);
+                let result = exp(simd, simd.mul_add(loaded, simd.splat(scale), simd.splat(-shift)));
+                store_short(simd, result, values);
+                sum = sum + result;
+            }
+            simd.sum(sum)
+        })
+    }
+
+    /// Replaces the gradient of softmax `weights`, whose weighted mean is `mean`, with `scale` times
+    /// that of the softmax's input.
+    pub(crate) fn softmax_backward(self, weights: &[f32], gradient: &mut [f32], mean: f32, scale: f32) {
+        dispatch!(self, |simd| {
+            for (weights, gradient) in weights.chunks(lanes(simd)).zip(gradient.chunks_mut(lanes(simd))) {
+                let centred = load_short(simd, gradient, 0.0) - simd.splat(mean);
+                store_short(simd, load_short(simd, weights, 0.0) * centred * simd.splat(scale), gradient);
+            }
+        });
+    }
+
+    /// `values = values·scale`.
+    pub(crate) fn scale(self, values: &mut [f32], scale: f32) {
+        dispatch!(self, |simd| values.iter_mut().for_each(
+            #[inline(always)]
+            |value| *value *= scale
+        ));
+    }
+
+    /// `sums += values`.
+    pub(crate) fn add(self, sums: &mut [f32], values: &[f32]) {
+        dispatch!(self, |simd| for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += value;
+        });
+    }
+
+    /// `out = silu(gate)·up`.
+    pub(crate) fn swiglu(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        dispatch!(self, |simd| {
+            let step = lanes(simd);
+            for ((gate, up), out) in gate.chunks(step).zip(up.chunks(step)).zip(out.chunks_mut(step)) {
+                let gate = load_short(simd, gate, 0.0);
+                store_short(simd, gate * sigmoid(simd, gate) * load_short(simd, up, 0.0), out);
+            }
+        });
+    }
+
+    /// Replaces `gate` and `up` with their gradients.
+    pub(crate) fn swiglu_backward(self, gate: &mut [f32], up: &mut [f32], d_output: &[f32]) {
+        dispatch!(self, |simd| {
+            let step = lanes(simd);
+            for ((gate, up), dy) in gate.chunks_mut(step).zip(up.chunks_mut(step)).zip(d_output.chunks(step))
+            {
+                let (x, dy) = (load_short(simd, gate, 0.0), load_short(simd, dy, 0.0));
+                let open = sigmoid(simd, x);
+                let silu = x * open;
+                let silu_slope = simd.mul_add(silu, simd.splat(1.0) - open, open);
+                store_short(simd, dy * load_short(simd, up, 0.0) * silu_slope, gate);
+                store_short(simd, dy * silu, up);
+            }
+        });
+    }
+
+    /// Expands blocks of 64 four-bit codes, high nibble first, to `levels[code]` times the block's scale.
+    pub fn expand_nibbles(
+        self,
+        codes: &[u8],
+        levels: &[f32; 16],
+        mut scales: impl Iterator<Item = f32>,
+        out: &mut [f32],
+    ) {
+        assert!(codes.len() * 2 == out.len() && out.len().is_multiple_of(64), "whole blocks");
+        dispatch!(self, |simd| {
+            for (codes, out) in codes.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<64>().0) {
+                let scale = simd.splat(scales.next().expect("a scale for each block"));
+                for (codes, out) in codes.chunks_exact(lanes(simd) / 2).zip(out.chunks_exact_mut(lanes(simd)))
+                {
+                    simd.store(simd.look_up_nibbles(codes, levels) * scale, out);
+                }
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_over_its_range_and_keeps_nan() {
+        for isa in Isa::available() {
+            let inputs: Vec<f32> = (-8700..8800).map(|x| x as f32 / 100.0).collect();
+            let mut values = inputs.clone();
+            isa.exp_and_sum(&mut values, 1.0, 0.0);
+            for (x, value) in inputs.iter().zip(values) {
+                assert!(
+                    (f64::from(value) / f64::from(*x).exp() - 1.0).abs() < 2e-7,
+                    "{isa}: e^{x} = {value}"
+                );
+            }
+            let mut edges = [f32::NEG_INFINITY, -1000.0, 0.0, f32::NAN];
+            isa.exp_and_sum(&mut edges, 1.0, 0.0);
+            assert!(edges[..3] == [0.0, 0.0, 1.0] && edges[3].is_nan(), "{isa}: {edges:?}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The CPU kernels. Each is written once over a small SIMD trait, and the instruction set is chosen
+//! at run time. Results do not depend on the number of threads or on their timing.
+
+mod adamw;
+mod attention;
+mod gemm;
+mod linear;
+mod log_probs;
+mod math;
+mod matrix;
+mod output;
+mod rowwise;
+mod simd;
+
+use burn::tensor::{Int, Tensor};
+use tracing::trace_span;
+
+pub use matrix::RowSource;
+pub use simd::Isa;
+
+use crate::{
+    AdamW, Attended, Cpu, Heads, Kernels, LogProbs, Moments, Norm, Projected, Projection, Rotary, Spans,
+    Weight,
+};
+
+type Rows = Tensor<Cpu, 2>;
+type Flat = Tensor<Cpu, 1>;
+
+impl Kernels for Cpu {
+    fn project(x: Rows, projection: &Projection<Self>) -> Projected<Self> {
+        trace_span!("project").in_scope(|| linear::project(x, projection))
+    }
+
+    fn project_backward(
+        x: Rows,
+        projection: &Projection<Self>,
+        reduced: Option<Rows>,
+        d_output: Rows,
+        gradients: &mut Flat,
+        wants_input: bool,
+    ) -> Option<Rows> {
+        trace_span!("project_backward")
+            .in_scope(|| linear::project_backward(x, projection, reduced, d_output, gradients, wants_input))
+    }
+
+    fn rms_norm(x: Rows, addend: Option<Rows>, norm: &Norm<Self>) -> [Rows; 2] {
+        trace_span!("rms_norm").in_scope(|| rowwise::rms_norm(x, addend, norm))
+    }
+
+    fn rms_norm_backward(sum: Rows, norm: &Norm<Self>, d_normed: Rows, d_sum: Option<Rows>) -> Rows {
+        trace_span!("rms_norm_backward").in_scope(|| rowwise::rms_norm_backward(sum, norm, d_normed, d_sum))
+    }
+
+    fn rope(qkv: Rows, heads: Heads, rotary: &Rotary<Self>) -> Rows {
+        trace_span!("rope").in_scope(|| rowwise::rope(qkv, heads, rotary))
+    }
+
+    fn rope_backward(input: Option<Rows>, heads: Heads, rotary: &Rotary<Self>, d_output: Rows) -> Rows {
+        trace_span!("rope_backward").in_scope(|| rowwise::rope_backward(input, heads, rotary, d_output))
+    }
+
+    fn attend(qkv: Rows, cache: Option<&Rows>, heads: Heads, spans: &Spans) -> Attended<Self> {
+        trace_span!("attend").in_scope(|| attention::attend(qkv, cache, heads, spans))
+    }
+
+    fn attend_backward(
+        qkv: Rows,
+        heads: Heads,
+        spans: &Spans,
+        attended: Attended<Self>,
+        d_output: Rows,
+    ) -> Rows {
+        trace_span!("attend_backward")
+            .in_scope(|| attention::attend_backward(qkv, heads, spans, attended, d_output))
+    }
+
+    fn cache_keys(cache: &mut Rows, qkv: Rows, heads: Heads, spans: &Spans) {
+        trace_span!("cache_keys").in_scope(|| attention::cache_keys(cache, qkv, heads, spans));
+    }
+
+    fn swiglu(gate_up: Rows) -> Rows {
+        trace_span!("swiglu").in_scope(|| rowwise::swiglu(gate_up))
+    }
+
+    fn swiglu_backward(gate_up: Rows, d_output: Rows) -> Rows {
+        trace_span!("swiglu_backward").in_scope(|| rowwise::swiglu_backward(gate_up, d_output))
+    }
+
+    fn log_probs(
+        hidden: Rows,
+        head: &Weight<Self>,
+        targets: Tensor<Self, 1, Int>,
+        temperature: f32,
+        wants_slopes: bool,
+    ) -> LogProbs<Self> {
+        trace_span!("log_probs")
+            .in_scope(|| log_probs::log_probs(hidden, head, targets, temperature, wants_slopes))
+    }
+
+    fn sum_of_squares(values: &Flat) -> Flat {
+        trace_span!("sum_of_squares").in_scope(|| adamw::sum_of_squares(values))
+    }
+
+    fn adamw(parameters: &mut Flat, gradients: &mut Flat, moments: &mut Moments<Self>, settings: &AdamW) {
+        trace_span!("adamw").in_scope(|| adamw::adamw(parameters, gradients, moments, settings));
+    }
+}

@@ -1,0 +1,208 @@
+//! The instruction sets, behind one small trait that every CPU kernel is written over.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::cell::Cell;
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::ops::{Add, Div, Mul, Sub};
+use std::sync::OnceLock;
+
+use burn::tensor::DType;
+use half::bf16;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::{Avx2, Avx512};
+
+/// The lanes of the widest vector. Scratch rows are padded to a multiple of it.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// An instruction set. A value exists only if the processor has it, so its operations are safe.
+///
+/// Products work on 32-bit words, which are kept in `f32`s: each is one f32, or with `PAIRS` two
+/// bf16s that are neighbours along the summed axis.
+pub(crate) trait Simd: Copy {
+    type Vector: Copy
+        + Add<Output = Self::Vector>
+        + Sub<Output = Self::Vector>
+        + Mul<Output = Self::Vector>
+        + Div<Output = Self::Vector>;
+    /// `LANES` vectors.
+    type Square: AsMut<[Self::Vector]>;
+
+    const LANES: usize;
+    /// The width of a product's register tile, in vectors.
+    const TILE_VECTORS: usize;
+    const PAIRS: bool;
+
+    /// Runs `work` with the instructions enabled. All that it calls must be `#[inline(always)]`.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    /// The first `LANES` values.
+    fn load(self, values: &[f32]) -> Self::Vector;
+    fn store(self, vector: Self::Vector, values: &mut [f32]);
+    /// `a·b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The larger of each pair, or `b` if either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The smaller of each pair, or `b` if either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sum(self, vector: Self::Vector) -> f32;
+    /// Each lane's low bits, moved into the exponent's place.
+    fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// The levels that `LANES / 2` bytes name, high nibble first.
+    fn look_up_nibbles(self, bytes: &[u8], levels: &[f32; 16]) -> Self::Vector;
+    fn zero_square(self) -> Self::Square;
+    fn transpose(self, square: &mut Self::Square);
+
+    /// `sum` plus the products of two vectors of words.
+    fn dot_words(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// With `PAIRS`: a word from each lane of `low` and the same lane of `high`.
+    fn pair_lanes(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
+    /// With `PAIRS`: the `2·LANES` values of `first` and `second`, in order, as words.
+    fn pair_neighbours(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+
+    /// Rounds to nearest, ties to even.
+    #[inline(always)]
+    fn narrow(self, values: &[f32], out: &mut [MaybeUninit<bf16>]) {
+        narrow_each(values, out);
+    }
+}
+
+/// Free of branches, so that the compiler vectorises it.
+#[inline(always)]
+fn narrow_each(values: &[f32], out: &mut [MaybeUninit<bf16>]) {
+    for (value, out) in values.iter().zip(out) {
+        let bits = value.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
+        out.write(bf16::from_bits(if value.is_nan() { 0x7fc0 } else { rounded as u16 }));
+    }
+}
+
+/// An instruction set that this processor has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Isa(pub(crate) Choice);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Choice {
+    /// Four lanes in plain Rust, which compile to NEON or SSE2.
+    Portable(Portable<false>),
+    /// Slow. It lets any processor test the code that handles bf16 pairs.
+    PortablePairs(Portable<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512<true>),
+}
+
+/// Runs `$body` with `$simd` bound to `$isa`'s [`Simd`], compiled once for each set.
+macro_rules! dispatch {
+    ($isa:expr, |$simd:ident| $body:expr) => {{
+        use $crate::cpu::simd::{Choice, Simd};
+        match $isa.0 {
+            Choice::Portable($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            Choice::PortablePairs($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512Bf16($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    }};
+}
+pub(crate) use dispatch;
+
+thread_local! {
+    static CHOSEN: Cell<Option<Isa>> = const { Cell::new(None) };
+}
+
+impl Isa {
+    /// Every set that this processor can run, slowest first.
+    pub fn available() -> Vec<Self> {
+        let choices = [
+            Some(Choice::PortablePairs(Portable)),
+            Some(Choice::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Choice::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Choice::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Choice::Avx512Bf16),
+        ];
+        choices.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The set that kernels called from this thread use: the fastest, unless one was chosen.
+    pub fn current() -> Self {
+        static FASTEST: OnceLock<Isa> = OnceLock::new();
+        let fastest = || Self::available().pop().expect("the portable set is always there");
+        CHOSEN.get().unwrap_or_else(|| *FASTEST.get_or_init(fastest))
+    }
+
+    /// Makes kernels called from this thread use this set from now on.
+    pub fn choose(self) {
+        CHOSEN.set(Some(self));
+    }
+
+    /// The current set, without bf16 products unless the activations are bf16 anyway.
+    pub(crate) fn for_dtype(dtype: DType) -> Self {
+        match Self::current().0 {
+            choice if dtype == DType::BF16 => Self(choice),
+            Choice::PortablePairs(_) => Self(Choice::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512Bf16(simd) => Self(Choice::Avx512(simd.without_bf16())),
+            choice => Self(choice),
+        }
+    }
+
+    /// The values in a product's word: 1 or 2.
+    pub(crate) fn word_values(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            1 + usize::from(S::PAIRS)
+        }
+        dispatch!(self, |simd| of(simd))
+    }
+
+    /// Runs plain loops, which the compiler vectorises for this set if `work` is `#[inline(always)]`.
+    #[inline(always)]
+    pub fn run<R>(self, work: impl FnOnce() -> R) -> R {
+        dispatch!(self, |simd| work())
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self.0 {
+            Choice::Portable(_) => "portable",
+            Choice::PortablePairs(_) => "emulated-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512Bf16(_) => "avx512-bf16",
+        })
+    }
+}

@@ -1,0 +1,33 @@
+use burn::tensor::backend::Backend;
+use burn::tensor::{Int, Tensor};
+
+use super::{log_sum_exp, rows, widen};
+use crate::{LogProbs, Weight};
+
+/// Rows whose logits exist at one time.
+const CHUNK_ROWS: usize = 256;
+
+/// See [`Kernels::log_probs`](crate::Kernels::log_probs).
+pub fn log_probs<B: Backend>(
+    hidden: Tensor<B, 2>,
+    head: &Weight<B>,
+    targets: Tensor<B, 1, Int>,
+    temperature: f32,
+    wants_slopes: bool,
+) -> LogProbs<B> {
+    let (count, dtype) = (hidden.dims()[0], hidden.dtype());
+    let head = head.decode(dtype);
+    let (mut values, mut slopes) = (Vec::new(), Vec::new());
+    for start in (0..count).step_by(CHUNK_ROWS) {
+        let chunk = start..count.min(start + CHUNK_ROWS);
+        let targets = targets.clone().narrow(0, start, chunk.len());
+        let logits = widen(rows(&hidden, chunk).matmul(head.clone().transpose())) / temperature;
+        let log_probs = logits.clone() - log_sum_exp(logits);
+        values.push(log_probs.clone().gather(1, targets.clone().unsqueeze_dim(1)).squeeze_dim(1));
+        if wants_slopes {
+            let expected_row = widen(log_probs.exp().cast(dtype).matmul(head.clone()));
+            slopes.push((widen(head.clone().select(0, targets)) - expected_row) / temperature);
+        }
+    }
+    LogProbs { values: Tensor::cat(values, 0), slopes: wants_slopes.then(|| Tensor::cat(slopes, 0)) }
+}

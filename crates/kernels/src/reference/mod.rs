@@ -1,0 +1,42 @@
+//! Each of the [`Kernels`](crate::Kernels) in plain burn operations, which run on any backend.
+//!
+//! These say what the kernels compute. They are written to be read, and make no effort to be fast.
+
+mod adamw;
+mod attention;
+mod linear;
+mod log_probs;
+mod norm;
+mod rope;
+mod swiglu;
+
+pub use adamw::{adamw, sum_of_squares};
+pub use attention::{attend, attend_backward, cache_keys};
+pub use linear::{project, project_backward};
+pub use log_probs::log_probs;
+pub use norm::{rms_norm, rms_norm_backward};
+pub use rope::{rope, rope_backward};
+pub use swiglu::{swiglu, swiglu_backward};
+
+use std::ops::Range;
+
+use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
+
+fn widen<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Tensor<B, D> {
+    tensor.cast(DType::F32)
+}
+
+fn columns<B: Backend>(matrix: &Tensor<B, 2>, range: Range<usize>) -> Tensor<B, 2> {
+    matrix.clone().narrow(1, range.start, range.len())
+}
+
+fn rows<B: Backend>(matrix: &Tensor<B, 2>, range: Range<usize>) -> Tensor<B, 2> {
+    matrix.clone().narrow(0, range.start, range.len())
+}
+
+/// `log Σ exp` along the last axis, which stays with length 1.
+fn log_sum_exp<B: Backend, const D: usize>(values: Tensor<B, D>) -> Tensor<B, D> {
+    let largest = values.clone().max_dim(D - 1);
+    (values - largest.clone()).exp().sum_dim(D - 1).log() + largest
+}

@@ -1,0 +1,34 @@
+//! Host values to tensors and back, with the element type always stated.
+
+use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Int, Tensor, TensorData};
+
+/// A tensor of `values` in row-major order, stored as `dtype`.
+pub fn floats<B: Backend, const D: usize>(
+    values: Vec<f32>,
+    shape: [usize; D],
+    dtype: DType,
+    device: &B::Device,
+) -> Tensor<B, D> {
+    Tensor::from_data(TensorData::new(values, shape), (device, dtype))
+}
+
+/// A tensor of row or token numbers.
+pub fn indices<B: Backend>(values: &[u32], device: &B::Device) -> Tensor<B, 1, Int> {
+    let data = TensorData::new(bytemuck::cast_slice::<u32, i32>(values).to_vec(), [values.len()]);
+    Tensor::from_data(data, (device, DType::I32))
+}
+
+/// A tensor's values in row-major order. This waits for the device.
+pub fn to_floats<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
+    tensor.into_data().convert::<f32>().iter::<f32>().collect()
+}
+
+/// Changes a tensor through an operation that consumes it, so that it can reuse the buffer.
+pub(crate) fn update<B: Backend, const D: usize>(
+    tensor: &mut Tensor<B, D>,
+    change: impl FnOnce(Tensor<B, D>) -> Tensor<B, D>,
+) {
+    let placeholder = Tensor::empty([1; D], (&tensor.device(), tensor.dtype()));
+    *tensor = change(std::mem::replace(tensor, placeholder));
+}

@@ -1,0 +1,51 @@
+//! Frozen weights, dense or packed.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor};
+
+use crate::cpu::RowSource;
+
+/// A frozen `[outputs, inputs]` matrix. It never gets a gradient, and clones share their storage.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Weight<B: Backend> {
+    /// Plain floats.
+    Dense(Tensor<B, 2>),
+    /// A compressed form, expanded only for as long as a product needs it.
+    Packed(Arc<dyn PackedWeight<B>>),
+}
+
+/// A compressed `[outputs, inputs]` matrix on one of `B`'s devices.
+pub trait PackedWeight<B: Backend>: Debug + Send + Sync {
+    /// `[outputs, inputs]`.
+    fn dims(&self) -> [usize; 2];
+
+    /// The whole matrix as floats.
+    fn decode(&self, dtype: DType) -> Tensor<B, 2>;
+
+    /// The matrix in host memory, if it is there: CPU products then decode it a block at a time.
+    fn host_rows(&self) -> Option<&dyn RowSource> {
+        None
+    }
+}
+
+impl<B: Backend> Weight<B> {
+    /// `[outputs, inputs]`.
+    pub fn dims(&self) -> [usize; 2] {
+        match self {
+            Self::Dense(tensor) => tensor.dims(),
+            Self::Packed(packed) => packed.dims(),
+        }
+    }
+
+    /// The whole matrix as floats.
+    pub fn decode(&self, dtype: DType) -> Tensor<B, 2> {
+        match self {
+            Self::Dense(tensor) => tensor.clone().cast(dtype),
+            Self::Packed(packed) => packed.decode(dtype),
+        }
+    }
+}
