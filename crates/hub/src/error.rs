@@ -1,0 +1,110 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of this crate's functions.
+pub type Result<T, E = HubError> = std::result::Result<T, E>;
+
+/// Why a name could not be turned into local files. Each message gives the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message documents it and its fields")]
+pub enum HubError {
+    #[error("there is no folder `{}`; give a model's folder, or a Hub name (owner/name)", .path.display())]
+    NoSuchFolder { path: PathBuf },
+
+    #[error("`{}` is a file; give the folder that holds the model's config.json", .path.display())]
+    NotAFolder { path: PathBuf },
+
+    #[error("`{}` is a local folder and has no revision `{revision}`; leave it out", .path.display())]
+    RevisionOfFolder { path: PathBuf, revision: String },
+
+    #[error("`{name}` is no Hub name; these have the form owner/name, in letters, digits, `-`, `_` and `.`")]
+    InvalidName { name: String },
+
+    #[error("{setting} is not valid; it must be {expected}")]
+    InvalidSetting { setting: String, expected: &'static str },
+
+    #[error(
+        "`{repo}` is neither a local path nor a repository on the Hub; check the spelling, and if it is \
+         private, set HF_TOKEN to a token that can read it"
+    )]
+    NotFound { repo: String },
+
+    #[error("the Hub has no revision `{revision}` of `{repo}`; name one of its branches, tags or commits")]
+    RevisionNotFound { repo: String, revision: String },
+
+    #[error("`{repo}` is gated; ask for access at {page}, then set HF_TOKEN to a token of that account")]
+    Gated { repo: String, page: String },
+
+    #[error("the Hub does not accept the token; set HF_TOKEN to a current one, or run `hf auth login`")]
+    TokenRejected,
+
+    #[error(
+        "the Hub refused `{repo}` with status {status}; check the name, HF_ENDPOINT, and that HF_TOKEN \
+         may read it"
+    )]
+    Refused { repo: String, status: u16 },
+
+    #[error("`{repo}` has no {file}; choose a repository in transformers' format that has")]
+    MissingFile { repo: String, file: String },
+
+    #[error("`{repo}` has no split `{split}`; it has: {}", .available.join(", "))]
+    NoSuchSplit { repo: String, split: String, available: Vec<String> },
+
+    #[error("`{repo}` has no data files{}; JSON, JSONL, CSV, TSV and Parquet files count",
+        .subset.as_ref().map(|subset| format!(" in a folder `{subset}`")).unwrap_or_default())]
+    NoDataFiles { repo: String, subset: Option<String> },
+
+    #[error("`{repo}` has several subsets; choose one of: {}", .subsets.join(", "))]
+    AmbiguousSubset { repo: String, subsets: Vec<String> },
+
+    #[error(
+        "`{repo}` is not a local path, and the cache at {} lacks {missing}; check the spelling, or \
+         download it once without --local-files-only and HF_HUB_OFFLINE", .cache.display()
+    )]
+    NotCached { repo: String, missing: String, cache: PathBuf },
+
+    #[error(
+        "could not get `{repo}` from the Hub: {reason}; check the connection, the proxy and HF_ENDPOINT, \
+         then try again (downloads go on from where they stopped)"
+    )]
+    Unreachable { repo: String, reason: String },
+
+    #[error(
+        "no secure connection to the Hub: {reason}; behind a proxy with its own certificate, name that \
+         certificate in SSL_CERT_FILE"
+    )]
+    Tls { reason: String },
+
+    #[error("unusable reply about `{repo}`: {reason}; check HF_ENDPOINT and the repository")]
+    BadReply { repo: String, reason: String },
+
+    #[error(
+        "`{repo}` names the file {file:?}, which could lead out of the cache; do not use this repository"
+    )]
+    UnsafeFileName { repo: String, file: String },
+
+    #[error("{file} of `{repo}` arrived damaged and was discarded; try again, and check any proxy or mirror")]
+    Corrupt { repo: String, file: String },
+
+    #[error("{}: {cause}; check its permissions and the free space, or change HF_HOME", .path.display())]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+impl HubError {
+    /// Whether the same request may succeed in a moment.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::Unreachable { .. })
+    }
+}
+
+/// Attaches the path to an I/O error.
+pub(crate) trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| HubError::Io { path: path.to_owned(), cause })
+    }
+}

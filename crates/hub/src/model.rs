@@ -1,0 +1,93 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::error::{At, HubError, Result};
+use crate::listing::MAX_JSON_BYTES;
+use crate::options::HubOptions;
+use crate::progress::{OnProgress, Progress};
+use crate::repo::{Kind, Repo, is_repo_name};
+use crate::snapshot::{self, Snapshot};
+
+const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
+const OPTIONAL: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Which of a model's files to fetch. Other formats, such as ONNX and GGUF, never are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Needs {
+    /// The configuration, the tokenizer and the chat template: a few megabytes.
+    Tokenizer,
+    /// Those, and the safetensors weights.
+    Weights,
+}
+
+/// The folder that holds a model's files.
+///
+/// If `name` is a local folder it is returned as it is. Otherwise it is a name on the Hub, and the result
+/// is a snapshot in the cache, to which whatever it lacks has been downloaded.
+pub fn model(
+    name: impl AsRef<Path>,
+    needs: Needs,
+    options: &HubOptions,
+    mut on_progress: impl FnMut(Progress<'_>),
+) -> Result<PathBuf> {
+    let path = name.as_ref().to_owned();
+    if path.is_dir() {
+        return match options.revision.clone() {
+            Some(revision) => Err(HubError::RevisionOfFolder { path, revision }),
+            None => Ok(path),
+        };
+    }
+    if path.exists() {
+        return Err(HubError::NotAFolder { path });
+    }
+    let Some(name) = path.to_str().filter(|name| is_repo_name(name)) else {
+        return Err(HubError::NoSuchFolder { path });
+    };
+    let repo = Repo::new(Kind::Model, name, options.revision.as_deref())?;
+    snapshot::open(&repo, options, &mut on_progress, |snapshot, on_progress| {
+        fetch(snapshot, needs, on_progress)
+    })
+}
+
+fn fetch(snapshot: &Snapshot, needs: Needs, on_progress: OnProgress) -> Result<PathBuf> {
+    let files = snapshot.files();
+    for file in REQUIRED.into_iter().chain(OPTIONAL.into_iter().filter(|&file| files.contains(file))) {
+        snapshot.fetch(file, on_progress)?;
+    }
+    if needs == Needs::Weights {
+        // Where there are both, transformers too takes the single file.
+        if files.contains(WEIGHTS) || !files.contains(INDEX) {
+            snapshot.fetch(WEIGHTS, on_progress)?;
+        } else {
+            for shard in shards(snapshot.repo, &snapshot.fetch(INDEX, on_progress)?)? {
+                snapshot.fetch(&shard, on_progress)?;
+            }
+        }
+    }
+    Ok(snapshot.folder())
+}
+
+fn shards(repo: &Repo, index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let reader = BufReader::new(File::open(index).at(index)?.take(MAX_JSON_BYTES));
+    let index: Index = serde_json::from_reader(reader).map_err(|error| {
+        repo.bad_reply(format!("{INDEX} is malformed or exceeds {} MiB ({error})", MAX_JSON_BYTES >> 20))
+    })?;
+    Ok(index.weight_map.into_values().collect())
+}

@@ -1,0 +1,65 @@
+use std::fmt;
+
+use crate::HubError;
+
+/// What is happening while files are fetched. Nothing is reported for files that are already cached.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// Sent when a file starts, about ten times a second, and last with `done == total`.
+    Downloading {
+        /// The file's name in its repository.
+        file: &'a str,
+        /// Bytes so far, those of an earlier attempt included.
+        done: u64,
+        /// The file's size in bytes.
+        total: u64,
+    },
+    /// Another thread or process is downloading the same file.
+    Waiting {
+        /// The file's name in its repository.
+        file: &'a str,
+    },
+    /// A request failed and will be repeated after a pause.
+    Retrying {
+        /// The failure.
+        reason: &'a HubError,
+    },
+    /// The Hub could not say what is current, so the cached copy is used.
+    UsingCache {
+        /// The failure.
+        reason: &'a HubError,
+    },
+}
+
+pub(crate) type OnProgress<'a> = &'a mut dyn FnMut(Progress<'_>);
+
+impl fmt::Display for Progress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A failure that is being dealt with needs no remedy.
+        let cause = |error: &HubError| match error {
+            HubError::Unreachable { reason, .. } => reason.clone(),
+            other => other.to_string(),
+        };
+        match *self {
+            Self::Downloading { file, done, total } => {
+                let (size, unit) = if total < 1_000_000 { (1e3, "kB") } else { (1e6, "MB") };
+                write!(
+                    f,
+                    "downloading {file}: {:.1} of {:.1} {unit}",
+                    done as f64 / size,
+                    total as f64 / size
+                )
+            }
+            Self::Waiting { file } => write!(f, "waiting for another download of {file}"),
+            Self::Retrying { reason } => write!(f, "asking the Hub again ({})", cause(reason)),
+            Self::UsingCache { reason } => {
+                write!(
+                    f,
+                    "using the cached copy without checking the Hub for a newer one ({})",
+                    cause(reason)
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! A Hub on loopback with one repository, a second origin for its large files, and faults on demand.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use hub::HubOptions;
+use serde_json::json;
+use sha2::Digest;
+use tempfile::TempDir;
+
+pub const NAME: &str = "owner/tiny";
+const PAGE_SIZE: usize = 3;
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub to_storage: bool,
+    pub path: String,
+    pub authorization: Option<String>,
+    pub range: Option<usize>,
+}
+
+/// What goes wrong with one download of a large file.
+pub enum Fault {
+    CutAfter(usize),
+    StallAfter(usize),
+    IgnoreRange,
+    FlipByte,
+    Status(u16),
+}
+
+#[derive(Default)]
+pub struct State {
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub requests: Vec<Request>,
+    pub faults: VecDeque<Fault>,
+    /// A status and a header with which to answer every request whose path contains the first string.
+    pub refusal: Option<(&'static str, u16, &'static str)>,
+    /// Replaces the hashes of large files in the listing.
+    pub listed_hash: Option<&'static str>,
+}
+
+pub struct Hub {
+    state: Arc<Mutex<State>>,
+    pub options: HubOptions,
+    _cache: TempDir,
+}
+
+impl Hub {
+    pub fn with_files(files: &[(&str, &[u8])]) -> Self {
+        let files = files.iter().map(|&(name, contents)| (name.to_owned(), contents.to_vec())).collect();
+        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let address = serve(&state, Some(serve(&state, None)));
+        let cache = tempfile::tempdir().unwrap();
+        let mut options = HubOptions::new(cache.path().join("hub"));
+        options.endpoint = format!("http://{address}/");
+        options.retries = 0;
+        Self { state, options, _cache: cache }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// The offset of each request for a large file so far.
+    pub fn transfers(&self) -> Vec<usize> {
+        let state = self.state();
+        state
+            .requests
+            .iter()
+            .filter(|request| request.to_storage)
+            .map(|request| request.range.unwrap_or(0))
+            .collect()
+    }
+}
+
+/// Starts the Hub if `storage` is given, and else the storage server.
+fn serve(state: &Arc<Mutex<State>>, storage: Option<SocketAddr>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let state = Arc::clone(state);
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let state = Arc::clone(&state);
+            thread::spawn(move || {
+                let request = read_request(&stream, storage.is_none());
+                let reply = state.lock().unwrap().answer(request, storage);
+                // The client may hang up first.
+                let _ = reply.send(stream);
+            });
+        }
+    });
+    address
+}
+
+fn read_request(stream: &TcpStream, to_storage: bool) -> Request {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    Request {
+        to_storage,
+        path: lines[0].split(' ').nth(1).unwrap().to_owned(),
+        authorization: header("authorization: ").map(str::to_owned),
+        range: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+    }
+}
+
+pub fn sha256(contents: &[u8]) -> String {
+    format!("{:x}", sha2::Sha256::digest(contents))
+}
+
+fn git_hash(contents: &[u8]) -> String {
+    format!(
+        "{:x}",
+        sha1::Sha1::new_with_prefix(format!("blob {}\0", contents.len())).chain_update(contents).finalize()
+    )
+}
+
+fn is_large(name: &str) -> bool {
+    name.ends_with(".safetensors") || name.ends_with(".parquet")
+}
+
+impl State {
+    /// Changes whenever the files do.
+    pub fn commit(&self) -> String {
+        git_hash(format!("{:?}", self.files).as_bytes())
+    }
+
+    fn answer(&mut self, request: Request, storage: Option<SocketAddr>) -> Reply {
+        self.requests.push(request.clone());
+        let path = request.path.replace("%20", " ");
+        if let Some((_, status, header)) = self.refusal.filter(|refusal| path.contains(refusal.0)) {
+            return Reply::new(status, header, "");
+        }
+        let Some(storage) = storage else { return self.transfer(&path[1..], request.range) };
+        if let Some(file) = path.strip_prefix("/small/") {
+            return Reply::new(200, "", self.files[file].clone());
+        }
+        let Some((_, rest)) = path.split_once(&format!("/{NAME}/")) else {
+            return Reply::new(401, "x-error-message: Invalid username or password.", "");
+        };
+        let commit = self.commit();
+        match rest.split_once('/').unwrap() {
+            ("revision", "main" | "refs%2Fpr%2F1") => {
+                Reply::new(200, "", json!({ "sha": commit }).to_string())
+            }
+            ("tree", query) if query.starts_with(&commit) => self.page(&path),
+            ("resolve", file) if file.starts_with(&commit) => {
+                let file = request.path.split_once(&commit).unwrap().1;
+                let origin = if is_large(file) { format!("http://{storage}") } else { "/small".to_owned() };
+                Reply::new(307, &format!("location: {origin}{file}"), "")
+            }
+            _ => Reply::new(404, "x-error-code: RevisionNotFound", ""),
+        }
+    }
+
+    fn page(&self, path: &str) -> Reply {
+        let (path, first) =
+            path.split_once("&cursor=").map_or((path, 0), |(path, at)| (path, at.parse().unwrap()));
+        let files = self.files.iter().skip(first).take(PAGE_SIZE).map(|(name, contents)| {
+            let hash = self.listed_hash.map_or_else(|| sha256(contents), str::to_owned);
+            let lfs = is_large(name).then(|| json!({ "oid": hash, "size": contents.len() }));
+            let oid = git_hash(contents);
+            json!({ "type": "file", "path": name, "oid": oid, "size": contents.len(), "lfs": lfs })
+        });
+        let folder = json!({ "type": "directory", "path": "folder.json", "oid": git_hash(b""), "size": 0 });
+        let next = first + PAGE_SIZE;
+        let link = (next < self.files.len()).then(|| format!("link: <{path}&cursor={next}>; rel=\"next\""));
+        Reply::new(
+            200,
+            &link.unwrap_or_default(),
+            json!(files.chain([folder]).collect::<Vec<_>>()).to_string(),
+        )
+    }
+
+    fn transfer(&mut self, file: &str, range: Option<usize>) -> Reply {
+        let contents = &self.files[file];
+        let whole = Reply::new(200, "", contents.clone());
+        let part = range.map(|start| {
+            let header = format!("content-range: bytes {start}-{}/{}", contents.len() - 1, contents.len());
+            Reply::new(206, &header, &contents[start..])
+        });
+        let mut reply = part.unwrap_or_else(|| whole.clone());
+        match self.faults.pop_front() {
+            Some(Fault::CutAfter(bytes)) => reply.sent = bytes,
+            Some(Fault::StallAfter(bytes)) => (reply.sent, reply.stalls) = (bytes, true),
+            Some(Fault::IgnoreRange) => reply = whole,
+            Some(Fault::FlipByte) => reply.body[0] ^= 1,
+            Some(Fault::Status(status)) => reply = Reply::new(status, "", ""),
+            None => {}
+        }
+        reply
+    }
+}
+
+#[derive(Clone)]
+struct Reply {
+    head: String,
+    body: Vec<u8>,
+    sent: usize,
+    stalls: bool,
+}
+
+impl Reply {
+    fn new(status: u16, header: &str, body: impl Into<Vec<u8>>) -> Self {
+        let body = body.into();
+        let head =
+            format!("HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n{header}", body.len());
+        Self { head: format!("{}\r\n\r\n", head.trim_end()), sent: body.len(), body, stalls: false }
+    }
+
+    fn send(self, mut stream: TcpStream) -> std::io::Result<()> {
+        stream.write_all(&[self.head.as_bytes(), &self.body[..self.sent]].concat())?;
+        if self.stalls {
+            stream.read_to_end(&mut Vec::new())?;
+        }
+        Ok(())
+    }
+}
