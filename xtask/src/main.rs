@@ -1,3 +1,49 @@
-//! Development tasks: smoke test, parity and benchmarks.
+//! Development tasks. They drive the release `temper` program through its command line, as a user would.
 
-fn main() {}
+mod bench;
+mod fixtures;
+mod gsm8k;
+mod parity;
+mod process;
+mod program;
+mod python;
+mod smoke;
+mod verdict;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The real model that the tasks train, unless told otherwise.
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Development tasks for temper.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Trains a real model for a few steps, and fails unless its held-out loss fell.
+    Smoke(smoke::Args),
+    /// Compares temper's numbers with those of transformers, PEFT, bitsandbytes and TRL.
+    Parity(parity::Args),
+    /// Compares temper's training speed and memory with theirs.
+    Bench(bench::Args),
+    /// Writes the test fixtures again.
+    Fixtures,
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Smoke(args) => smoke::run(&args),
+        Task::Parity(args) => parity::run(&args),
+        Task::Bench(args) => bench::run(&args),
+        Task::Fixtures => fixtures::run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

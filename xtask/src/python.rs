@@ -1,0 +1,56 @@
+//! The Python stack, in a virtual environment of its own.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::{process, workspace};
+
+pub struct Python {
+    interpreter: PathBuf,
+}
+
+impl Python {
+    /// Creates `~/.cache/temper/peer` if need be, and installs whatever it lacks.
+    pub fn set_up() -> Result<Self> {
+        let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
+        let venv = caches.context("this user has no home folder; set XDG_CACHE_HOME")?.join("temper/peer");
+        let programs = venv.join(if cfg!(windows) { "Scripts" } else { "bin" });
+        if !programs.join(workspace::executable("pip")).exists() {
+            eprintln!("installing the Python peer, several gigabytes, in {}", venv.display());
+            process::run(Command::new("python3").args(["-m", "venv"]).arg(&venv))
+                .context("the peer needs Python 3.11 or later, with its venv module")?;
+        }
+        let interpreter = programs.join(workspace::executable("python"));
+        // With every pinned version present, pip changes nothing and opens no connection.
+        let mut pip = Command::new(&interpreter);
+        pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--requirement"]);
+        process::run_visibly(pip.arg(workspace::path("xtask/python/requirements.txt")))
+            .with_context(|| format!("cannot set up {}; delete it to start afresh", venv.display()))?;
+        Ok(Self { interpreter })
+    }
+
+    /// A script of `xtask/python`. It runs offline, or importing bitsandbytes would fetch code from the Hub.
+    pub fn script(&self, name: &str) -> Command {
+        let mut command = self.online_script(name);
+        command.env("HF_HUB_OFFLINE", "1");
+        command
+    }
+
+    /// The folder of a model, so that both programs read the same files and neither is timed downloading.
+    pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
+        if Path::new(name).is_dir() {
+            return Ok(std::path::absolute(name)?);
+        }
+        process::run(self.online_script("fetch_model.py").arg(name))?.json()
+    }
+
+    fn online_script(&self, name: &str) -> Command {
+        let mut command = Command::new(&self.interpreter);
+        command.arg(workspace::path("xtask/python").join(name));
+        command
+    }
+}

@@ -1,0 +1,54 @@
+//! Checks that are all printed before any of them fails the task.
+
+use std::fmt::Display;
+
+use anyhow::{Result, ensure};
+
+#[derive(Default)]
+pub struct Verdict {
+    failures: usize,
+}
+
+impl Verdict {
+    pub fn check(&mut self, holds: bool, claim: impl Display) {
+        println!("{}  {claim}", if holds { "ok  " } else { "FAIL" });
+        self.failures += usize::from(!holds);
+    }
+
+    /// Checks that in each pair the first value is within a relative `limit` of the second.
+    pub fn close(&mut self, what: &str, pairs: impl IntoIterator<Item = (f64, f64)>, limit: f64) {
+        let worst = worst_difference(pairs);
+        self.check(worst <= limit, format!("{what}: relative difference {worst:.1e}, limit {limit:.0e}"));
+    }
+
+    pub fn finish(self) -> Result<()> {
+        ensure!(self.failures == 0, "{} of the checks above failed", self.failures);
+        Ok(())
+    }
+}
+
+/// NaN, which meets no limit, if any value is NaN or there are no pairs.
+fn worst_difference(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
+    let relative =
+        |(ours, theirs): (f64, f64)| if ours == theirs { 0.0 } else { ((ours - theirs) / theirs).abs() };
+    pairs.into_iter().map(relative).max_by(f64::total_cmp).unwrap_or(f64::NAN)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_bad_pair_or_none_at_all_fails() {
+        let passes = |pairs: &[(f64, f64)]| {
+            let mut verdict = Verdict::default();
+            verdict.close("values", pairs.iter().copied(), 0.01);
+            verdict.finish().is_ok()
+        };
+        assert!(passes(&[(100.5, 100.0), (0.0, 0.0)]));
+        for bad in [(98.0, 100.0), (1e-9, 0.0), (f64::NAN, 1.0), (1.0, f64::INFINITY)] {
+            assert!(!passes(&[(1.0, 1.0), bad, (1.0, 1.0)]), "{bad:?}");
+        }
+        assert!(!passes(&[]));
+    }
+}
