@@ -1,0 +1,46 @@
+//! NF4 to floats, on the host.
+
+use std::ops::Range;
+
+use kernels::cpu::{Isa, RowSource};
+use rayon::prelude::*;
+
+use crate::Nf4Matrix;
+use crate::matrix::{BLOCK, LEVELS};
+
+impl Nf4Matrix {
+    /// Every weight, in row-major order.
+    pub fn dequantize(&self) -> Vec<f32> {
+        const TASK: usize = 1024 * BLOCK;
+        let (isa, mut values) = (Isa::current(), vec![0.0; self.count()]);
+        values
+            .par_chunks_mut(TASK)
+            .enumerate()
+            .for_each(|(task, out)| self.decode_run(isa, task * TASK, out));
+        values
+    }
+
+    /// Decodes the weights from `start` on: whole blocks with vectors, and the ends one by one.
+    fn decode_run(&self, isa: Isa, start: usize, out: &mut [f32]) {
+        let (head, rest) = out.split_at_mut((start.next_multiple_of(BLOCK) - start).min(out.len()));
+        let (body, tail) = rest.split_at_mut(rest.len() / BLOCK * BLOCK);
+        let body_start = start + head.len();
+        for (first, ends) in [(start, head), (body_start + body.len(), tail)] {
+            for (index, value) in (first..).zip(ends) {
+                let code = self.codes[index / 2] >> (4 - index % 2 * 4) & 15;
+                *value = LEVELS[usize::from(code)] * self.scales.of_block(index / BLOCK);
+            }
+        }
+        let scales = (body_start / BLOCK..).map(|block| self.scales.of_block(block));
+        isa.expand_nibbles(&self.codes[body_start / 2..][..body.len() / 2], &LEVELS, scales, body);
+    }
+}
+
+impl RowSource for Nf4Matrix {
+    fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize) {
+        assert!(rows.end <= self.dims[0] && columns.end <= self.dims[1], "a block lies inside its matrix");
+        for (row, out) in rows.zip(out.chunks_mut(stride)) {
+            self.decode_run(isa, row * self.dims[1] + columns.start, &mut out[..columns.len()]);
+        }
+    }
+}

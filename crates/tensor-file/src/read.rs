@@ -1,0 +1,127 @@
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use burn::tensor::TensorData;
+use safetensors::tensor::Metadata;
+
+use crate::{Error, TYPES};
+
+/// The format's own limit on a header.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// An open safetensors file whose header agrees with its length.
+#[derive(Debug)]
+pub struct TensorFile {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    /// Reads and checks the header.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let unreadable = |source| Error::Read { path: path.into(), source };
+        let damaged = |cause: String| Error::Damaged { path: path.into(), cause };
+        let mut file = File::open(path).map_err(unreadable)?;
+        let length = file.metadata().map_err(unreadable)?.len();
+        if length < 8 {
+            return Err(damaged(format!("it has only {length} bytes")));
+        }
+        let mut prefix = [0; 8];
+        file.read_exact(&mut prefix).map_err(unreadable)?;
+        let header_bytes = u64::from_le_bytes(prefix);
+        if &prefix == b"version " {
+            return Err(damaged("it is a Git LFS pointer, which `git lfs pull` replaces".into()));
+        }
+        if header_bytes > MAX_HEADER_BYTES.min(length - 8) {
+            return Err(damaged(format!("its header claims {header_bytes} of its {length} bytes")));
+        }
+        let header = read_bytes(&mut file, header_bytes as usize).map_err(unreadable)?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|error| damaged(error.to_string()))?;
+        let data_start = 8 + header_bytes;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if length != expected {
+            let fault = if length < expected { "it is cut short" } else { "it is too long" };
+            return Err(damaged(format!("{fault}: {length} bytes where its header describes {expected}")));
+        }
+        Ok(Self { path: path.into(), file, header, data_start })
+    }
+
+    /// Where the file is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The tensors' names, in the order of their bytes.
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    /// A tensor's shape, if there is one by that name.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.header.info(name).map(|info| &info.shape[..])
+    }
+
+    /// Reads one tensor, in the type that it is stored in.
+    pub fn read(&mut self, name: &str) -> Result<TensorData, Error> {
+        let path = || self.path.clone();
+        let info =
+            self.header.info(name).ok_or_else(|| Error::Missing { path: path(), name: name.into() })?;
+        let Some((_, dtype)) = TYPES.into_iter().find(|(stored, _)| *stored == info.dtype) else {
+            return Err(Error::UnsupportedType {
+                path: path(),
+                name: name.into(),
+                dtype: info.dtype.to_string(),
+            });
+        };
+        let (start, end) = info.data_offsets;
+        let bytes = (self.file.seek(SeekFrom::Start(self.data_start + start as u64)))
+            .and_then(|_| read_bytes(&mut self.file, end - start))
+            .map_err(|source| Error::Read { path: path(), source })?;
+        Ok(TensorData::from_bytes_vec(bytes, info.shape.clone(), dtype))
+    }
+}
+
+fn read_bytes(file: &mut File, count: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(count)?;
+    if file.take(count as u64).read_to_end(&mut bytes)? < count {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_cut_and_every_changed_header_byte_is_survived() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("t.safetensors");
+        crate::write(&path, &[("w".into(), TensorData::from([[1.0f32, 2.0], [3.0, 4.0]]))]).unwrap();
+        let whole = std::fs::read(&path).unwrap();
+        for length in 0..whole.len() {
+            std::fs::write(&path, &whole[..length]).unwrap();
+            assert!(matches!(TensorFile::open(&path), Err(Error::Damaged { .. })), "cut at {length}");
+        }
+        for place in 0..whole.len() - 16 {
+            let mut changed = whole.clone();
+            changed[place] ^= 1;
+            std::fs::write(&path, changed).unwrap();
+            if let Ok(data) = TensorFile::open(&path).and_then(|mut file| file.read("w")) {
+                assert_eq!(data.to_vec::<f32>().unwrap(), [1.0, 2.0, 3.0, 4.0], "byte {place}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_git_lfs_pointer_is_named_as_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.safetensors");
+        std::fs::write(&path, "version 1\noid sha256:0\nsize 5\n").unwrap();
+        assert!(TensorFile::open(&path).unwrap_err().to_string().contains("git lfs pull"));
+    }
+}

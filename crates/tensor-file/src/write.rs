@@ -1,0 +1,40 @@
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use burn::tensor::TensorData;
+use safetensors::tensor::TensorView;
+
+use crate::{Error, TYPES};
+
+/// Writes `tensors` as a safetensors file that PyTorch's loaders accept.
+pub fn write(path: &Path, tensors: &[(String, TensorData)]) -> Result<(), Error> {
+    let unwritable = |error| Error::Write { path: path.into(), source: io::Error::other(error) };
+    let mut views = Vec::new();
+    for (name, data) in tensors {
+        let Some((dtype, _)) = TYPES.into_iter().find(|(_, dtype)| *dtype == data.dtype) else {
+            let dtype = data.dtype.name().into();
+            return Err(Error::UnsupportedType { path: path.into(), name: name.clone(), dtype });
+        };
+        views.push((name, TensorView::new(dtype, data.shape.to_vec(), data.as_bytes()).map_err(unwritable)?));
+    }
+    let notes = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    write_atomically(path, &safetensors::serialize(views, Some(notes)).map_err(unwritable)?)
+}
+
+/// Replaces the file at `path` in one step: a reader, or a crash, sees the old bytes or the new ones.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let attempt = || -> io::Result<()> {
+        let mut builder = tempfile::Builder::new();
+        // A temporary file is private by default; this one should follow the umask.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let mut file = builder.tempfile_in(folder)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
+    };
+    attempt().map_err(|source| Error::Write { path: path.into(), source })
+}
