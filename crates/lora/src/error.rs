@@ -1,0 +1,34 @@
+use std::path::PathBuf;
+
+/// Why an adapter could not be made, read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("LoRA's {setting} is {value}; it must be {allowed}")]
+    Setting { setting: &'static str, value: String, allowed: String },
+
+    #[error("`{pattern}` is not a regular expression: {cause}")]
+    Pattern { pattern: String, cause: String },
+
+    #[error("no linear layer matches the target `{target}`; this model has {}", .available.join(", "))]
+    NoSuchTarget { target: String, available: Vec<String> },
+
+    #[error("{} has no adapter_config.json; name the folder that PEFT or temper saved the adapter in", .folder.display())]
+    NotAnAdapter { folder: PathBuf },
+
+    #[error("{}: {cause}", .path.display())]
+    Config { path: PathBuf, cause: String },
+
+    #[error("{}: `{setting}` is {value}, which temper does not implement", .path.display())]
+    Unsupported { path: PathBuf, setting: String, value: String },
+
+    #[error("{}: tensor `{name}` {fault}; was this adapter made for another model?", .path.display())]
+    Mismatch { path: PathBuf, name: String, fault: String },
+
+    #[error("{}: tensor `{name}` holds a NaN or an infinity", .path.display())]
+    NotFinite { path: PathBuf, name: String },
+
+    #[error(transparent)]
+    File(#[from] tensor_file::Error),
+}
