@@ -1,1 +1,43 @@
 //! Llama and Qwen language models, loaded from Hugging Face checkpoints.
+//!
+//! ```
+//! use kernels::{Cpu, Spans, to_floats};
+//! use models::{LoadOptions, Model, Quantization, Tokens};
+//!
+//! # let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures/qwen3");
+//! let options = LoadOptions::new(Quantization::Nf4, burn::tensor::DType::BF16);
+//! let model = Model::<Cpu>::load(&folder, &options, &Default::default(), |_, _| {})?;
+//!
+//! // How likely are the second and third tokens, each after those before it?
+//! let tokens = Tokens::new(vec![5, 17, 9], Spans::from_lengths([3])).predicting(vec![0, 1], vec![17, 9]);
+//! let log_probs = to_floats(model.log_probs::<Cpu>(&tokens, None, 1.0));
+//! assert!(log_probs.iter().all(|value| *value < 0.0));
+//! # Ok::<(), models::Error>(())
+//! ```
+//!
+//! A [`Model`] is frozen. What is trained is a [`lora::Adapter`], given to each call. Its gradient
+//! comes from [`Model::backward`], or from running [`Model::log_probs`] under `Autodiff`, which is
+//! slower and is the check on the first.
+
+#![forbid(unsafe_code)]
+
+mod architectures;
+mod cache;
+mod checkpoint;
+mod config;
+mod error;
+mod json;
+mod layers;
+mod loader;
+mod model;
+mod rope;
+mod tokens;
+mod training;
+
+pub use cache::Cache;
+pub use config::ModelConfig;
+pub use error::Error;
+pub use loader::{LoadOptions, Quantization, WeightSummary};
+pub use model::Model;
+pub use tokens::Tokens;
+pub use training::{Tape, TrainingPass};

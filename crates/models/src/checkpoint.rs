@@ -1,0 +1,113 @@
+//! A model's tensors, in one safetensors file or in shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use burn::tensor::TensorData;
+use tensor_file::TensorFile;
+
+use crate::Error;
+use crate::json::Settings;
+
+/// Open shards, and the tensors in them that have not been taken yet.
+pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    shards: Vec<TensorFile>,
+    /// Each tensor's shard.
+    untaken: BTreeMap<String, usize>,
+    total: usize,
+    is_quantized: bool,
+}
+
+impl Checkpoint {
+    /// Checks every shard's header and length, so that a cut one is found before any work is done.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let mut checkpoint = Self {
+            folder: folder.into(),
+            shards: Vec::new(),
+            untaken: BTreeMap::new(),
+            total: 0,
+            is_quantized: false,
+        };
+        for file in shard_names(folder)? {
+            let shard = TensorFile::open(&folder.join(file))?;
+            for name in shard.names() {
+                if checkpoint.untaken.insert(name.clone(), checkpoint.shards.len()).is_some() {
+                    return Err(checkpoint.mismatch(&name, "is in two shards"));
+                }
+            }
+            checkpoint.shards.push(shard);
+        }
+        checkpoint.total = checkpoint.untaken.len();
+        checkpoint.is_quantized = checkpoint.untaken.keys().any(|name| name.contains(".quant_state."));
+        Ok(checkpoint)
+    }
+
+    /// Whether bitsandbytes packed any of its weights.
+    pub fn is_quantized(&self) -> bool {
+        self.is_quantized
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn mismatch(&self, name: &str, fault: impl Into<String>) -> Error {
+        Error::Mismatch { folder: self.folder.clone(), name: name.into(), fault: fault.into() }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.untaken.contains_key(name)
+    }
+
+    pub fn take(&mut self, name: &str) -> Result<TensorData, Error> {
+        let shard = self.untaken.remove(name).ok_or_else(|| self.mismatch(name, "is missing"))?;
+        Ok(self.shards[shard].read(name)?)
+    }
+
+    /// Takes floats that must have `shape`.
+    pub fn take_floats(&mut self, name: &str, shape: &[usize]) -> Result<TensorData, Error> {
+        let data = self.take(name)?;
+        if !data.dtype.is_float() {
+            return Err(self.mismatch(name, format!("has type {}, not a float type", data.dtype.name())));
+        }
+        if data.shape[..] != *shape {
+            return Err(self.mismatch(name, format!("has shape {:?}, not {shape:?}", &data.shape[..])));
+        }
+        Ok(data)
+    }
+
+    /// The tensors taken so far, and all of them.
+    pub fn progress(&self) -> (usize, usize) {
+        (self.total - self.untaken.len(), self.total)
+    }
+
+    /// Refuses any tensor that was not taken, unless `is_unused` knows why.
+    pub fn finish(&self, is_unused: impl Fn(&str) -> bool) -> Result<(), Error> {
+        match self.untaken.keys().find(|name| !is_unused(name)) {
+            Some(name) => Err(self.mismatch(name, "has no place in this architecture")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// As in transformers, a single file wins over an index.
+fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
+    const SINGLE: &str = "model.safetensors";
+    let index = folder.join("model.safetensors.index.json");
+    if folder.join(SINGLE).exists() {
+        return Ok([SINGLE.to_owned()].into());
+    }
+    if !index.exists() {
+        return Err(Error::NoWeights { folder: folder.into() });
+    }
+    let index = Settings::open(&index)?;
+    let names: BTreeSet<String> =
+        index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+    match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+        Some(name) => {
+            Err(index.invalid("weight_map", format!("names {name:?}, which is not a file beside it")))
+        }
+        None => Ok(names),
+    }
+}

@@ -1,0 +1,93 @@
+//! JSON settings, read with errors that name the file and the key.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+/// The index of the largest published mixtures is about a tenth of this.
+const MAX_BYTES: u64 = 128 << 20;
+/// Bounds every width and count, so that their products cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    path: PathBuf,
+    /// The keys that lead to this object, each with its dot.
+    parents: String,
+    values: Map<String, Value>,
+}
+
+impl Settings {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let fault = |cause: String| Error::Json { path: path.into(), cause };
+        if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
+            return Err(fault(format!("it is larger than {MAX_BYTES} bytes")));
+        }
+        let text = std::fs::read_to_string(path).map_err(|cause| fault(cause.to_string()))?;
+        let values = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|cause| fault(format!("it is not a JSON object: {cause}")))?;
+        Ok(Self { path: path.into(), parents: String::new(), values })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn invalid(&self, key: &str, cause: impl std::fmt::Display) -> Error {
+        Error::Json { path: self.path.clone(), cause: format!("`{}{key}` {cause}", self.parents) }
+    }
+
+    pub fn unsupported(&self, key: &str) -> Error {
+        let value = self.values.get(key).unwrap_or(&Value::Null).to_string();
+        Error::Unsupported { path: self.path.clone(), setting: format!("{}{key}", self.parents), value }
+    }
+
+    /// The value, unless it is absent or null.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        let value = self.values.get(key).unwrap_or(&Value::Null);
+        serde::Deserialize::deserialize(value)
+            .map_err(|cause| self.invalid(key, format!("is wrong: {cause}")))
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
+        self.get(key)?.ok_or_else(|| self.invalid(key, "is missing"))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// A width or a count, which is `default` if it is absent.
+    pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize, Error> {
+        match self.get(key)?.or(default) {
+            Some(size @ 1..=MAX_SIZE) => Ok(size),
+            Some(size) => Err(self.invalid(key, format!("is {size}; it must be from 1 to {MAX_SIZE}"))),
+            None => Err(self.invalid(key, "is missing")),
+        }
+    }
+
+    /// A positive number, which is `default` if it is absent.
+    pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, Error> {
+        match self.get(key)?.or(default) {
+            Some(number) if number > 0.0 && (number as f32).is_finite() => Ok(number),
+            Some(number) => Err(self.invalid(key, format!("is {number}; it must be positive"))),
+            None => Err(self.invalid(key, "is missing")),
+        }
+    }
+
+    pub fn child(&self, key: &str) -> Result<Option<Self>, Error> {
+        let parents = format!("{}{key}.", self.parents);
+        Ok(self.get(key)?.map(|values| Self { path: self.path.clone(), parents, values }))
+    }
+
+    /// Refuses the setting unless it is absent or `expected`.
+    pub fn only<T: DeserializeOwned + PartialEq>(&self, key: &str, expected: T) -> Result<(), Error> {
+        match self.get::<T>(key)? {
+            Some(found) if found != expected => Err(self.unsupported(key)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+use burn::tensor::Tensor;
+use kernels::Kernels;
+use kernels::ops::{self, LinearTape, Ops};
+use nf4_quant::Nf4Backend;
+
+use super::{Linear, Pass};
+use crate::loader::Loader;
+use crate::{Error, ModelConfig};
+
+/// `down(silu(gate(x))·up(x))`.
+#[derive(Debug)]
+pub(crate) struct Mlp<B: Kernels> {
+    gate_up: Linear<B>,
+    down: Linear<B>,
+}
+
+pub(crate) struct MlpTape<B: Kernels> {
+    gate_up: LinearTape<B>,
+    gated: Tensor<B, 2>,
+    down: LinearTape<B>,
+}
+
+impl<B: Nf4Backend> Mlp<B> {
+    pub fn load(loader: &mut Loader<'_, B>, name: &str, config: &ModelConfig) -> Result<Self, Error> {
+        let (hidden, width, bias) = (config.hidden, config.mlp.width, config.mlp.bias);
+        Ok(Self {
+            gate_up: loader.linear(name, hidden, &[("gate_proj", width), ("up_proj", width)], bias)?,
+            down: loader.linear(name, width, &[("down_proj", hidden)], bias)?,
+        })
+    }
+}
+
+impl<B: Kernels> Mlp<B> {
+    pub fn forward<A: Ops<Plain = B>>(
+        &self,
+        x: Tensor<A, 2>,
+        pass: &Pass<'_, A>,
+    ) -> (Tensor<A, 2>, MlpTape<B>) {
+        let (gated, gate_up) = self.gate_up.forward(x, pass);
+        let (output, down) = self.down.forward(ops::swiglu(gated.clone()), pass);
+        (output, MlpTape { gate_up, gated: A::plain(gated), down })
+    }
+}
+
+impl<B: Kernels> MlpTape<B> {
+    pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
+        let d_gated = B::swiglu_backward(self.gated, self.down.backward(d_output, gradients));
+        self.gate_up.backward(d_gated, gradients)
+    }
+}

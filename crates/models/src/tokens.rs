@@ -1,0 +1,37 @@
+//! A batch as the model takes it.
+
+use kernels::Spans;
+
+/// One run of tokens with no padding, and the predictions that are wanted from it.
+#[derive(Debug, Clone)]
+pub struct Tokens {
+    pub(crate) ids: Vec<u32>,
+    pub(crate) spans: Spans,
+    pub(crate) rows: Vec<u32>,
+    pub(crate) targets: Vec<u32>,
+}
+
+impl Tokens {
+    /// `spans` says where each sequence lies in `ids`.
+    pub fn new(ids: Vec<u32>, spans: Spans) -> Self {
+        assert!(!ids.is_empty() && ids.len() == spans.tokens(), "the spans must cover the tokens");
+        Self { ids, spans, rows: Vec::new(), targets: Vec::new() }
+    }
+
+    /// Asks how likely each of `targets` is to follow the token at its row. A row may repeat, as a
+    /// shared prefix's last one does.
+    pub fn predicting(self, rows: Vec<u32>, targets: Vec<u32>) -> Self {
+        assert!(rows.len() == targets.len() && rows.iter().all(|row| (*row as usize) < self.ids.len()));
+        Self { rows, targets, ..self }
+    }
+
+    /// The tokens in the batch.
+    pub fn count(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// The predictions that are wanted.
+    pub fn predictions(&self) -> usize {
+        self.rows.len()
+    }
+}

@@ -1,0 +1,95 @@
+//! Checkpoints that are damaged, or that ask for what is not implemented.
+
+use std::path::Path;
+
+use burn::tensor::DType;
+use kernels::Cpu;
+use models::{Error, LoadOptions, Model, ModelConfig, Quantization};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+fn copy_of(name: &str) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name).read_dir().unwrap()
+    {
+        let path = file.unwrap().path();
+        if path.is_file() {
+            std::fs::copy(&path, copy.path().join(path.file_name().unwrap())).unwrap();
+        }
+    }
+    copy
+}
+
+fn edited(name: &str, file: &str, changes: Value) -> TempDir {
+    let copy = copy_of(name);
+    let mut settings: Value =
+        serde_json::from_slice(&std::fs::read(copy.path().join(file)).unwrap()).unwrap();
+    settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    std::fs::write(copy.path().join(file), settings.to_string()).unwrap();
+    copy
+}
+
+fn load(folder: &TempDir) -> Result<Model<Cpu>, Error> {
+    Model::load(
+        folder.path(),
+        &LoadOptions::new(Quantization::Nf4, DType::BF16),
+        &Default::default(),
+        |_, _| {},
+    )
+}
+
+#[test]
+fn a_wrong_config_is_refused_by_name() {
+    for (changes, message) in [
+        (json!({"model_type": "gpt2"}), "\"gpt2\" is not supported; temper has llama"),
+        (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
+        (json!({"attention_dropout": 0.1}), "`attention_dropout` is 0.1"),
+        (json!({"rope_scaling": {"type": "longrope"}}), "`rope_scaling.type` is \"longrope\""),
+        (json!({"quantization_config": {"quant_method": "gptq"}}), "`quantization_config.quant_method`"),
+        (json!({"hidden_size": 0}), "`hidden_size` is 0"),
+        (json!({"hidden_size": "64"}), "`hidden_size` is wrong"),
+        (json!({"num_key_value_heads": 3}), "must divide"),
+        (json!({"intermediate_size": 192}), "gate_proj.weight` has shape [128, 64], not [192, 64]"),
+        (json!({"num_hidden_layers": 1}), "has no place in this architecture"),
+        (json!({"tie_word_embeddings": false}), "`lm_head.weight` is missing"),
+    ] {
+        for name in ["qwen3", "qwen3-nf4"] {
+            let error = load(&edited(name, "config.json", changes.clone())).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_cut_or_absent_shard_is_named() {
+    let folder = copy_of("llama");
+    let shard = folder.path().join("model-00002-of-00003.safetensors");
+    std::fs::File::options().write(true).open(&shard).unwrap().set_len(50_000).unwrap();
+    let error = load(&folder).unwrap_err().to_string();
+    assert!(error.contains("model-00002-of-00003.safetensors") && error.contains("cut short"), "{error}");
+    std::fs::remove_file(&shard).unwrap();
+    assert!(load(&folder).unwrap_err().to_string().contains("model-00002-of-00003.safetensors"));
+}
+
+#[test]
+fn an_index_cannot_reach_outside_its_folder() {
+    let folder =
+        edited("llama", "model.safetensors.index.json", json!({"weight_map": {"w": "../other.safetensors"}}));
+    assert!(load(&folder).unwrap_err().to_string().contains("not a file beside it"));
+}
+
+#[test]
+fn old_and_new_spellings_of_the_rotary_settings_agree() {
+    let scaling = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64});
+    let config = |theta| {
+        let old = edited(
+            "llama",
+            "config.json",
+            json!({"rope_parameters": null, "rope_scaling": scaling, "rope_theta": theta}),
+        );
+        ModelConfig::load(old.path()).unwrap()
+    };
+    let new = ModelConfig::load(copy_of("llama").path()).unwrap();
+    assert!(config(10_000) == new && config(500) != new);
+}

@@ -1,0 +1,150 @@
+//! The model's passes agree with one another. `trainer`'s tests hold them to the Python stack.
+
+use std::path::Path;
+
+use burn::backend::Autodiff;
+use burn::tensor::activation::log_softmax;
+use burn::tensor::{DType, Tensor};
+use kernels::{Cpu, Span, Spans, floats, to_floats};
+use lora::Adapter;
+use models::{LoadOptions, Model, Quantization, Tokens, TrainingPass};
+
+fn models() -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
+    ["llama", "qwen2", "qwen3"].into_iter().map(|name| {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name);
+        let options = LoadOptions::new(Quantization::Nf4, DType::F32);
+        let model = Model::<Cpu>::load(&folder, &options, &Default::default(), |_, _| {}).unwrap();
+        let adapter =
+            Adapter::load(&folder.join("adapter"), model.linear_layers(), &Default::default()).unwrap();
+        (model, adapter)
+    })
+}
+
+fn sequence(seed: u32, length: u32) -> Vec<u32> {
+    (0..length).map(|index| (seed + index * index * 7 + index) % 300).collect()
+}
+
+/// Independent sequences, with every token from `first` on predicted.
+fn batch(sequences: &[Vec<u32>], first: usize) -> Tokens {
+    let (ids, spans) = (sequences.concat(), Spans::from_lengths(sequences.iter().map(Vec::len)));
+    let rows: Vec<usize> = spans
+        .as_slice()
+        .iter()
+        .flat_map(|span| span.queries.start + first - 1..span.queries.end - 1)
+        .collect();
+    let targets = rows.iter().map(|row| ids[row + 1]).collect();
+    Tokens::new(ids, spans).predicting(rows.iter().map(|row| *row as u32).collect(), targets)
+}
+
+fn weights(count: usize) -> Vec<f32> {
+    (0..count).map(|index| (index as f32).cos()).collect()
+}
+
+/// The log-probabilities, and the gradient of their sum under `weights`.
+fn train(
+    model: &Model<Cpu>,
+    adapter: &Adapter<Cpu>,
+    tokens: &Tokens,
+    weights: &[f32],
+    pass: TrainingPass,
+) -> [Vec<f32>; 2] {
+    let mut gradients = adapter.factors().zeros_like();
+    let (log_probs, tape) = model.forward(tokens, adapter, pass);
+    model.backward(
+        tape,
+        floats(weights.to_vec(), [weights.len()], DType::F32, &Default::default()),
+        &mut gradients,
+    );
+    [log_probs, gradients].map(to_floats)
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32]) {
+    let scale = expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    assert!(scale > 0.0 && found.len() == expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        assert!((found - expected).abs() <= 1e-5 * scale, "{found}, expected {expected}");
+    }
+}
+
+#[test]
+fn the_hand_written_backward_pass_matches_autodiff() {
+    let tokens = batch(&[sequence(1, 40), sequence(2, 9)], 3);
+    let weights = weights(tokens.predictions());
+    for (model, adapter) in models() {
+        let mut pass = TrainingPass::new(0, 0);
+        pass.temperature = 0.8;
+        let [log_probs, gradients] = train(&model, &adapter, &tokens, &weights, pass);
+
+        let factors = Tensor::<Autodiff<Cpu>, 1>::from_inner(adapter.factors().clone()).require_grad();
+        let expected = model.log_probs(&tokens, Some(&adapter.with_factors(factors.clone())), 0.8);
+        let loss =
+            expected.clone() * floats(weights.clone(), [weights.len()], DType::F32, &Default::default());
+        assert_close(&log_probs, &to_floats(expected));
+        assert_close(&gradients, &to_floats(factors.grad(&loss.sum().backward()).unwrap()));
+    }
+}
+
+#[test]
+fn recomputation_repeats_every_bit_under_dropout() {
+    let tokens = batch(&[sequence(1, 30)], 1);
+    for (model, adapter) in models() {
+        let adapter = adapter.with_dropout(0.3, model.linear_layers()).unwrap();
+        let run = |step, recompute| {
+            let mut pass = TrainingPass::new(7, step);
+            pass.recompute = recompute;
+            train(&model, &adapter, &tokens, &weights(29), pass)
+        };
+        assert_eq!(run(1, true), run(1, false));
+        assert_ne!(run(1, true), run(2, true));
+    }
+}
+
+#[test]
+fn splitting_a_batch_changes_nothing_even_under_dropout() {
+    let (sequences, weights) = ([sequence(1, 21), sequence(2, 50)], weights(69));
+    for (model, adapter) in models() {
+        let adapter = adapter.with_dropout(0.3, model.linear_layers()).unwrap();
+        let mut pass = TrainingPass::new(7, 1);
+        let [log_probs, gradients] = train(&model, &adapter, &batch(&sequences, 1), &weights, pass);
+        let first = train(&model, &adapter, &batch(&sequences[..1], 1), &weights[..20], pass);
+        pass.first_token = 21;
+        let second = train(&model, &adapter, &batch(&sequences[1..], 1), &weights[20..], pass);
+        assert_close(&log_probs, &[&first[0][..], &second[0]].concat());
+        assert_close(&gradients, &first[1].iter().zip(&second[1]).map(|(a, b)| a + b).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_shared_prefix_equals_its_copies() {
+    let (prompt, answers) = (sequence(1, 20), [sequence(2, 5), sequence(3, 8)]);
+    let copies = batch(&answers.clone().map(|answer| [prompt.clone(), answer].concat()), 20);
+    let spans =
+        Spans::new(vec![Span::new(0..20), Span::new(20..25).after(0..20), Span::new(25..33).after(0..20)]);
+    let rows = (19..24).chain([19]).chain(25..32).collect();
+    let shared = Tokens::new([prompt, answers.concat()].concat(), spans).predicting(rows, answers.concat());
+    for (model, adapter) in models() {
+        let [found, expected] = [&shared, &copies]
+            .map(|tokens| train(&model, &adapter, tokens, &weights(13), TrainingPass::new(0, 0)));
+        assert_close(&found[0], &expected[0]);
+        assert_close(&found[1], &expected[1]);
+    }
+}
+
+#[test]
+fn cached_generation_equals_a_full_pass() {
+    let ids = sequence(4, 30);
+    for (model, adapter) in models() {
+        let (mut cache, mut found) = (model.cache(40), Vec::new());
+        for new in std::iter::once(0..12).chain((12..29).map(|row| row..row + 1)) {
+            let spans = Spans::new(vec![Span::cached(0..new.len(), 5..5 + new.end)]);
+            let logits =
+                model.next_logits(&Tokens::new(ids[new.clone()].to_vec(), spans), Some(&adapter), &mut cache);
+            found.push(to_floats(log_softmax(logits, 1))[ids[new.end] as usize]);
+        }
+        assert_close(
+            &found,
+            &to_floats(model.log_probs(&batch(std::slice::from_ref(&ids), 12), Some(&adapter), 1.0)),
+        );
+    }
+}
