@@ -1,1 +1,31 @@
 //! Fine-tuning losses on per-token log-probabilities.
+//!
+//! An [`Objective`] gets plain numbers and returns a loss with its gradient for them, so your own
+//! needs no tensors:
+//!
+//! ```
+//! use objectives::{Loss, Objective};
+//!
+//! /// Cross-entropy in which every sequence counts the same, however long it is.
+//! struct PerSequence;
+//!
+//! impl Objective for PerSequence {
+//!     fn loss(&self, log_probs: &[&[f32]]) -> Loss {
+//!         let mean = |sequence: &&[f32]| f64::from(sequence.iter().sum::<f32>()) / sequence.len() as f64;
+//!         let slopes = |sequence: &&[f32]| vec![-1.0 / sequence.len() as f32; sequence.len()];
+//!         let gradient = log_probs.iter().flat_map(slopes).collect();
+//!         Loss::new(-log_probs.iter().map(mean).sum::<f64>(), log_probs.len() as f64, gradient)
+//!     }
+//! }
+//!
+//! let loss = PerSequence.loss(&[&[-1.0], &[-2.0, -4.0]]);
+//! assert_eq!(loss.sum / loss.count, 2.0);
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod loss;
+mod sft;
+
+pub use loss::{Loss, Metrics, Objective};
+pub use sft::CrossEntropy;
