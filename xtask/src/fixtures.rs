@@ -6,5 +6,7 @@ use crate::process;
 use crate::python::Python;
 
 pub fn run() -> Result<()> {
-    process::run_visibly(&mut Python::set_up()?.script("make_fixtures.py"))
+    let python = Python::set_up()?;
+    process::run_visibly(&mut python.script("make_fixtures.py"))?;
+    process::run_visibly(&mut python.script("make_data_fixtures.py"))
 }

@@ -1,1 +1,61 @@
 //! Dataset files to templated, masked and packed tokens.
+//!
+//! ```
+//! use chat_data::{ChatTokenizer, DataOptions, Loader, Order, SpecialTokens, TemplateOptions};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (model, folder) = ("tests/fixtures/model", tempfile::tempdir()?);
+//! # let file = folder.path().join("train.csv");
+//! std::fs::write(&file, "question,answer\nWhat is 2 + 2?,4\n")?;
+//!
+//! let tokenizer = ChatTokenizer::load(model, &TemplateOptions::default())?;
+//! let mut options = DataOptions::default();
+//! options.max_length = 512;
+//! # options.dataset_cache_dir = Some(folder.path().into());
+//! let dataset = Loader::new(&tokenizer, &options).for_training(&[file], &[])?.train;
+//!
+//! for examples in dataset.plan(Order::Shuffled { seed: 42, epoch: 0 }, 8).iter() {
+//!     let batch = dataset.batch(examples);
+//!     assert_eq!(tokenizer.decode(&batch.targets, SpecialTokens::Keep)?, "4<|im_end|>\n");
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`Loader`] reads JSONL, JSON, CSV, TSV and Parquet, recognises each row's shape, renders it with the
+//! model's chat template and finds the assistant's tokens. The ids are those of transformers, and the masks
+//! those of TRL. No row is changed or left out without a [`Warning`] that counts it.
+//!
+//! The resulting [`Dataset`] stays in a cache on disk. Its [`Plan`] says which examples each batch of an epoch
+//! holds, and a [`Batch`] lays them end to end, with no padding.
+//!
+//! With the `clap` feature, [`DataOptions`] and [`TemplateOptions`] are also command-line arguments.
+
+mod cache;
+mod dataset;
+mod encode;
+mod error;
+mod example;
+mod loader;
+mod mask;
+mod message;
+mod options;
+mod plan;
+mod prepare;
+mod row;
+mod source;
+mod store;
+mod template;
+mod tokenizer;
+mod truncate;
+mod warning;
+
+pub use dataset::{Dataset, Summary};
+pub use error::{DataError, Origin, Result, printable};
+pub use example::{Batch, Example, Sequence};
+pub use loader::{Loader, Progress, Splits};
+pub use message::Message;
+pub use options::{Columns, DataOptions, LossOn, Task, TemplateOptions, Truncation};
+pub use plan::{Order, Plan};
+pub use tokenizer::{ChatTokenizer, SpecialTokens, TextStream};
+pub use warning::{NamedRow, Warning, WarningKind};

@@ -1,0 +1,114 @@
+//! What a dataset hands out: examples, and batches of them.
+
+use serde_json::{Map, Value};
+
+use crate::Origin;
+
+/// Tokens, and which of them the model learns to produce.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sequence {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) supervised: Vec<bool>,
+}
+
+impl Sequence {
+    /// A sequence whose tokens are supervised from `prompt_len` on.
+    pub fn new(tokens: Vec<u32>, prompt_len: usize) -> Self {
+        let supervised = (0..tokens.len()).map(|position| position >= prompt_len).collect();
+        Self { tokens, supervised }
+    }
+
+    /// The token ids.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Whether each token is supervised. Nothing predicts the first, so its flag has no effect.
+    pub fn supervised(&self) -> &[bool] {
+        &self.supervised
+    }
+
+    /// The number of tokens before the first supervised one.
+    pub fn prompt_len(&self) -> usize {
+        self.supervised.iter().take_while(|supervised| !**supervised).count()
+    }
+
+    /// The labels as transformers takes them: each token's id, or -100 where it is masked.
+    pub fn labels(&self) -> impl Iterator<Item = i64> {
+        self.tokens
+            .iter()
+            .zip(&self.supervised)
+            .map(|(&id, &supervised)| if supervised { id.into() } else { -100 })
+    }
+
+    /// The number of tokens in the loss.
+    pub(crate) fn targets(&self) -> usize {
+        self.supervised.iter().skip(1).filter(|supervised| **supervised).count()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// At most `count` tokens, from `start` on.
+    pub(crate) fn window(&self, start: usize, count: usize) -> Self {
+        let kept = start..self.len().min(start.saturating_add(count));
+        Self { tokens: self.tokens[kept.clone()].to_vec(), supervised: self.supervised[kept].to_vec() }
+    }
+}
+
+/// One thing to learn from. A row gives several if it is split into turns or chunks.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Example {
+    /// The sequence to imitate, a pair's prompt and chosen answer, or a bare prompt.
+    pub sequence: Sequence,
+    /// A pair's prompt and rejected answer. Both sides have the same [`Sequence::prompt_len`].
+    pub rejected: Option<Sequence>,
+    /// The other columns of a bare prompt's row, for the rewards.
+    pub columns: Map<String, Value>,
+    /// The row that it came from.
+    pub origin: Origin,
+}
+
+/// Sequences laid end to end, with no padding.
+///
+/// ```
+/// use chat_data::{Batch, Sequence};
+///
+/// let batch = Batch::from_iter([Sequence::new(vec![7, 8, 9], 2), Sequence::new(vec![4, 5], 0)]);
+/// assert_eq!((batch.tokens, batch.lengths), (vec![7, 8, 9, 4, 5], vec![3, 2]));
+/// assert_eq!((batch.rows, batch.targets), (vec![1, 3], vec![9, 5]));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The tokens of every sequence.
+    pub tokens: Vec<u32>,
+    /// Each sequence's length. Attention and positions restart with each.
+    pub lengths: Vec<usize>,
+    /// The positions in `tokens`, ascending, whose hidden state predicts a supervised token.
+    pub rows: Vec<u32>,
+    /// The token that each of `rows` predicts: the next one, always of the same sequence.
+    pub targets: Vec<u32>,
+}
+
+impl Batch {
+    /// Appends a sequence.
+    pub fn push(&mut self, sequence: &Sequence) {
+        for position in (1..sequence.len()).filter(|&position| sequence.supervised[position]) {
+            self.rows.push((self.tokens.len() + position - 1) as u32);
+            self.targets.push(sequence.tokens[position]);
+        }
+        self.tokens.extend(&sequence.tokens);
+        self.lengths.push(sequence.len());
+    }
+}
+
+impl FromIterator<Sequence> for Batch {
+    fn from_iter<I: IntoIterator<Item = Sequence>>(sequences: I) -> Self {
+        let mut batch = Self::default();
+        sequences.into_iter().for_each(|sequence| batch.push(&sequence));
+        batch
+    }
+}

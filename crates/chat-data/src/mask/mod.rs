@@ -1,0 +1,213 @@
+//! Finds the assistant's turns in a rendered chat, with no help from the template.
+//!
+//! A turn starts where the generation prompt ends. Comparing renderings from their first byte would find that
+//! only if templates left earlier turns alone, and many do not: Qwen3's drops their reasoning, Mistral's moves
+//! the system prompt. So each neighbour of a turn gets an *anchor*, a word put into its content and removed
+//! from the result, and renderings are compared from the anchor on. Nothing is searched for by a role marker,
+//! so a message that quotes one misleads nothing.
+
+mod closers;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::message::Message;
+use crate::template::{Renderer, Then, Turn};
+use closers::{agreement, final_marker};
+
+pub(crate) use closers::Closers;
+
+/// A mark is this, a label and [`MARK_END`]: letters and digits, which no escaping alters.
+const MARK: &str = "Zq7Mark";
+const MARK_END: char = 'x';
+
+/// A chat, and its text.
+pub(crate) struct Rendered<'a> {
+    renderer: Renderer<'a>,
+    messages: &'a [Message],
+    turns: Vec<Turn>,
+    pub text: String,
+}
+
+impl<'a> Rendered<'a> {
+    pub fn new(renderer: Renderer<'a>, messages: &'a [Message], then: Then) -> Result<Self, String> {
+        let turns: Vec<_> = messages.iter().map(Turn::from).collect();
+        let text = renderer.render(&turns, then)?;
+        Ok(Self { renderer, messages, turns, text })
+    }
+
+    /// The text of the first `count` turns and the generation prompt.
+    pub fn prompt(&self, count: usize) -> Result<String, String> {
+        self.renderer.render(&self.turns[..count], Then::GenerationPrompt)
+    }
+
+    /// The bytes that the template's own `generation` tags enclose.
+    pub fn tagged_spans(&self) -> Option<Vec<Range<usize>>> {
+        let renderer = self.renderer.marking_generation(&mark("B"), &mark("E"));
+        let marked = renderer.render(&self.turns, Then::Nothing).ok()?;
+        let (text, marks) = remove_marks(&marked);
+        let (pairs, _) = marks.as_chunks();
+        let spans = pairs.iter().map(|pair| match *pair {
+            [("B", start), ("E", end)] => Some(start..end),
+            _ => None,
+        });
+        spans.collect::<Option<Vec<_>>>().filter(|spans| text == self.text && !spans.is_empty())
+    }
+
+    /// The bytes of each of the assistant turns `wanted`.
+    pub fn spans(&self, wanted: &[usize], closers: &Closers) -> Result<Vec<Range<usize>>, String> {
+        match *wanted {
+            [] => return Ok(Vec::new()),
+            // The commonest case needs one more rendering and no anchor.
+            [turn] if turn + 1 == self.turns.len() && turn > 0 => {
+                let prompt = self.prompt(turn)?;
+                if self.text.starts_with(&prompt) {
+                    return Ok(std::iter::once(prompt.len()..self.text.len()).collect());
+                }
+            }
+            _ => {}
+        }
+        // A template may treat an empty message, or some content, specially. Then fewer anchors must do.
+        let policies: [fn(&Message) -> bool; 3] =
+            [|_| true, |message| !message.content().trim().is_empty(), |_| false];
+        let anchored = policies.into_iter().find_map(|policy| Anchored::new(self, policy));
+        let anchored = anchored.unwrap_or_else(|| Anchored::bare(self));
+        wanted.iter().map(|&turn| anchored.span(turn, closers)).collect()
+    }
+}
+
+/// A chat whose anchors leave its text as it is.
+struct Anchored<'a> {
+    chat: &'a Rendered<'a>,
+    turns: Vec<Turn>,
+    /// Each message's anchor, and where it fell in the text.
+    anchors: HashMap<usize, (String, usize)>,
+}
+
+impl<'a> Anchored<'a> {
+    fn new(chat: &'a Rendered<'a>, takes_anchor: fn(&Message) -> bool) -> Option<Self> {
+        let mut turns = chat.turns.clone();
+        // Templates compare messages, so equal ones get the same label, and are told apart by their order.
+        let mut labelled: HashMap<_, Vec<usize>> = HashMap::new();
+        for (index, message) in chat.messages.iter().enumerate() {
+            let before_answer = chat.messages.get(index + 1).is_some_and(Message::is_assistant);
+            if takes_anchor(message) && (before_answer || index > 0 && !message.is_assistant()) {
+                let equals = labelled.entry((message.role(), message.content())).or_default();
+                equals.push(index);
+                let mut content = message.content().to_owned();
+                content.insert_str(anchor_offset(message), &mark(equals[0]));
+                let mut message = message.clone();
+                message.fields.insert("content".into(), content.into());
+                turns[index] = Turn::from(&message);
+            }
+        }
+        let marked = chat.renderer.render(&turns, Then::Nothing).ok()?;
+        let (text, marks) = remove_marks(&marked);
+        let mut places: HashMap<&str, Vec<usize>> = HashMap::new();
+        for (label, at) in marks {
+            places.entry(label).or_default().push(at);
+        }
+        let mut anchors = HashMap::new();
+        for equals in labelled.into_values() {
+            let places =
+                places.get(equals[0].to_string().as_str()).filter(|found| found.len() == equals.len());
+            let anchor = |at: &usize| (mark(equals[0]), *at);
+            anchors.extend(equals.iter().copied().zip(places.into_iter().flatten().map(anchor)));
+        }
+        (text == chat.text).then_some(Self { chat, turns, anchors })
+    }
+
+    /// For a chat that happens to hold the text of a mark.
+    fn bare(chat: &'a Rendered<'a>) -> Self {
+        Self { chat, turns: chat.turns.clone(), anchors: HashMap::new() }
+    }
+
+    fn span(&self, turn: usize, closers: &Closers) -> Result<Range<usize>, String> {
+        let text = &self.chat.text;
+        let (base, start) = self.start(turn)?;
+        if turn + 1 == self.turns.len() {
+            return Ok(start..text.len());
+        }
+        let as_last = self.render_from_anchor(turn, turn + 1, Then::Nothing)?.1;
+        if text[base..].starts_with(&as_last) {
+            return Ok(start..start.max(base + as_last.len()));
+        }
+
+        // The template rewrote this turn. It ends with the last closer before the next message's content.
+        let lost = || {
+            format!(
+                "cannot tell where turn {} ends, as the chat template rewrites it; use --split-turns",
+                turn + 1
+            )
+        };
+        let next = &self.chat.messages[turn + 1];
+        let limit = if next.is_assistant() {
+            Some(self.start(turn + 1)?.1)
+        } else {
+            self.anchors.get(&(turn + 1)).map(|anchor| anchor.1)
+        };
+        let gap = limit.and_then(|limit| text.get(start..limit)).ok_or_else(lost)?;
+        let gap = gap.strip_suffix(next.content()[..anchor_offset(next)].trim_start()).unwrap_or(gap);
+        let ends = [closers.earlier.as_str(), final_marker(&as_last)]
+            .into_iter()
+            .filter(|closer| !closer.is_empty())
+            .filter_map(|closer| Some(gap.rfind(closer)? + closer.len()));
+        // Where turns have no closer, the next one's marker ends them.
+        let end = ends.max().or_else(|| gap.rfind('<')).ok_or_else(lost)?;
+        Ok(start..start + end)
+    }
+
+    /// Where in the text the anchor before `turn` is, and where the turn starts.
+    fn start(&self, turn: usize) -> Result<(usize, usize), String> {
+        let (base, prompt) = self.render_from_anchor(turn, turn, Then::GenerationPrompt)?;
+        Ok((base, base + agreement(&prompt, &self.chat.text[base..])))
+    }
+
+    /// Renders the turns before `end`. Returns where in the text the anchor before `turn` is, and all that
+    /// follows it in this rendering. With no such anchor, that is the start and the whole rendering.
+    fn render_from_anchor(&self, turn: usize, end: usize, then: Then) -> Result<(usize, String), String> {
+        let Rendered { renderer, messages, turns, .. } = self.chat;
+        if let Some((anchor, base)) = turn.checked_sub(1).and_then(|before| self.anchors.get(&before)) {
+            // Earlier rounds come before the anchor. Leaving them out keeps the time linear in a long chat.
+            let system = usize::from(messages[0].role() == "system");
+            let round =
+                messages[..turn].iter().rposition(|message| message.role() == "user").unwrap_or(system);
+            let window = [&self.turns[..system], &self.turns[round..end]].concat();
+            let marked =
+                renderer.render(&window, then).or_else(|_| renderer.render(&self.turns[..end], then))?;
+            if let Some((_, after)) = marked.rsplit_once(anchor) {
+                return Ok((*base, remove_marks(after).0));
+            }
+        }
+        Ok((0, renderer.render(&turns[..end], then)?))
+    }
+}
+
+fn mark(label: impl std::fmt::Display) -> String {
+    format!("{MARK}{label}{MARK_END}")
+}
+
+/// Where an anchor disturbs least: inside the white space that templates trim, and after an opening tag such
+/// as `<tool_response>`, which they look for. An answer's goes last, as its reasoning may be dropped.
+fn anchor_offset(message: &Message) -> usize {
+    let content = message.content();
+    if message.is_assistant() {
+        return content.trim_end().len();
+    }
+    let text = content.trim_start();
+    let tag = text.find('>').filter(|_| text.starts_with('<')).map_or(0, |end| end + 1);
+    content.len() - text.len() + tag
+}
+
+/// `marked` without its marks, and each mark's label and position in that text.
+fn remove_marks(marked: &str) -> (String, Vec<(&str, usize)>) {
+    let mut pieces = marked.split(MARK);
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    let mut marks = Vec::new();
+    for piece in pieces {
+        let (label, rest) = piece.split_once(MARK_END).unwrap_or(("", piece));
+        marks.push((label, text.len()));
+        text.push_str(rest);
+    }
+    (text, marks)
+}

@@ -1,0 +1,203 @@
+//! Chat templates, rendered as transformers renders them.
+
+mod json;
+mod python;
+mod source;
+
+use std::cell::Cell;
+use std::fmt::Write as _;
+use std::io;
+use std::time::{Duration, Instant};
+
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+use serde_json::Map;
+
+use crate::message::{Chat, Message};
+
+pub(crate) use json::dumps;
+
+/// The template for a model that has none.
+pub(crate) const CHATML: &str = "{% for message in messages %}\
+    {{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}\
+    {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+const MAX_INSTRUCTIONS: u64 = 100_000_000;
+const MAX_TIME: Duration = Duration::from_secs(10);
+
+/// The variable that holds the two texts to put around each `generation` block.
+const GENERATION_MARKS: &str = "__generation_marks";
+
+thread_local! {
+    /// When this thread's rendering began.
+    static STARTED: Cell<Instant> = Cell::new(Instant::now());
+}
+
+/// The Jinja text of a template.
+#[derive(Clone, Debug, serde::Serialize)]
+pub(crate) struct Sources {
+    pub default: String,
+    /// Some models have a second template for chats with tools.
+    pub tool_use: Option<String>,
+}
+
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    pub sources: Sources,
+    /// Whether the template marks the assistant's text itself.
+    pub has_generation_tags: bool,
+}
+
+impl Template {
+    /// Compiles `sources`, with `variables` visible in every rendering.
+    pub fn new(sources: Sources, variables: &Map<String, serde_json::Value>) -> Result<Self, String> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_debug(false);
+        environment.set_fuel(Some(MAX_INSTRUCTIONS));
+        python::install(&mut environment);
+        environment.add_filter("tojson", json::tojson);
+        environment.add_filter(source::GENERATION, generation);
+        environment.add_function(source::CHECK, check_bounds);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        // One moment for all rows, so that midnight cannot fall between two renderings of a chat.
+        let now = chrono::Local::now();
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            write!(text, "{}", now.format(format)).map_err(|_| invalid("bad format for strftime_now"))?;
+            Ok(text)
+        });
+        environment.add_global("tools", ());
+        environment.add_global("documents", ());
+        for (name, value) in variables {
+            environment.add_global(name.clone(), Value::from_serialize(value));
+        }
+
+        let mut has_generation_tags = false;
+        for (name, text) in [("default", Some(&sources.default)), ("tool_use", sources.tool_use.as_ref())] {
+            let Some(text) = text else { continue };
+            if text.len() > MAX_SOURCE_BYTES {
+                return Err(format!("the chat template is larger than {} MiB", MAX_SOURCE_BYTES >> 20));
+            }
+            let (text, tagged) = source::adapt(text);
+            has_generation_tags |= tagged;
+            let compiled = environment.add_template_owned(name, text);
+            compiled
+                .map_err(|error| format!("the chat template is not valid Jinja: {}", describe(&error)))?;
+        }
+        Ok(Self { environment, sources, has_generation_tags })
+    }
+
+    /// Fixes a chat's tools and variables, for several renderings of its turns.
+    pub fn bind(&self, chat: &Chat) -> Renderer<'_> {
+        let mut variables: Vec<_> =
+            chat.variables.iter().map(|(name, value)| (name.into(), Value::from_serialize(value))).collect();
+        if !chat.tools.is_empty() {
+            variables.push(("tools".into(), Value::from_serialize(&chat.tools)));
+        }
+        let name =
+            if !chat.tools.is_empty() && self.sources.tool_use.is_some() { "tool_use" } else { "default" };
+        Renderer { environment: &self.environment, name, variables }
+    }
+}
+
+/// A turn as the template sees it. It is cheap to clone.
+#[derive(Clone)]
+pub(crate) struct Turn(Value);
+
+impl From<&Message> for Turn {
+    fn from(message: &Message) -> Self {
+        Self(Value::from_serialize(message))
+    }
+}
+
+/// What follows the last turn of a rendering.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Then {
+    Nothing,
+    GenerationPrompt,
+}
+
+#[derive(Clone)]
+pub(crate) struct Renderer<'a> {
+    environment: &'a Environment<'static>,
+    name: &'static str,
+    variables: Vec<(Value, Value)>,
+}
+
+impl Renderer<'_> {
+    /// A renderer that puts `open` and `close` around each `generation` block.
+    pub fn marking_generation(&self, open: &str, close: &str) -> Self {
+        let mut renderer = self.clone();
+        renderer.variables.push((GENERATION_MARKS.into(), Value::from_iter([open, close])));
+        renderer
+    }
+
+    pub fn render(&self, turns: &[Turn], then: Then) -> Result<String, String> {
+        let own = [
+            ("messages".into(), turns.iter().map(|turn| turn.0.clone()).collect()),
+            ("add_generation_prompt".into(), (then == Then::GenerationPrompt).into()),
+        ];
+        let context: Value = self.variables.iter().cloned().chain(own).collect();
+        let mut output = BoundedOutput(Vec::with_capacity(1024));
+        STARTED.set(Instant::now());
+        (self.environment.get_template(self.name))
+            .and_then(|template| template.render_captured_to(context, &mut output).map(drop))
+            .map_err(|error| format!("the chat template fails on this conversation: {}", describe(&error)))?;
+        String::from_utf8(output.0).map_err(|error| error.to_string())
+    }
+}
+
+struct BoundedOutput(Vec<u8>);
+
+impl io::Write for BoundedOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Counting instructions is not enough: a few of them can double a string until memory runs out.
+fn check_bounds(value: Option<&Value>) -> Result<(), Error> {
+    let size = value.and_then(|value| value.as_str().map(str::len).or_else(|| value.len()));
+    if size.is_some_and(|size| size > MAX_OUTPUT_BYTES) {
+        Err(ErrorKind::WriteFailure.into())
+    } else if STARTED.get().elapsed() > MAX_TIME {
+        Err(ErrorKind::OutOfFuel.into())
+    } else {
+        Ok(())
+    }
+}
+
+fn generation(state: &State, body: Value) -> Result<Value, Error> {
+    let Some(marks) = state.lookup(GENERATION_MARKS) else { return Ok(body) };
+    Ok(format!("{}{body}{}", marks.get_item_by_index(0)?, marks.get_item_by_index(1)?).into())
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn describe(error: &Error) -> String {
+    let cause = match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => {
+            format!("it runs for more than {} s or {MAX_INSTRUCTIONS} steps", MAX_TIME.as_secs())
+        }
+        (ErrorKind::WriteFailure, _) => format!("it makes more than {} MiB of text", MAX_OUTPUT_BYTES >> 20),
+        (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
+        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, None) => kind.to_string(),
+    };
+    match error.line() {
+        Some(line) => format!("{cause} (line {line} of the template)"),
+        None => cause,
+    }
+}

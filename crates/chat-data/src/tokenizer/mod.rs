@@ -1,0 +1,243 @@
+//! A model's tokenizer together with its chat template.
+
+mod encoder;
+mod files;
+
+use std::fmt;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::mask::Closers;
+use crate::message::{Chat, Message};
+use crate::template::{CHATML, Sources, Template, Then, Turn};
+use crate::{DataError, Result, TemplateOptions};
+use encoder::{AddedTokens, Encoder};
+use files::Files;
+
+pub(crate) use encoder::Token;
+
+/// A model's tokenizer and chat template. It gives the ids that transformers gives.
+pub struct ChatTokenizer {
+    files: Files,
+    encoder: Encoder,
+    special: AddedTokens,
+    options: TemplateOptions,
+    stop_tokens: Vec<u32>,
+    notices: Vec<String>,
+    pub(crate) template: Template,
+    pub(crate) closers: Closers,
+    /// The EOS token and its text.
+    pub(crate) eos: Option<(u32, String)>,
+    /// Whether the template ends a turn with nothing that would stop generation.
+    pub(crate) needs_eos: bool,
+    /// A hash of all that decides the tokens of a row.
+    pub(crate) fingerprint: u128,
+}
+
+impl ChatTokenizer {
+    /// Loads `tokenizer.json`, its config and the chat template from a model's or an adapter's folder.
+    pub fn load(folder: impl AsRef<Path>, options: &TemplateOptions) -> Result<Self> {
+        let folder = folder.as_ref();
+        let files = Files::read(folder)?;
+        let tokenizer = files.tokenizer(folder)?;
+        let unusable = |error| DataError::file(folder, format!("the tokenizer is unusable: {error}"));
+        let special = AddedTokens::new(&tokenizer, |token| token.special).map_err(unusable)?;
+        let added =
+            AddedTokens::new(&tokenizer, |token| !token.content.trim().is_empty()).map_err(unusable)?;
+        let eos = (files.special_tokens().find(|(name, _)| *name == "eos_token"))
+            .and_then(|(_, text)| Some((tokenizer.token_to_id(text)?, text.to_owned())));
+
+        let mut notices = Vec::new();
+        let sources = choose_template(&files, options, &mut notices)?;
+        let variables = template_variables(&files, options, &sources, &mut notices)?;
+        let template = Template::new(sources, &variables).map_err(|cause| {
+            DataError::file(options.chat_template.as_deref().map_or(folder, Path::new), cause)
+        })?;
+
+        let closers = Closers::probe(&template);
+        let end_tokens = closers.all().filter_map(|closer| Some(added.find(closer).next()?.0));
+        let mut stop_tokens: Vec<u32> = end_tokens.chain(eos.as_ref().map(|eos| eos.0)).collect();
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        let has_end_token = added.find(&closers.last).next().is_some();
+        let foreign = !has_end_token && closers.ends_with_marker() && template.sources.default != CHATML;
+        if foreign {
+            notices.push(format!(
+                "the chat template ends a turn with {:?}, which is no token of this tokenizer, so generation \
+                 will not stop there; use a template made for this model",
+                closers.last.trim()
+            ));
+        }
+
+        let settings = serde_json::json!([&files.config, &template.sources, variables, &closers.sample]);
+        Ok(Self {
+            fingerprint: xxh3_128(format!("{settings}{}", files.tokenizer_json).as_bytes()),
+            encoder: Encoder::new(tokenizer).map_err(unusable)?,
+            options: TemplateOptions { chat_template: None, ..options.clone() },
+            needs_eos: !has_end_token && !foreign,
+            files,
+            special,
+            stop_tokens,
+            notices,
+            template,
+            closers,
+            eos,
+        })
+    }
+
+    /// Writes the tokenizer and the template in use into `folder`, for transformers and [`load`](Self::load).
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.files.write(folder.as_ref(), &self.template.sources)
+    }
+
+    /// The options with which a folder written by [`save`](Self::save) loads as this tokenizer.
+    pub fn saved_options(&self) -> &TemplateOptions {
+        &self.options
+    }
+
+    /// What the user should hear about the template, such as that ChatML stands in for a missing one.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
+    /// The ids of `messages` and the generation prompt: what the model continues with its answer.
+    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let turns: Vec<_> = messages.iter().map(Turn::from).collect();
+        let text = self.template.bind(&Chat::default()).render(&turns, Then::GenerationPrompt);
+        let tokens = self.tokens(&text.map_err(DataError::Template)?).map_err(DataError::Tokenizer)?;
+        Ok(tokens.iter().map(|token| token.id).collect())
+    }
+
+    /// The ids of a plain text, with no template. BOS comes first, once, if the tokenizer adds it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.plain_ids(text).map_err(DataError::Tokenizer)
+    }
+
+    /// The text of `ids`. Ids beyond the vocabulary, which a padded model can produce, have none.
+    pub fn decode(&self, ids: &[u32], special_tokens: SpecialTokens) -> Result<String> {
+        self.encoder.tokenizer.decode(ids, special_tokens == SpecialTokens::Skip).map_err(undecodable)
+    }
+
+    /// A decoder for tokens that arrive one at a time.
+    pub fn stream(&self, special_tokens: SpecialTokens) -> TextStream<'_> {
+        TextStream { tokenizer: self, special_tokens, ids: Vec::new(), shown: 0 }
+    }
+
+    /// The tokens that end an answer: EOS, and those with which the template ends a turn.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// The number of tokens, added ones included. A model's embedding may have more rows.
+    pub fn vocab_size(&self) -> usize {
+        self.encoder.tokenizer.get_vocab_size(true)
+    }
+
+    pub(crate) fn tokens(&self, text: &str) -> Result<Vec<Token>, String> {
+        self.encoder.encode(text).map_err(|error| format!("the tokenizer cannot encode this text: {error}"))
+    }
+
+    pub(crate) fn plain_ids(&self, text: &str) -> Result<Vec<u32>, String> {
+        let ids: Vec<u32> = self.tokens(text)?.iter().map(|token| token.id).collect();
+        let prefix = &self.encoder.prefix;
+        Ok(if ids.starts_with(prefix) { ids } else { [prefix.as_slice(), &ids].concat() })
+    }
+
+    pub(crate) fn has_special_token(&self, text: &str) -> bool {
+        self.special.find(text).next().is_some()
+    }
+}
+
+impl fmt::Debug for ChatTokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChatTokenizer").field("stop_tokens", &self.stop_tokens).finish_non_exhaustive()
+    }
+}
+
+fn choose_template(files: &Files, options: &TemplateOptions, notices: &mut Vec<String>) -> Result<Sources> {
+    let default = match (options.chat_template.as_deref(), &files.templates) {
+        (Some(name), _) if name.eq_ignore_ascii_case("chatml") => CHATML.to_owned(),
+        (Some(path), _) => files::read_text(Path::new(path))?.ok_or_else(|| DataError::Option {
+            option: "chat-template",
+            cause: format!("there is no file {path:?}; give a Jinja file, or `chatml`"),
+        })?,
+        (None, Some(own)) => return Ok(own.clone()),
+        (None, None) => {
+            notices.push(
+                "the model has no chat template, so chats use ChatML; --chat-template sets another".into(),
+            );
+            CHATML.to_owned()
+        }
+    };
+    Ok(Sources { default, tool_use: None })
+}
+
+fn template_variables(
+    files: &Files,
+    options: &TemplateOptions,
+    sources: &Sources,
+    notices: &mut Vec<String>,
+) -> Result<Map<String, Value>> {
+    let mut given = options.chat_template_kwargs.clone().unwrap_or_default();
+    given.extend(options.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
+    for name in given.keys() {
+        if ["messages", "add_generation_prompt"].contains(&name.as_str()) {
+            let cause = format!("`{name}` is set for each row; leave it out");
+            return Err(DataError::Option { option: "chat-template-kwargs", cause });
+        }
+        if !sources.tool_use.iter().chain([&sources.default]).any(|source| source.contains(name)) {
+            notices.push(format!("the chat template does not use {name:?}, so setting it changes nothing"));
+        }
+    }
+    Ok(files.special_tokens().map(|(name, token)| (name.into(), token.into())).chain(given).collect())
+}
+
+fn undecodable(error: tokenizers::Error) -> DataError {
+    DataError::Tokenizer(format!("the tokenizer cannot decode these tokens: {error}"))
+}
+
+/// Whether decoded text shows tokens such as `<|im_end|>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpecialTokens {
+    /// Show them.
+    Keep,
+    /// Leave them out.
+    Skip,
+}
+
+/// Decodes tokens as they arrive, holding back the bytes of an unfinished character.
+#[derive(Debug)]
+pub struct TextStream<'a> {
+    tokenizer: &'a ChatTokenizer,
+    special_tokens: SpecialTokens,
+    /// The tokens last shown, on which the next ones' spacing can depend, then those held back.
+    ids: Vec<u32>,
+    shown: usize,
+}
+
+impl TextStream<'_> {
+    /// Takes one token, and returns the text that it completes, which may be empty.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        self.ids.push(id);
+        let text = self.held_back()?;
+        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        self.ids.drain(..self.shown);
+        self.shown = self.ids.len();
+        Ok(text)
+    }
+
+    /// Returns whatever is still held back.
+    pub fn finish(self) -> Result<String> {
+        self.held_back()
+    }
+
+    fn held_back(&self) -> Result<String> {
+        let decode = |ids| self.tokenizer.decode(ids, self.special_tokens);
+        let (before, all) = (decode(&self.ids[..self.shown])?, decode(&self.ids)?);
+        all.strip_prefix(&before).map_or_else(|| decode(&self.ids[self.shown..]), |new| Ok(new.to_owned()))
+    }
+}
