@@ -1,1 +1,50 @@
-//! LoRA and QLoRA fine-tuning: configuration, devices, optimisers and loops.
+//! LoRA and QLoRA fine-tuning of language models.
+//!
+//! The upper level takes a config and runs it:
+//!
+//! ```
+//! use trainer::{DeviceChoice, LoraConfig, TrainConfig};
+//!
+//! # let (model, chats) = ("tests/fixtures/qwen3", "tests/fixtures/chats.jsonl");
+//! # let folder = tempfile::tempdir()?;
+//! # let output = folder.path();
+//! let mut config = TrainConfig::sft(model, chats).with_lora(LoraConfig::new(8)).with_output_dir(output);
+//! config.model.device = DeviceChoice::Cpu;
+//! config.schedule.max_steps = Some(3);
+//! # config.data.dataset_cache_dir = Some(output.join("cache"));
+//!
+//! let report = trainer::train(&config, |event| println!("{event}"))?;
+//! assert!(report.adapter_dir.join("adapter_model.safetensors").exists());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The lower level is a [`Trainer`] and its three verbs, for a loop or an [`Objective`] of your own.
+//! Neither level shows a burn type: the backend is chosen at run time. Nothing here prints; what
+//! happens arrives as [`Event`]s.
+
+mod batch;
+mod config;
+mod data;
+mod device;
+mod engine;
+mod error;
+mod evaluate;
+mod event;
+mod memory;
+mod record;
+mod run;
+mod sample;
+mod source;
+mod verbs;
+
+pub use batch::Batch;
+pub use chat_data::{self, Message, Sequence};
+pub use config::*;
+pub use error::{Error, Result};
+pub use evaluate::{Evaluation, evaluate};
+pub use event::{Event, Phase, RunPlan, StepLog};
+pub use lora::{LoraConfig, Targets};
+pub use objectives::{self, CrossEntropy, Loss, Objective};
+pub use run::{Report, train};
+pub use sample::{Completion, Finish, Prompt};
+pub use verbs::{StepStats, Trainer};

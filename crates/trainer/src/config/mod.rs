@@ -1,0 +1,67 @@
+//! The settings. They are the program's flags too, and their comments are its help.
+
+mod adapter;
+mod model;
+mod optimizer;
+mod sampling;
+mod schedule;
+mod train;
+
+pub use adapter::LoraOptions;
+pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};
+pub use optimizer::{Optimizer, OptimizerOptions};
+pub use sampling::Sampling;
+pub use schedule::{ScheduleOptions, Scheduler};
+pub use train::{EvalConfig, Method, TrainConfig};
+
+use crate::{Error, Result};
+
+/// Makes each group's `Default` the defaults of its flags, so that they are stated once.
+macro_rules! default_from_flags {
+    ($($options:ty),*) => {$(
+        impl Default for $options {
+            fn default() -> Self {
+                let command = <Self as clap::Args>::augment_args(clap::Command::new("defaults"));
+                clap::FromArgMatches::from_arg_matches(&command.get_matches_from(["defaults"]))
+                    .expect("every flag is optional")
+            }
+        }
+    )*};
+}
+default_from_flags!(
+    EvalConfig,
+    LoraOptions,
+    ModelOptions,
+    OptimizerOptions,
+    Sampling,
+    ScheduleOptions,
+    TrainConfig
+);
+
+/// Refuses an option's value unless it `is_allowed`.
+pub(crate) fn require(
+    is_allowed: bool,
+    option: &'static str,
+    value: impl std::fmt::Display,
+    allowed: &str,
+) -> Result<()> {
+    if is_allowed {
+        Ok(())
+    } else {
+        Err(Error::option(option, format!("{value} is not allowed; it must be {allowed}")))
+    }
+}
+
+pub(crate) fn require_not_negative(option: &'static str, value: f64) -> Result<()> {
+    require(value >= 0.0 && (value as f32).is_finite(), option, value, "a number, 0 or more")
+}
+
+pub(crate) fn require_count(option: &'static str, value: usize) -> Result<()> {
+    const LIMIT: usize = 1 << 24;
+    require((1..=LIMIT).contains(&value), option, value, &format!("from 1 to {LIMIT}"))
+}
+
+/// A choice as its flag spells it.
+pub(crate) fn spelling(choice: &impl clap::ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

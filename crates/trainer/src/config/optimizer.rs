@@ -1,0 +1,61 @@
+//! How a gradient becomes an update.
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use super::{require, require_not_negative};
+use crate::Result;
+
+/// The optimiser's settings, as PyTorch and transformers define them.
+#[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
+#[command(about = None, long_about = None, next_help_heading = "Optimiser")]
+#[serde(default)]
+#[non_exhaustive]
+pub struct OptimizerOptions {
+    /// The optimiser
+    #[arg(long, value_enum, default_value_t)]
+    pub optim: Optimizer,
+
+    /// Decoupled weight decay
+    #[arg(long, value_name = "RATE", default_value_t = 0.0)]
+    pub weight_decay: f64,
+
+    /// A longer gradient is scaled down to this norm; 0 turns that off
+    #[arg(long, value_name = "NORM", default_value_t = 1.0)]
+    pub max_grad_norm: f64,
+
+    /// The decay of the mean gradient
+    #[arg(long, value_name = "BETA", default_value_t = 0.9)]
+    pub adam_beta1: f64,
+
+    /// The decay of the mean squared gradient
+    #[arg(long, value_name = "BETA", default_value_t = 0.999)]
+    pub adam_beta2: f64,
+
+    /// Added to the root of the mean squared gradient
+    #[arg(long, value_name = "EPSILON", default_value = "1e-8")]
+    pub adam_epsilon: f64,
+}
+
+/// The optimiser.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Optimizer {
+    /// AdamW with f32 state
+    #[default]
+    #[value(name = "adamw_torch", aliases = ["adamw", "adamw_torch_fused"])]
+    #[serde(rename = "adamw_torch")]
+    AdamW,
+}
+
+impl OptimizerOptions {
+    pub(crate) fn validate(&self) -> Result<()> {
+        require_not_negative("weight-decay", self.weight_decay)?;
+        require_not_negative("max-grad-norm", self.max_grad_norm)?;
+        for (option, beta) in [("adam-beta1", self.adam_beta1), ("adam-beta2", self.adam_beta2)] {
+            require((0.0..1.0).contains(&beta), option, beta, "at least 0 and below 1")?;
+        }
+        let epsilon = self.adam_epsilon as f32;
+        require(epsilon > 0.0 && epsilon.is_normal(), "adam-epsilon", self.adam_epsilon, "a positive number")
+    }
+}

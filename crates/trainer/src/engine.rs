@@ -1,0 +1,214 @@
+//! All work on a device, behind a trait that names no backend.
+
+use std::path::Path;
+
+use burn::tensor::{DType, Tensor};
+use kernels::{AdamW, Moments, floats, to_floats};
+use lora::{Adapter, LinearShape, LoraConfig};
+use models::{Cache, LoadOptions, Model, Tokens, TrainingPass, WeightSummary};
+use nf4_quant::Nf4Backend;
+
+use crate::event::Events;
+use crate::{Error, Event, Phase, Precision, Quantization, Result};
+
+/// How a micro-batch's loss depends on its log-probabilities.
+pub(crate) enum Slopes<'a> {
+    /// The same for each. The device keeps the loss until the step ends, so nothing waits for it.
+    Constant(f32),
+    /// Worked out on the host, from their values.
+    Computed(&'a mut dyn FnMut(&[f32]) -> Result<Vec<f32>>),
+}
+
+/// What a step has added up on the device.
+pub(crate) struct Totals {
+    /// The loss of the micro-batches with constant slopes.
+    pub loss: f64,
+    /// The norm of the gradient, which is not yet divided by a count.
+    pub gradient_norm: f64,
+}
+
+/// An adapter's description.
+pub(crate) struct AdapterInfo {
+    pub config: LoraConfig,
+    pub parameters: usize,
+    pub kinds: Vec<String>,
+}
+
+pub(crate) trait Engine {
+    fn linear_layers(&self) -> &[LinearShape];
+    fn weights(&self) -> WeightSummary;
+
+    fn adapter(&self) -> Option<AdapterInfo>;
+    /// Each of these two replaces the adapter, and forgets its gradients and optimiser state.
+    fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()>;
+    fn load_adapter(&mut self, folder: &Path) -> Result<()>;
+    fn set_dropout(&mut self, dropout: f64) -> Result<()>;
+    fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()>;
+
+    fn log_probs(&self, tokens: &Tokens, temperature: f32) -> Result<Vec<f32>>;
+    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()>;
+    fn totals(&mut self) -> Result<Totals>;
+    /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
+    fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
+
+    fn cache_bytes_per_token(&self) -> usize;
+    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>>;
+}
+
+/// A model and a cache.
+pub(crate) trait Decoder {
+    /// Reads `tokens`, and returns a row of logits for each span.
+    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>>;
+}
+
+pub(crate) struct BurnEngine<B: Nf4Backend> {
+    model: Model<B>,
+    adapter: Option<Adapter<B>>,
+    /// Made by the first backward pass, so that evaluation and generation do without it.
+    training: Option<TrainingState<B>>,
+}
+
+struct TrainingState<B: Nf4Backend> {
+    gradients: Tensor<B, 1>,
+    moments: Moments<B>,
+    loss: Tensor<B, 1>,
+}
+
+fn no_adapter() -> Error {
+    Error::Misuse("there is no adapter; load one with the model, or call `new_adapter`".into())
+}
+
+impl<B: Nf4Backend> BurnEngine<B> {
+    pub fn load(
+        folder: &Path,
+        quantization: Quantization,
+        precision: Precision,
+        device: &B::Device,
+        events: Events<'_>,
+    ) -> Result<Box<dyn Engine>> {
+        let quantization = match quantization {
+            Quantization::Nf4 => models::Quantization::Nf4,
+            Quantization::None => models::Quantization::None,
+        };
+        let dtype = match precision {
+            Precision::Bf16 => DType::BF16,
+            Precision::F32 => DType::F32,
+        };
+        let progress = |done, total| {
+            events(Event::Progress { phase: Phase::Loading, done: done as u64, total: total as u64 })
+        };
+        let model = Model::<B>::load(folder, &LoadOptions::new(quantization, dtype), device, progress)?;
+        Ok(Box::new(Self { model, adapter: None, training: None }))
+    }
+
+    /// The parts that a step works on.
+    fn for_training(&mut self) -> Result<(&Model<B>, &mut Adapter<B>, &mut TrainingState<B>)> {
+        let adapter = self.adapter.as_mut().ok_or_else(no_adapter)?;
+        let zeros = |count| Tensor::zeros([count], (&self.model.device(), DType::F32));
+        let state = self.training.get_or_insert_with(|| {
+            let [gradients, first, second] = [(); 3].map(|()| zeros(adapter.parameters()));
+            TrainingState { gradients, moments: Moments { first, second }, loss: zeros(1) }
+        });
+        Ok((&self.model, adapter, state))
+    }
+}
+
+impl<B: Nf4Backend> Engine for BurnEngine<B> {
+    fn linear_layers(&self) -> &[LinearShape] {
+        self.model.linear_layers()
+    }
+
+    fn weights(&self) -> WeightSummary {
+        self.model.weights()
+    }
+
+    fn adapter(&self) -> Option<AdapterInfo> {
+        let adapter = self.adapter.as_ref()?;
+        Some(AdapterInfo {
+            config: adapter.config().clone(),
+            parameters: adapter.parameters(),
+            kinds: adapter.adapted_kinds(),
+        })
+    }
+
+    fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.adapter = Some(Adapter::new(config, self.model.linear_layers(), seed, &self.model.device())?);
+        self.training = None;
+        Ok(())
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.adapter = Some(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
+        self.training = None;
+        Ok(())
+    }
+
+    fn set_dropout(&mut self, dropout: f64) -> Result<()> {
+        let adapter = self.adapter.clone().ok_or_else(no_adapter)?;
+        self.adapter = Some(adapter.with_dropout(dropout, self.model.linear_layers())?);
+        Ok(())
+    }
+
+    fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
+        Ok(self.adapter.as_ref().ok_or_else(no_adapter)?.save(folder, base_model)?)
+    }
+
+    fn log_probs(&self, tokens: &Tokens, temperature: f32) -> Result<Vec<f32>> {
+        Ok(to_floats(self.model.log_probs::<B>(tokens, self.adapter.as_ref(), temperature)))
+    }
+
+    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()> {
+        let (model, adapter, state) = self.for_training()?;
+        let (log_probs, tape) = model.forward(tokens, adapter, pass);
+        let slopes = match slopes {
+            Slopes::Constant(slope) => {
+                state.loss = state.loss.clone() + log_probs.sum() * slope;
+                vec![slope; tokens.predictions()]
+            }
+            Slopes::Computed(compute) => compute(&to_floats(log_probs))?,
+        };
+        model.backward(
+            tape,
+            floats(slopes, [tokens.predictions()], DType::F32, &model.device()),
+            &mut state.gradients,
+        );
+        Ok(())
+    }
+
+    fn totals(&mut self) -> Result<Totals> {
+        let (_, _, state) = self.for_training()?;
+        let both = to_floats(Tensor::cat(vec![state.loss.clone(), B::sum_of_squares(&state.gradients)], 0));
+        Ok(Totals { loss: both[0].into(), gradient_norm: f64::from(both[1]).sqrt() })
+    }
+
+    fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {
+        let (_, adapter, state) = self.for_training()?;
+        match settings {
+            Some(settings) => {
+                B::adamw(adapter.factors_mut(), &mut state.gradients, &mut state.moments, settings)
+            }
+            None => state.gradients = state.gradients.zeros_like(),
+        }
+        state.loss = state.loss.zeros_like();
+        Ok(())
+    }
+
+    fn cache_bytes_per_token(&self) -> usize {
+        self.model.cache_bytes_per_token()
+    }
+
+    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
+        Ok(Box::new(BurnDecoder { engine: self, cache: self.model.cache(cache_rows) }))
+    }
+}
+
+struct BurnDecoder<'a, B: Nf4Backend> {
+    engine: &'a BurnEngine<B>,
+    cache: Cache<B>,
+}
+
+impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
+    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
+        Ok(to_floats(self.engine.model.next_logits(tokens, self.engine.adapter.as_ref(), &mut self.cache)))
+    }
+}

@@ -1,0 +1,86 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a run could not start, or go on. Each message names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("--{option}: {cause}")]
+    Option { option: &'static str, cause: String },
+
+    #[error("{0}")]
+    Device(String),
+
+    #[error("{}: {cause}", .path.display())]
+    File { path: PathBuf, cause: String },
+
+    #[error(
+        "token {token} is outside the model's {vocabulary} embeddings; \
+         use the tokenizer that belongs to this model"
+    )]
+    UnknownToken { token: u32, vocabulary: usize },
+
+    #[error(
+        "the loss or its gradient was not finite in the last {steps} step(s), up to step {step}; \
+         lower --learning-rate, or try --dtype f32"
+    )]
+    Diverged { step: u64, steps: u64 },
+
+    #[error("the model's output is not finite; check its weights and the adapter, or try --dtype f32")]
+    NotFinite,
+
+    /// A call that the library's rules do not allow.
+    #[error("{0}")]
+    Misuse(String),
+
+    #[error(transparent)]
+    Adapter(#[from] lora::Error),
+
+    #[error(transparent)]
+    Data(#[from] chat_data::DataError),
+
+    #[error(transparent)]
+    Hub(#[from] hub::HubError),
+
+    #[error(transparent)]
+    Model(#[from] models::Error),
+
+    #[error(transparent)]
+    Tensors(#[from] tensor_file::Error),
+}
+
+impl Error {
+    /// Whether the fault lies in the options, and not in a file or a device.
+    pub fn is_usage(&self) -> bool {
+        use lora::Error::{Pattern, Setting};
+        matches!(
+            self,
+            Self::Option { .. }
+                | Self::Data(chat_data::DataError::Option { .. })
+                | Self::Adapter(Setting { .. } | Pattern { .. })
+        )
+    }
+
+    pub(crate) fn option(option: &'static str, cause: impl Into<String>) -> Self {
+        Self::Option { option, cause: cause.into() }
+    }
+
+    pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+}
+
+/// Names the path that an I/O error is about.
+pub(crate) trait AtPath<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> AtPath<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::file(path, cause))
+    }
+}

@@ -1,0 +1,148 @@
+//! What a run says as it goes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Evaluation;
+
+pub(crate) type Events<'a> = &'a mut dyn FnMut(Event);
+
+/// Something that happened. Its `Display` is a line for a person to read.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A choice that was made, or a fact worth knowing.
+    Notice(String),
+    /// Something that may not be what the user meant.
+    Warning(String),
+    /// Part of a wait is over. The last one of a phase has `done == total`.
+    Progress {
+        /// What is being waited for.
+        phase: Phase,
+        /// In the phase's own unit.
+        done: u64,
+        /// In the same unit.
+        total: u64,
+    },
+    /// All is loaded and checked, and the first step is next.
+    Started(RunPlan),
+    /// An optimiser step is done.
+    Step(StepLog),
+    /// The held-out data was evaluated.
+    Evaluated(Evaluation),
+    /// The adapter is in this folder.
+    Saved(PathBuf),
+}
+
+/// A wait.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Downloading this file, in bytes.
+    Downloading(String),
+    /// Tokenising, in bytes.
+    Tokenizing,
+    /// Loading and quantising weights, in tensors.
+    Loading,
+    /// Evaluating, in batches.
+    Evaluating,
+}
+
+/// What a run is about to do.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RunPlan {
+    /// The optimiser steps in all.
+    pub steps: u64,
+    /// The steps in one pass over the data.
+    pub steps_per_epoch: u64,
+    /// The adapter's parameters.
+    pub trainable_parameters: usize,
+    /// The model's own parameters.
+    pub frozen_parameters: usize,
+    /// The main settings, each with a heading, as they were resolved.
+    pub settings: Vec<(&'static str, String)>,
+}
+
+/// One optimiser step, under the names of `metrics.jsonl`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StepLog {
+    /// Counted from 1.
+    pub step: u64,
+    /// The loss before the update.
+    pub loss: f64,
+    /// The gradient's norm before clipping.
+    pub grad_norm: f64,
+    /// The rate that the update used.
+    pub learning_rate: f64,
+    /// The passes over the data so far.
+    pub epoch: f64,
+    /// The tokens read so far, prompts included.
+    pub num_tokens: u64,
+    /// The seconds since the first step began.
+    pub elapsed_s: f64,
+    /// This step's speed.
+    pub tokens_per_s: f64,
+    /// The memory in use on the device, where that is known.
+    pub memory_bytes: Option<u64>,
+    /// The method's own metrics, under TRL's names.
+    #[serde(flatten)]
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Downloading(file) => write!(formatter, "downloading {file}"),
+            Self::Tokenizing => formatter.write_str("tokenising"),
+            Self::Loading => formatter.write_str("loading weights"),
+            Self::Evaluating => formatter.write_str("evaluating"),
+        }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Notice(text) => formatter.write_str(text),
+            Self::Warning(text) => write!(formatter, "warning: {text}"),
+            Self::Progress { phase, done, total } => write!(formatter, "{phase}: {done}/{total}"),
+            Self::Started(plan) => {
+                plan.settings
+                    .iter()
+                    .try_for_each(|(heading, text)| writeln!(formatter, "{heading}: {text}"))?;
+                let (own, all) =
+                    (plan.trainable_parameters, plan.trainable_parameters + plan.frozen_parameters);
+                let share = 100.0 * own as f64 / all as f64;
+                write!(
+                    formatter,
+                    "trainable parameters: {} of {} ({share:.2}%)",
+                    grouped(own as u64),
+                    grouped(all as u64)
+                )
+            }
+            Self::Step(log) => {
+                let StepLog { step, loss, grad_norm, learning_rate, tokens_per_s, .. } = log;
+                write!(
+                    formatter,
+                    "step {step}: loss {loss:.4}, gradient norm {grad_norm:.3}, rate {learning_rate:.2e}, {tokens_per_s:.0} tokens/s"
+                )
+            }
+            Self::Evaluated(evaluation) => write!(formatter, "held out: {evaluation}"),
+            Self::Saved(folder) => write!(formatter, "saved the adapter in {}", folder.display()),
+        }
+    }
+}
+
+/// `1234567` as `1,234,567`.
+pub(crate) fn grouped(number: u64) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
+    }
+}

@@ -1,0 +1,19 @@
+//! The process's own memory.
+
+/// The resident bytes, where the system says.
+pub(crate) fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"))?;
+    Some(kibibytes.parse::<u64>().ok()? * 1024)
+}
+
+/// Stops glibc from returning each step's activations to the kernel, only to fault them in again
+/// for the next. It holds for the whole process.
+pub(crate) fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (setting, value) in [(libc::M_TRIM_THRESHOLD, i32::MAX), (libc::M_MMAP_MAX, 0)] {
+        // SAFETY: `mallopt` takes two integers, and locks the allocator while it changes a threshold.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}

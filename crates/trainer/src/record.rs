@@ -1,0 +1,83 @@
+//! `temper.json`: what an adapter's folder says about how it was trained, beyond PEFT's own files.
+
+use std::path::Path;
+
+use chat_data::TemplateOptions;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::AtPath;
+use crate::{Error, Quantization, Result};
+
+const FILE: &str = "temper.json";
+const VERSION: u64 = 1;
+const MAX_JSON_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// The base model's Hub revision, if one was asked for.
+    pub revision: Option<String>,
+    pub quantization: Quantization,
+    /// With these, the folder's own tokenizer and template load as they were in training.
+    pub template: TemplateOptions,
+}
+
+impl Record {
+    /// An adapter that PEFT saved has none.
+    pub fn read(adapter: &Path) -> Result<Option<Self>> {
+        let path = adapter.join(FILE);
+        path.exists().then(|| read_versioned(&path, VERSION)).transpose()
+    }
+
+    pub fn write(&self, adapter: &Path) -> Result<()> {
+        write_versioned(&adapter.join(FILE), VERSION, self)
+    }
+}
+
+/// The model that an adapter's PEFT config names.
+pub(crate) fn base_model(adapter: &Path) -> Result<Option<String>> {
+    let path = adapter.join("adapter_config.json");
+    if !path.exists() {
+        return Err(lora::Error::NotAnAdapter { folder: adapter.into() }.into());
+    }
+    Ok(read_json(&path)?["base_model_name_or_path"]
+        .as_str()
+        .filter(|name| !name.is_empty())
+        .map(String::from))
+}
+
+fn read_json(path: &Path) -> Result<Value> {
+    if path.metadata().at(path)?.len() > MAX_JSON_BYTES {
+        return Err(Error::file(path, format!("it is larger than {MAX_JSON_BYTES} bytes")));
+    }
+    let text = std::fs::read_to_string(path).at(path)?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|cause| Error::file(path, format!("it is not JSON: {cause}")))
+}
+
+/// Reads a JSON file of temper's own, whose `format_version` must be at most `newest`.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u64) -> Result<T> {
+    let value = read_json(path)?;
+    match value["format_version"].as_u64() {
+        Some(version) if version <= newest => {
+            serde_json::from_value(value).map_err(|cause| Error::file(path, cause))
+        }
+        Some(version) => {
+            Err(Error::file(path, format!("a newer temper wrote it (format {version}); upgrade to read it")))
+        }
+        None => Err(Error::file(path, "it has no `format_version`, so temper did not write it")),
+    }
+}
+
+pub(crate) fn write_versioned(path: &Path, format_version: u64, contents: &impl Serialize) -> Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        format_version: u64,
+        #[serde(flatten)]
+        contents: T,
+    }
+    let text = serde_json::to_string_pretty(&Versioned { format_version, contents })
+        .map_err(|cause| Error::file(path, cause))?;
+    Ok(tensor_file::write_atomically(path, format!("{text}\n").as_bytes())?)
+}

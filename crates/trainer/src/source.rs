@@ -1,0 +1,80 @@
+//! All of a model but its weights. This is quick to load, so faults in the data show first.
+
+use std::path::{Path, PathBuf};
+
+use chat_data::ChatTokenizer;
+use hub::{HubOptions, Needs};
+use models::ModelConfig;
+
+use crate::event::Events;
+use crate::record::{self, Record};
+use crate::{Error, Event, ModelOptions, Phase, Quantization, Result};
+
+pub(crate) struct Source {
+    /// A Hub name or an absolute path, so that an adapter can find its base from anywhere.
+    pub name: String,
+    pub hub: HubOptions,
+    pub config: ModelConfig,
+    pub tokenizer: ChatTokenizer,
+    pub quantization: Quantization,
+}
+
+impl Source {
+    pub fn open(options: &ModelOptions, events: Events<'_>) -> Result<Self> {
+        let adapter = options.adapter.as_deref();
+        let base = adapter.map(record::base_model).transpose()?.flatten();
+        let record = adapter.map(Record::read).transpose()?.flatten();
+        let name = options.model.clone().or(base.clone());
+        let name = name.ok_or_else(|| Error::option("model", "is needed; give a folder or a Hub name"))?;
+
+        let mut hub = HubOptions::from_env()?;
+        hub.local_files_only |= options.local_files_only;
+        let recorded_revision = record.as_ref().and_then(|record| record.revision.clone());
+        hub.revision =
+            options.revision.clone().or(recorded_revision.filter(|_| base.as_ref() == Some(&name)));
+        let folder = fetch(&name, Needs::Tokenizer, &hub, events)?;
+        let config = ModelConfig::load(&folder)?;
+
+        let tokenizer = match adapter.zip(record.as_ref()) {
+            Some((adapter, record)) => {
+                ChatTokenizer::load(adapter, &options.template.clone().or(record.template.clone()))?
+            }
+            None => ChatTokenizer::load(&folder, &options.template)?,
+        };
+        tokenizer.notices().iter().for_each(|notice| events(Event::Notice(notice.clone())));
+        let quantization =
+            options.quantization.or(record.map(|record| record.quantization)).unwrap_or_default();
+        let absolute = Path::new(&name)
+            .is_dir()
+            .then(|| std::path::absolute(&name).ok()?.into_os_string().into_string().ok());
+        Ok(Self { name: absolute.flatten().unwrap_or(name), hub, config, tokenizer, quantization })
+    }
+
+    /// The folder with the weights, which are downloaded if need be.
+    pub fn weights(&self, events: Events<'_>) -> Result<PathBuf> {
+        fetch(&self.name, Needs::Weights, &self.hub, events)
+    }
+
+    pub fn record(&self) -> Record {
+        let template = self.tokenizer.saved_options().clone();
+        Record { revision: self.hub.revision.clone(), quantization: self.quantization, template }
+    }
+
+    pub fn check_token(&self, token: u32) -> Result<()> {
+        let vocabulary = self.config.vocabulary;
+        if (token as usize) < vocabulary { Ok(()) } else { Err(Error::UnknownToken { token, vocabulary }) }
+    }
+}
+
+fn fetch(name: &str, needs: Needs, options: &HubOptions, events: Events<'_>) -> Result<PathBuf> {
+    Ok(hub::model(name, needs, options, |progress| events(hub_event(progress)))?)
+}
+
+pub(crate) fn hub_event(progress: hub::Progress<'_>) -> Event {
+    match progress {
+        hub::Progress::Downloading { file, done, total } => {
+            Event::Progress { phase: Phase::Downloading(file.into()), done, total }
+        }
+        other => Event::Notice(other.to_string()),
+    }
+}

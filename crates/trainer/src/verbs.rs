@@ -1,0 +1,241 @@
+//! The lower level: a loaded model, and what can be done with it.
+
+use std::path::Path;
+
+use chat_data::ChatTokenizer;
+use kernels::AdamW;
+use lora::LoraConfig;
+use models::TrainingPass;
+use objectives::{Metrics, Objective};
+
+use crate::config::{require_not_negative, spelling};
+use crate::device::Device;
+use crate::engine::{Engine, Slopes};
+use crate::error::AtPath;
+use crate::event::{Events, grouped};
+use crate::source::Source;
+use crate::{
+    Batch, Completion, Error, Event, ModelOptions, OptimizerOptions, Prompt, Quantization, Result, Sampling,
+    sample,
+};
+
+/// A model on a device, with three verbs: [`forward_backward`](Self::forward_backward),
+/// [`optim_step`](Self::optim_step) and [`sample`](Self::sample).
+///
+/// ```
+/// use trainer::{Batch, CrossEntropy, LoraConfig, ModelOptions, Sequence, Trainer};
+///
+/// # let model = "tests/fixtures/qwen3";
+/// let mut trainer = Trainer::load(&ModelOptions::new(model), |_| {})?;
+/// trainer.new_adapter(LoraConfig::new(8), 42)?;
+///
+/// let batch = Batch::from_iter([Sequence::new(trainer.tokenizer().encode("Say it again.")?, 1)]);
+/// let mut losses = Vec::new();
+/// for _ in 0..5 {
+///     trainer.forward_backward(&batch, &CrossEntropy)?;
+///     losses.push(trainer.optim_step(1e-3)?.loss);
+/// }
+/// assert!(losses[4] < losses[0]);
+/// # Ok::<(), trainer::Error>(())
+/// ```
+pub struct Trainer {
+    pub(crate) source: Source,
+    pub(crate) engine: Box<dyn Engine>,
+    pub(crate) device: Device,
+    optimizer: OptimizerOptions,
+    /// Its `step` counts the calls of `optim_step`.
+    pub(crate) pass: TrainingPass,
+    /// The calls of `optim_step` that changed the adapter.
+    pub(crate) updates: u64,
+    pending: Pending,
+}
+
+/// What the host has added up since the last step.
+#[derive(Default)]
+struct Pending {
+    loss: f64,
+    count: f64,
+    tokens: usize,
+    metrics: Metrics,
+}
+
+/// The result of [`Trainer::optim_step`].
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct StepStats {
+    /// The step's summed loss over its summed count.
+    pub loss: f64,
+    /// That loss's gradient norm, before clipping.
+    pub grad_norm: f64,
+    /// Whether the adapter was updated. It is not if the loss or the gradient is not finite.
+    pub updated: bool,
+    /// The tokens in the step's batches.
+    pub tokens: usize,
+    /// What the objective logged.
+    pub metrics: Metrics,
+}
+
+impl Trainer {
+    /// Loads a model, and its adapter if `options` names one.
+    pub fn load(options: &ModelOptions, mut on_event: impl FnMut(Event)) -> Result<Self> {
+        let device = Device::choose(options.device)?;
+        let source = Source::open(options, &mut on_event)?;
+        Self::from_source(source, device, options, &mut on_event)
+    }
+
+    pub(crate) fn from_source(
+        mut source: Source,
+        (device, description): (Device, String),
+        options: &ModelOptions,
+        events: Events<'_>,
+    ) -> Result<Self> {
+        events(Event::Notice(format!("device: {description}")));
+        let precision = options.dtype.unwrap_or(device.best_precision());
+        let mut engine = device.load(&source.weights(events)?, source.quantization, precision, events)?;
+        let weights = engine.weights();
+        if weights.prequantized > 0 && source.quantization != Quantization::Nf4 {
+            events(Event::Warning("the checkpoint is already in NF4, and is used as it is".into()));
+            source.quantization = Quantization::Nf4;
+        }
+        events(Event::Notice(format!(
+            "model: {} ({}), {} parameters in {} MiB; quantization {}, dtype {}",
+            source.name,
+            source.config.architecture,
+            grouped(weights.parameters as u64),
+            weights.bytes.div_ceil(1 << 20),
+            spelling(&source.quantization),
+            spelling(&precision),
+        )));
+        if let Some(folder) = &options.adapter {
+            engine.load_adapter(folder)?;
+        }
+        let (optimizer, pass) = (OptimizerOptions::default(), TrainingPass::new(0, 0));
+        Ok(Self { source, engine, device, optimizer, pass, updates: 0, pending: Pending::default() })
+    }
+
+    /// The model's tokenizer and chat template.
+    pub fn tokenizer(&self) -> &ChatTokenizer {
+        &self.source.tokenizer
+    }
+
+    /// Starts afresh with an untrained adapter. `seed` fixes its values and its dropout.
+    pub fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.engine.new_adapter(config, seed)?;
+        self.restart(seed);
+        Ok(())
+    }
+
+    /// Starts afresh from the adapter in `folder`. `seed` fixes its dropout.
+    pub fn load_adapter(&mut self, folder: impl AsRef<Path>, seed: u64) -> Result<()> {
+        self.engine.load_adapter(folder.as_ref())?;
+        self.restart(seed);
+        Ok(())
+    }
+
+    fn restart(&mut self, seed: u64) {
+        (self.pass.seed, self.pass.step, self.pass.first_token) = (seed, 0, 0);
+        (self.updates, self.pending) = (0, Pending::default());
+    }
+
+    /// Sets clipping and AdamW.
+    pub fn set_optimizer(&mut self, options: OptimizerOptions) -> Result<()> {
+        options.validate()?;
+        self.optimizer = options;
+        Ok(())
+    }
+
+    /// Chooses whether layers are computed again in the backward pass. They are not at first.
+    pub fn set_gradient_checkpointing(&mut self, recompute: bool) {
+        self.pass.recompute = recompute;
+    }
+
+    /// Each sequence's supervised tokens' log-probabilities, with no dropout and no gradient.
+    pub fn log_probs(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        self.source.check_token(batch.largest_token())?;
+        let values = batch.for_model().map(|tokens| self.engine.log_probs(&tokens, self.pass.temperature));
+        let values = values.transpose()?.unwrap_or_default();
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite);
+        }
+        Ok(batch.by_sequence(&values).into_iter().map(Vec::from).collect())
+    }
+
+    /// Adds the gradient of `objective` on `batch` to the step.
+    pub fn forward_backward(&mut self, batch: &Batch, objective: &dyn Objective) -> Result<()> {
+        self.source.check_token(batch.largest_token())?;
+        let tokens =
+            batch.for_model().ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
+        let (pending, predictions) = (&mut self.pending, tokens.predictions());
+        if let Some(slope) = objective.constant_slope() {
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope))?;
+            pending.count += predictions as f64;
+        } else {
+            let mut compute = |log_probs: &[f32]| {
+                let loss = objective.loss(&batch.by_sequence(log_probs));
+                if loss.gradient.len() != predictions {
+                    let found = loss.gradient.len();
+                    return Err(Error::Misuse(format!(
+                        "the objective gave {found} gradients for {predictions} tokens"
+                    )));
+                }
+                pending.loss += loss.sum;
+                pending.count += loss.count;
+                pending.metrics.merge(&loss.metrics);
+                Ok(loss.gradient)
+            };
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Computed(&mut compute))?;
+        }
+        pending.tokens += batch.tokens();
+        self.pass.first_token += tokens.count();
+        Ok(())
+    }
+
+    /// Divides the step's gradient by its whole count, clips it, and updates the adapter.
+    pub fn optim_step(&mut self, learning_rate: f64) -> Result<StepStats> {
+        require_not_negative("learning-rate", learning_rate)?;
+        let totals = self.engine.totals()?;
+        let Pending { loss, count, tokens, metrics } = std::mem::take(&mut self.pending);
+        let count = if count == 0.0 { 1.0 } else { count };
+        let (loss, grad_norm) = ((loss + totals.loss) / count, totals.gradient_norm / count);
+        let updated = loss.is_finite() && grad_norm.is_finite();
+
+        let options = &self.optimizer;
+        let clip = if options.max_grad_norm > 0.0 {
+            (options.max_grad_norm / (grad_norm + 1e-6)).min(1.0)
+        } else {
+            1.0
+        };
+        let mut settings = AdamW::new(self.updates + 1, learning_rate);
+        (settings.betas, settings.epsilon) = ([options.adam_beta1, options.adam_beta2], options.adam_epsilon);
+        (settings.weight_decay, settings.gradient_scale) = (options.weight_decay, clip / count);
+        self.engine.finish_step(updated.then_some(&settings))?;
+
+        self.updates += u64::from(updated);
+        (self.pass.step, self.pass.first_token) = (self.pass.step + 1, 0);
+        Ok(StepStats { loss, grad_norm, updated, tokens, metrics })
+    }
+
+    /// Completes each prompt, as many times as it asks, from the live adapter.
+    pub fn sample(&self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<Completion>>> {
+        self.sample_streaming(prompts, sampling, |_, _, _| {})
+    }
+
+    /// The same, calling `on_token` with a prompt's index, its completion's, and each token as it comes.
+    pub fn sample_streaming(
+        &self,
+        prompts: &[Prompt],
+        sampling: &Sampling,
+        mut on_token: impl FnMut(usize, usize, u32),
+    ) -> Result<Vec<Vec<Completion>>> {
+        sample::complete(self, prompts, sampling, &mut on_token)
+    }
+
+    /// Writes the adapter in PEFT's format, with the tokenizer and the template. Each file is atomic.
+    pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        std::fs::create_dir_all(folder).at(folder)?;
+        self.engine.save_adapter(folder, &self.source.name)?;
+        self.source.tokenizer.save(folder)?;
+        self.source.record().write(folder)
+    }
+}
