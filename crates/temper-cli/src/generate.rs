@@ -1,0 +1,90 @@
+//! `temper generate`.
+
+use std::io::{self, IsTerminal, Write};
+
+use clap::Args;
+use trainer::chat_data::SpecialTokens;
+use trainer::{Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
+
+use crate::Fault;
+use crate::progress::{Progress, harmless};
+
+#[derive(Args)]
+pub struct GenerateArgs {
+    /// What to ask; without it, each line of standard input is a turn of one chat
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
+
+    /// The same as --prompt
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    bare_prompt: Option<String>,
+
+    /// The system turn that opens the chat
+    #[arg(long, value_name = "TEXT")]
+    system_prompt: Option<String>,
+
+    /// Fixes the draws
+    #[arg(long, default_value_t = 42)]
+    seed: u64,
+
+    #[command(flatten)]
+    model: ModelOptions,
+
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
+    args.sampling.validate()?;
+    let trainer = Trainer::load(&args.model, |event| progress.show(event))?;
+    progress.clear();
+    let mut chat: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
+    if let Some(prompt) = args.prompt.as_ref().or(args.bare_prompt.as_ref()) {
+        return answer(&trainer, args, &mut chat, prompt, progress);
+    }
+    loop {
+        if io::stdin().is_terminal() {
+            write!(io::stderr(), "> ")?;
+        }
+        let mut line = String::new();
+        match io::stdin().read_line(&mut line)? {
+            0 => return Ok(()),
+            _ if line.trim().is_empty() => {}
+            _ => answer(&trainer, args, &mut chat, line.trim_end_matches(['\r', '\n']), progress)?,
+        }
+    }
+}
+
+/// Adds a question and its answer to `chat`, and prints the answer as it comes.
+fn answer(
+    trainer: &Trainer,
+    args: &GenerateArgs,
+    chat: &mut Vec<Message>,
+    question: &str,
+    progress: &mut Progress,
+) -> Result<(), Fault> {
+    chat.push(Message::user(question));
+    let prompt = Prompt::new(trainer.tokenizer().prompt(chat)?, args.seed.wrapping_add(chat.len() as u64));
+    let (mut stream, mut out) = (trainer.tokenizer().stream(SpecialTokens::Skip), io::stdout());
+    let mut print = |text: String| {
+        let text = if out.is_terminal() { harmless(&text) } else { text };
+        out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(Fault::from)
+    };
+    let mut printed = Ok(());
+    let completions = trainer.sample_streaming(&[prompt], &args.sampling, |_, _, token| {
+        if printed.is_ok() {
+            printed = stream.push(token).map_err(Fault::from).and_then(&mut print);
+        }
+    })?;
+    printed?;
+    print(stream.finish()? + "\n")?;
+    let completion = &completions[0][0];
+    if completion.finish == Finish::Length {
+        progress.line(&format!(
+            "(cut off after {} tokens; --max-new-tokens allows more)",
+            completion.tokens.len()
+        ));
+    }
+    chat.push(Message::assistant(&completion.text));
+    Ok(())
+}

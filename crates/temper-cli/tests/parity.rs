@@ -1,0 +1,72 @@
+//! The program against results that transformers, PEFT, bitsandbytes and TRL gave for the same options.
+
+mod common;
+
+use common::{Scratch, assert_near, fixtures};
+use serde_json::Value;
+use trainer::{DeviceChoice, Message, ModelOptions, Precision, Prompt, Quantization, Sampling, Trainer};
+
+fn cases() -> Vec<Value> {
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(fixtures().join("expected.json")).unwrap()).unwrap();
+    expected["cases"].as_array().unwrap().clone()
+}
+
+fn args(run: &Value) -> String {
+    run["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn ten_steps_match() {
+    for case in cases() {
+        let scratch = Scratch::new();
+        scratch.succeed(&format!("train {} --output-dir @out", args(&case["train"])));
+        let (found, expected) =
+            (scratch.lines("out/metrics.jsonl"), case["train"]["steps"].as_array().unwrap());
+        assert_eq!((found.len(), expected.len()), (10, 10));
+        for (found, expected) in found.iter().zip(expected) {
+            for (name, tolerance) in [
+                ("loss", 1e-4),
+                ("grad_norm", 1e-3),
+                ("learning_rate", 1e-9),
+                ("num_tokens", 0.0),
+                ("step", 0.0),
+            ] {
+                assert_near(&found[name], &expected[name], tolerance);
+            }
+        }
+    }
+}
+
+#[test]
+fn evaluation_matches() {
+    for case in cases() {
+        let (scratch, expected) = (Scratch::new(), &case["eval"]);
+        for (dtype, tolerance) in [("f32", 1e-5), ("bf16", 1e-2)] {
+            let found = scratch.json(&format!("eval {} --dtype {dtype} --json", args(expected)));
+            assert_near(&found["loss"], &expected["loss"], tolerance);
+            assert_eq!(found["num_tokens"], expected["num_tokens"]);
+        }
+    }
+}
+
+#[test]
+fn greedy_generation_matches() {
+    let dense: Vec<_> = cases().into_iter().filter(|case| case["greedy"].is_object()).collect();
+    assert!(dense.len() >= 3);
+    for case in dense {
+        let (folder, greedy) = (fixtures().join(case["model"].as_str().unwrap()), &case["greedy"]);
+        let mut options = ModelOptions::new(folder.to_str().unwrap());
+        (options.adapter, options.device) = (Some(folder.join("adapter")), DeviceChoice::Cpu);
+        (options.quantization, options.dtype) = (Some(Quantization::None), Some(Precision::F32));
+        let trainer = Trainer::load(&options, |_| {}).unwrap();
+        let prompt =
+            trainer.tokenizer().prompt(&[Message::user(greedy["prompt"].as_str().unwrap())]).unwrap();
+        assert_eq!(Value::from(prompt.clone()), greedy["prompt_ids"]);
+
+        let mut sampling = Sampling::default();
+        sampling.max_completion_length = greedy["new_ids"].as_array().unwrap().len();
+        let completions = trainer.sample(&[Prompt::new(prompt, 0)], &sampling).unwrap();
+        assert_eq!(Value::from(completions[0][0].tokens.clone()), greedy["new_ids"]);
+    }
+}
