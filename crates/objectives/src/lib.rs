@@ -24,8 +24,15 @@
 
 #![forbid(unsafe_code)]
 
+mod advantage;
+mod dpo;
+mod grpo;
 mod loss;
+pub mod rewards;
 mod sft;
 
+pub use advantage::{RewardScale, advantages, mean_and_deviation};
+pub use dpo::{Dpo, DpoLoss};
+pub use grpo::{Grpo, GrpoLoss, Scored};
 pub use loss::{Loss, Metrics, Objective};
 pub use sft::CrossEntropy;

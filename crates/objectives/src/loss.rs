@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 /// A loss on the log-probabilities of a batch's supervised tokens.
 pub trait Objective {
     /// `log_probs` has an entry for each sequence of the batch.
@@ -39,7 +41,7 @@ impl Loss {
 }
 
 /// Named means, which merge across micro-batches and steps.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Metrics(BTreeMap<String, (f64, f64)>);
 
 impl Metrics {
