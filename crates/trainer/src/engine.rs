@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{AdamW, Moments, floats, to_floats};
 use lora::{Adapter, LinearShape, LoraConfig};
 use models::{Cache, LoadOptions, Model, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
+use tensor_file::TensorFile;
 
 use crate::event::Events;
 use crate::{Error, Event, Phase, Precision, Quantization, Result};
@@ -17,6 +18,12 @@ pub(crate) enum Slopes<'a> {
     Constant(f32),
     /// Worked out on the host, from their values.
     Computed(&'a mut dyn FnMut(&[f32]) -> Result<Vec<f32>>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Policy {
+    Live,
+    Reference,
 }
 
 /// What a step has added up on the device.
@@ -45,7 +52,12 @@ pub(crate) trait Engine {
     fn set_dropout(&mut self, dropout: f64) -> Result<()>;
     fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()>;
 
-    fn log_probs(&self, tokens: &Tokens, temperature: f32) -> Result<Vec<f32>>;
+    /// Makes the reference policy a copy of the present adapter, or else the bare model.
+    fn set_reference(&mut self, is_adapted: bool);
+    fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>>;
+    fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()>;
+
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>>;
     fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()>;
     fn totals(&mut self) -> Result<Totals>;
     /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
@@ -64,6 +76,7 @@ pub(crate) trait Decoder {
 pub(crate) struct BurnEngine<B: Nf4Backend> {
     model: Model<B>,
     adapter: Option<Adapter<B>>,
+    reference: Option<Adapter<B>>,
     /// Made by the first backward pass, so that evaluation and generation do without it.
     training: Option<TrainingState<B>>,
 }
@@ -73,6 +86,9 @@ struct TrainingState<B: Nf4Backend> {
     moments: Moments<B>,
     loss: Tensor<B, 1>,
 }
+
+/// As PyTorch names them. Each is flat, in the order of the adapter's buffer.
+const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 fn no_adapter() -> Error {
     Error::Misuse("there is no adapter; load one with the model, or call `new_adapter`".into())
@@ -98,7 +114,7 @@ impl<B: Nf4Backend> BurnEngine<B> {
             events(Event::Progress { phase: Phase::Loading, done: done as u64, total: total as u64 })
         };
         let model = Model::<B>::load(folder, &LoadOptions::new(quantization, dtype), device, progress)?;
-        Ok(Box::new(Self { model, adapter: None, training: None }))
+        Ok(Box::new(Self { model, adapter: None, reference: None, training: None }))
     }
 
     /// The parts that a step works on.
@@ -153,8 +169,34 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         Ok(self.adapter.as_ref().ok_or_else(no_adapter)?.save(folder, base_model)?)
     }
 
-    fn log_probs(&self, tokens: &Tokens, temperature: f32) -> Result<Vec<f32>> {
-        Ok(to_floats(self.model.log_probs::<B>(tokens, self.adapter.as_ref(), temperature)))
+    fn set_reference(&mut self, is_adapted: bool) {
+        // A product makes a real copy, which updates in place cannot reach.
+        let copy = |adapter: &Adapter<B>| adapter.with_factors(adapter.factors().clone() * 1.0);
+        self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(copy);
+    }
+
+    fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>> {
+        let moments = self.training.iter().flat_map(|state| [&state.moments.first, &state.moments.second]);
+        Ok(MOMENT_NAMES.into_iter().map(String::from).zip(moments.map(Tensor::to_data)).collect())
+    }
+
+    fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()> {
+        let (model, adapter, state) = self.for_training()?;
+        for (name, moment) in
+            MOMENT_NAMES.into_iter().zip([&mut state.moments.first, &mut state.moments.second])
+        {
+            let data = file.read(name)?;
+            if data.shape[..] != [adapter.parameters()] {
+                return Err(Error::file(file.path(), format!("`{name}` does not fit the adapter")));
+            }
+            *moment = Tensor::from_data(data, (&model.device(), DType::F32));
+        }
+        Ok(())
+    }
+
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>> {
+        let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
+        Ok(to_floats(self.model.log_probs::<B>(tokens, adapter.as_ref(), temperature)))
     }
 
     fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()> {

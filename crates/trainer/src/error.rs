@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use objectives::rewards::RewardError;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -33,6 +35,28 @@ pub enum Error {
     #[error("the model's output is not finite; check its weights and the adapter, or try --dtype f32")]
     NotFinite,
 
+    #[error("{}: a newer temper wrote it (format {version}); upgrade to read it", .path.display())]
+    NewerFormat { path: PathBuf, version: u64 },
+
+    #[error(
+        "{} holds a run that this one cannot continue:\n  {}\n\
+         choose another --output-dir, or add --overwrite to move that run aside",
+        .folder.display(),
+        .differences.join("\n  ")
+    )]
+    OtherRun { folder: PathBuf, differences: Vec<String> },
+
+    #[error("stopped after step {step}, which is saved; the same command goes on from there")]
+    Stopped { step: u64 },
+
+    #[error(
+        "{row}: the {reward} reward cannot score this row: {cause}; mend the row, or choose another --reward"
+    )]
+    Unscorable { row: String, reward: String, cause: RewardError },
+
+    #[error("the {reward} reward failed: {cause}")]
+    Reward { reward: String, cause: RewardError },
+
     /// A call that the library's rules do not allow.
     #[error("{0}")]
     Misuse(String),
@@ -62,6 +86,14 @@ impl Error {
             Self::Option { .. }
                 | Self::Data(chat_data::DataError::Option { .. })
                 | Self::Adapter(Setting { .. } | Pattern { .. })
+        )
+    }
+
+    /// Whether the same work might succeed another time.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(
+            self,
+            Self::Device(_) | Self::Reward { .. } | Self::Tensors(tensor_file::Error::Write { .. })
         )
     }
 

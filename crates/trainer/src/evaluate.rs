@@ -1,31 +1,52 @@
-//! The loss on held-out data.
+//! How well a model does on held-out data.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use chat_data::{Dataset, Order};
-use objectives::{CrossEntropy, Objective};
-use serde::Serialize;
+use chat_data::{Dataset, SpecialTokens};
+use serde::{Deserialize, Serialize};
 
 use crate::data::Reader;
 use crate::device::Device;
 use crate::event::{Events, grouped};
+use crate::methods::{self, HeldOut};
 use crate::source::Source;
-use crate::{Batch, EvalConfig, Event, Phase, Result, Trainer};
+use crate::{EvalConfig, Event, Result, Trainer};
+
+/// Bounds the activations of an evaluation on its own, whatever its batch size.
+const PASS_TOKENS: usize = 8192;
 
 /// How well a model does on a dataset.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean loss over all supervised tokens.
+    /// SFT's mean over all supervised tokens, DPO's mean over pairs, or minus GRPO's mean reward.
     pub loss: f64,
-    /// The supervised tokens.
+    /// The supervised or sampled tokens.
     pub num_tokens: u64,
     /// The examples.
     pub num_examples: u64,
-    /// The method's own metrics, such as `perplexity`.
+    /// The method's own metrics, such as `perplexity`, `rewards/accuracies` or `reward`.
     #[serde(flatten)]
     pub metrics: BTreeMap<String, f64>,
+}
+
+impl Evaluation {
+    pub(crate) fn new(
+        loss: f64,
+        tokens: usize,
+        dataset: &Dataset,
+        mut metrics: BTreeMap<String, f64>,
+    ) -> Self {
+        // JSON has no infinity, and a perplexity can reach it.
+        metrics.values_mut().for_each(|value| *value = value.clamp(f64::MIN, f64::MAX));
+        Self { loss, num_tokens: tokens as u64, num_examples: dataset.len() as u64, metrics }
+    }
+
+    /// The loss or a metric, by name.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        if name == "loss" { Some(self.loss) } else { self.metrics.get(name).copied() }
+    }
 }
 
 impl fmt::Display for Evaluation {
@@ -36,38 +57,19 @@ impl fmt::Display for Evaluation {
     }
 }
 
-/// Measures a model, with or without an adapter, on a dataset.
+/// Measures a model, with or without an adapter, on a dataset. DPO's reference is the bare model.
 pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<Evaluation> {
     let events: Events<'_> = &mut on_event;
     config.validate()?;
+    let batch_size = config.per_device_eval_batch_size;
+    let mut learner =
+        methods::learner(config.method, &config.objective, Vec::new(), (config.seed, batch_size), events)?;
     let device = Device::choose(config.model.device)?;
     let source = Source::open(&config.model, events)?;
-    let reader =
-        Reader { source: &source, options: &config.data, task: config.method.task(), seed: config.seed };
+    let options = methods::data_options(config.method, &config.objective, &config.data);
+    let reader = Reader { source: &source, options: &options, task: config.method.task(), seed: config.seed };
     let dataset = reader.for_evaluation(&config.dataset, events)?;
+    learner.check(&dataset, &|tokens| Ok(source.tokenizer.decode(tokens, SpecialTokens::Keep)?), events)?;
     let trainer = Trainer::from_source(source, device, &config.model, events)?;
-    measure(&trainer, &dataset, config.per_device_eval_batch_size, events)
-}
-
-pub(crate) fn measure(
-    trainer: &Trainer,
-    dataset: &Dataset,
-    batch_size: usize,
-    events: Events<'_>,
-) -> Result<Evaluation> {
-    let (plan, mut sum, mut num_tokens) = (dataset.plan(Order::Sequential, batch_size), 0.0, 0);
-    for (done, examples) in (1..).zip(plan.iter()) {
-        let batch: Batch = examples.iter().map(|index| dataset.example(*index).sequence).collect();
-        let log_probs = trainer.log_probs(&batch)?;
-        sum += CrossEntropy.loss(&log_probs.iter().map(Vec::as_slice).collect::<Vec<_>>()).sum;
-        num_tokens += batch.supervised_tokens() as u64;
-        events(Event::Progress { phase: Phase::Evaluating, done, total: plan.len() as u64 });
-    }
-    let loss = sum / num_tokens as f64;
-    Ok(Evaluation {
-        loss,
-        num_tokens,
-        num_examples: dataset.len() as u64,
-        metrics: [("perplexity".into(), loss.exp())].into(),
-    })
+    learner.evaluate(&trainer, HeldOut { dataset: &dataset, batch_size, pass_tokens: PASS_TOKENS }, events)
 }

@@ -33,6 +33,17 @@ pub enum Event {
     Step(StepLog),
     /// The held-out data was evaluated.
     Evaluated(Evaluation),
+    /// The model answered a sample prompt, before the first step or after the last.
+    Sample {
+        /// The steps done.
+        step: u64,
+        /// The prompt, through the template and without special tokens.
+        prompt: String,
+        /// The start of its likeliest answer.
+        answer: String,
+    },
+    /// A checkpoint is in this folder.
+    Checkpoint(PathBuf),
     /// The adapter is in this folder.
     Saved(PathBuf),
 }
@@ -57,6 +68,8 @@ pub enum Phase {
 pub struct RunPlan {
     /// The optimiser steps in all.
     pub steps: u64,
+    /// The steps that an earlier part of the run has done.
+    pub resumed_at: u64,
     /// The steps in one pass over the data.
     pub steps_per_epoch: u64,
     /// The adapter's parameters.
@@ -133,6 +146,12 @@ impl fmt::Display for Event {
                 )
             }
             Self::Evaluated(evaluation) => write!(formatter, "held out: {evaluation}"),
+            Self::Sample { step, prompt, answer } => {
+                let words: Vec<&str> = prompt.split_whitespace().collect();
+                let ending = words[words.len().saturating_sub(12)..].join(" ");
+                write!(formatter, "at step {step}, \"... {ending}\" gets {answer:?}")
+            }
+            Self::Checkpoint(folder) => write!(formatter, "saved {}", folder.display()),
             Self::Saved(folder) => write!(formatter, "saved the adapter in {}", folder.display()),
         }
     }

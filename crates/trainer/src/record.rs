@@ -12,7 +12,7 @@ use crate::{Error, Quantization, Result};
 
 const FILE: &str = "temper.json";
 const VERSION: u64 = 1;
-const MAX_JSON_BYTES: u64 = 16 << 20;
+const MAX_JSON_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -63,9 +63,7 @@ pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u64) -> R
         Some(version) if version <= newest => {
             serde_json::from_value(value).map_err(|cause| Error::file(path, cause))
         }
-        Some(version) => {
-            Err(Error::file(path, format!("a newer temper wrote it (format {version}); upgrade to read it")))
-        }
+        Some(version) => Err(Error::NewerFormat { path: path.into(), version }),
         None => Err(Error::file(path, "it has no `format_version`, so temper did not write it")),
     }
 }

@@ -8,9 +8,9 @@ use lora::LoraConfig;
 use models::TrainingPass;
 use objectives::{Metrics, Objective};
 
-use crate::config::{require_not_negative, spelling};
+use crate::config::{require, require_not_negative, spelling};
 use crate::device::Device;
-use crate::engine::{Engine, Slopes};
+use crate::engine::{Engine, Policy, Slopes};
 use crate::error::AtPath;
 use crate::event::{Events, grouped};
 use crate::source::Source;
@@ -133,6 +133,7 @@ impl Trainer {
     }
 
     fn restart(&mut self, seed: u64) {
+        self.engine.set_reference(false);
         (self.pass.seed, self.pass.step, self.pass.first_token) = (seed, 0, 0);
         (self.updates, self.pending) = (0, Pending::default());
     }
@@ -151,8 +152,36 @@ impl Trainer {
 
     /// Each sequence's supervised tokens' log-probabilities, with no dropout and no gradient.
     pub fn log_probs(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        self.log_probs_under(Policy::Live, batch)
+    }
+
+    /// The same under the reference policy: the bare model, unless [`fix_reference`](Self::fix_reference)
+    /// has been called since the adapter was made or loaded.
+    pub fn reference_log_probs(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        self.log_probs_under(Policy::Reference, batch)
+    }
+
+    /// Makes the reference policy a copy of the adapter as it is now. The model is never copied.
+    pub fn fix_reference(&mut self) {
+        self.engine.set_reference(true);
+    }
+
+    /// Sets what logits are divided by in all log-probabilities, as GRPO does. It is 1 at first.
+    pub fn set_temperature(&mut self, temperature: f32) -> Result<()> {
+        require(
+            temperature > 0.0 && temperature.is_normal(),
+            "temperature",
+            temperature,
+            "a positive number",
+        )?;
+        self.pass.temperature = temperature;
+        Ok(())
+    }
+
+    fn log_probs_under(&self, policy: Policy, batch: &Batch) -> Result<Vec<Vec<f32>>> {
         self.source.check_token(batch.largest_token())?;
-        let values = batch.for_model().map(|tokens| self.engine.log_probs(&tokens, self.pass.temperature));
+        let values =
+            batch.for_model().map(|tokens| self.engine.log_probs(&tokens, policy, self.pass.temperature));
         let values = values.transpose()?.unwrap_or_default();
         if !values.iter().all(|value| value.is_finite()) {
             return Err(Error::NotFinite);

@@ -1,18 +1,23 @@
 //! The settings. They are the program's flags too, and their comments are its help.
 
 mod adapter;
+mod method;
 mod model;
+mod monitor;
 mod optimizer;
 mod sampling;
 mod schedule;
 mod train;
 
 pub use adapter::LoraOptions;
+pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
 pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};
+pub(crate) use monitor::Every;
+pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};
 pub use optimizer::{Optimizer, OptimizerOptions};
 pub use sampling::Sampling;
 pub use schedule::{ScheduleOptions, Scheduler};
-pub use train::{EvalConfig, Method, TrainConfig};
+pub use train::{EvalConfig, TrainConfig};
 
 use crate::{Error, Result};
 
@@ -29,6 +34,12 @@ macro_rules! default_from_flags {
     )*};
 }
 default_from_flags!(
+    CheckpointOptions,
+    DpoOptions,
+    EvaluationOptions,
+    GrpoOptions,
+    LoggingOptions,
+    MethodOptions,
     EvalConfig,
     LoraOptions,
     ModelOptions,
@@ -64,4 +75,11 @@ pub(crate) fn require_count(option: &'static str, value: usize) -> Result<()> {
 /// A choice as its flag spells it.
 pub(crate) fn spelling(choice: &impl clap::ValueEnum) -> String {
     choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// The flags of `options` that do not have their defaults.
+pub(crate) fn changed_options<T: Default + serde::Serialize>(options: &T) -> Vec<String> {
+    let (given, defaults) = (serde_json::json!(options), serde_json::json!(T::default()));
+    let changed = given.as_object().into_iter().flatten().filter(|(name, value)| defaults[name] != **value);
+    changed.map(|(name, _)| name.replace('_', "-")).collect()
 }

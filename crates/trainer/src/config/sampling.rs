@@ -16,7 +16,7 @@ pub struct Sampling {
     #[arg(long, alias = "max-new-tokens", value_name = "TOKENS", default_value_t = 256)]
     pub max_completion_length: usize,
 
-    /// What logits are divided by; 0 always takes the likeliest token [default: 0]
+    /// What logits are divided by; 0 always takes the likeliest token [default: 0, and 1 in GRPO]
     #[arg(long)]
     pub temperature: Option<f32>,
 

@@ -2,31 +2,16 @@
 
 use std::path::PathBuf;
 
-use chat_data::{DataOptions, Task};
-use clap::{ArgAction, Args, ValueEnum};
+use chat_data::DataOptions;
+use clap::{ArgAction, Args};
 use lora::LoraConfig;
 use serde::{Deserialize, Serialize};
 
-use super::{LoraOptions, ModelOptions, OptimizerOptions, Quantization, ScheduleOptions, require_count};
+use super::{
+    CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions, ModelOptions,
+    OptimizerOptions, Quantization, ScheduleOptions, require, require_count,
+};
 use crate::{Error, Result};
-
-/// What is learnt, and from what.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Method {
-    /// Supervised fine-tuning: imitate the answers
-    #[default]
-    Sft,
-}
-
-impl Method {
-    pub(crate) fn task(self) -> Task {
-        match self {
-            Self::Sft => Task::Supervised,
-        }
-    }
-}
 
 /// Everything about a training run.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
@@ -42,41 +27,47 @@ pub struct TrainConfig {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
-    /// Held-out data, which is evaluated when training ends
+    /// Held-out data
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub eval_dataset: Vec<PathBuf>,
 
-    /// Where the adapter and the metrics go
+    /// Where the adapter, the checkpoints and the metrics go; a run that is there is resumed
     #[arg(long, value_name = "DIR", default_value = "runs/latest")]
     pub output_dir: PathBuf,
 
-    /// Fixes the adapter's start, the order of the data and dropout
+    /// Fixes the adapter's start, the order of the data, dropout and sampling
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
+
+    /// Fixes the order of the data and the rows of --eval-split [default: --seed]
+    #[arg(long, value_name = "SEED")]
+    pub data_seed: Option<u64>,
 
     /// Take the examples in a new random order each epoch
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t = true, default_missing_value = "true")]
     pub shuffle: bool,
 
-    /// The examples in one pass through the model
+    /// The examples in a batch: packs with --packing, pairs in DPO, completions in GRPO
     #[arg(long, alias = "batch-size", value_name = "EXAMPLES", default_value_t = 8)]
     pub per_device_train_batch_size: usize,
 
-    /// The same, in evaluation [default: as in training]
-    #[arg(long, value_name = "EXAMPLES")]
-    pub per_device_eval_batch_size: Option<usize>,
-
-    /// The passes in one optimiser step
-    #[arg(long, alias = "grad-acc", value_name = "PASSES", default_value_t = 1)]
+    /// The batches in one optimiser step
+    #[arg(long, alias = "grad-acc", value_name = "BATCHES", default_value_t = 1)]
     pub gradient_accumulation_steps: usize,
 
     /// Keep only each layer's input and compute the rest again: slower, in far less memory
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t = true, default_missing_value = "true")]
-    pub gradient_checkpointing: bool,
+    /// [default: only if memory is short]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub gradient_checkpointing: Option<bool>,
 
-    /// The steps that each line of metrics.jsonl covers
-    #[arg(long, value_name = "STEPS", default_value_t = 1)]
-    pub logging_steps: usize,
+    /// A batch with more tokens goes through the model in pieces, which changes no update
+    /// [default: as many as fit]
+    #[arg(long, value_name = "TOKENS")]
+    pub micro_batch_tokens: Option<usize>,
+
+    /// Try the settings out: 20 short steps on a few rows, in `smoke` inside the output folder
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
+    pub smoke: bool,
 
     /// The model.
     #[command(flatten)]
@@ -102,12 +93,37 @@ pub struct TrainConfig {
     #[command(flatten)]
     #[serde(flatten)]
     pub optimizer: OptimizerOptions,
+
+    /// Checkpoints.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub checkpoints: CheckpointOptions,
+
+    /// Evaluation along the way.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub evaluation: EvaluationOptions,
+
+    /// Metrics.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub logging: LoggingOptions,
+
+    /// The settings of DPO and GRPO.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub objective: MethodOptions,
 }
 
 impl TrainConfig {
-    /// Supervised fine-tuning of `model`, a folder or a Hub name, with the defaults.
+    /// Training `model`, a folder or a Hub name, by `method`, with the defaults.
+    pub fn new(method: Method, model: impl Into<String>, dataset: impl Into<PathBuf>) -> Self {
+        Self { method, model: ModelOptions::new(model), dataset: vec![dataset.into()], ..Self::default() }
+    }
+
+    /// The same, for supervised fine-tuning.
     pub fn sft(model: impl Into<String>, dataset: impl Into<PathBuf>) -> Self {
-        Self { model: ModelOptions::new(model), dataset: vec![dataset.into()], ..Self::default() }
+        Self::new(Method::Sft, model, dataset)
     }
 
     /// Sets how the frozen weights are held.
@@ -132,19 +148,33 @@ impl TrainConfig {
         self.schedule.validate(self.learning_rate())?;
         self.optimizer.validate()?;
         self.data.validate(self.method.task())?;
+        self.checkpoints.validate()?;
+        self.evaluation.validate()?;
+        self.logging.validate()?;
+        self.objective.validate(self.method)?;
         require_count("per-device-train-batch-size", self.per_device_train_batch_size)?;
-        require_count("per-device-eval-batch-size", self.eval_batch_size())?;
         require_count("gradient-accumulation-steps", self.gradient_accumulation_steps)?;
-        require_count("logging-steps", self.logging_steps)?;
+        require_count("micro-batch-tokens", self.micro_batch_tokens.unwrap_or(1))?;
+        if self.method == Method::Grpo {
+            let (group, temperature) =
+                (self.objective.grpo.num_generations, self.objective.sampling.temperature);
+            require(group >= 2, "num-generations", group, "at least 2, so that completions can be compared")?;
+            require(
+                temperature != Some(0.0),
+                "temperature",
+                0,
+                "positive, or a group's completions are all the same",
+            )?;
+        }
         require_dataset(&self.dataset)
     }
 
     pub(crate) fn learning_rate(&self) -> f64 {
-        self.schedule.learning_rate.unwrap_or(2e-4)
+        self.schedule.learning_rate.unwrap_or(if self.method == Method::Sft { 2e-4 } else { 1e-5 })
     }
 
-    pub(crate) fn eval_batch_size(&self) -> usize {
-        self.per_device_eval_batch_size.unwrap_or(self.per_device_train_batch_size)
+    pub(crate) fn data_seed(&self) -> u64 {
+        self.data_seed.unwrap_or(self.seed)
     }
 }
 
@@ -154,7 +184,7 @@ impl TrainConfig {
 #[serde(default)]
 #[non_exhaustive]
 pub struct EvalConfig {
-    /// Whose loss to measure
+    /// What to measure: the loss on answers, preferences on pairs, or rewards on prompts
     #[arg(long, value_enum, default_value_t)]
     pub method: Method,
 
@@ -162,7 +192,7 @@ pub struct EvalConfig {
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
-    /// Chooses the rows of --eval-split
+    /// Fixes the rows of --eval-split, and sampling
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
 
@@ -179,6 +209,11 @@ pub struct EvalConfig {
     #[command(flatten, next_help_heading = "Data")]
     #[serde(flatten)]
     pub data: DataOptions,
+
+    /// The settings of DPO and GRPO.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub objective: MethodOptions,
 }
 
 impl EvalConfig {
@@ -189,6 +224,7 @@ impl EvalConfig {
 
     pub(crate) fn validate(&self) -> Result<()> {
         self.data.validate(self.method.task())?;
+        self.objective.validate(self.method)?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size)?;
         require_dataset(&self.dataset)
     }

@@ -2,44 +2,57 @@
 
 use chat_data::{Dataset, Order, Plan};
 
-use crate::{Error, Result, TrainConfig};
+use crate::{Error, Method, Result, TrainConfig};
 
-pub(super) struct Epochs<'a> {
-    dataset: &'a Dataset,
-    config: &'a TrainConfig,
+pub(crate) struct Epochs {
+    dataset: Dataset,
+    /// `None` keeps the files' order.
+    seed: Option<u64>,
+    batch_size: usize,
+    batches_per_step: usize,
+    /// The steps in a row that take the same examples.
+    repeats: u64,
     epoch: u64,
     plan: Plan,
 }
 
-fn plan(dataset: &Dataset, config: &TrainConfig, epoch: u64) -> Plan {
-    let order = if config.shuffle { Order::Shuffled { seed: config.seed, epoch } } else { Order::Sequential };
-    dataset.plan(order, config.per_device_train_batch_size)
+fn order(seed: Option<u64>, epoch: u64) -> Order {
+    seed.map_or(Order::Sequential, |seed| Order::Shuffled { seed, epoch })
 }
 
-impl<'a> Epochs<'a> {
-    pub fn new(dataset: &'a Dataset, config: &'a TrainConfig) -> Result<Self> {
-        let plan = plan(dataset, config, 0);
+impl Epochs {
+    pub fn new(dataset: &Dataset, config: &TrainConfig) -> Result<Self> {
+        let (size, count, grpo) =
+            (config.per_device_train_batch_size, config.gradient_accumulation_steps, &config.objective.grpo);
+        let (batch_size, batches_per_step, repeats) = match config.method {
+            Method::Grpo => (size * count / grpo.num_generations, 1, grpo.num_iterations as u64),
+            Method::Sft | Method::Dpo => (size, count, 1),
+        };
+        let seed = config.shuffle.then(|| config.data_seed());
+        let plan = dataset.plan(order(seed, 0), batch_size);
         if plan.is_empty() {
             return Err(Error::option(
                 "dataloader-drop-last",
                 "the data does not fill one batch; lower the batch size",
             ));
         }
-        Ok(Self { dataset, config, epoch: 0, plan })
+        Ok(Self { dataset: dataset.clone(), seed, batch_size, batches_per_step, repeats, epoch: 0, plan })
     }
 
     /// As in transformers, an epoch's last step may have fewer batches.
     pub fn steps_per_epoch(&self) -> u64 {
-        self.plan.len().div_ceil(self.config.gradient_accumulation_steps) as u64
+        self.plan.len().div_ceil(self.batches_per_step) as u64 * self.repeats
     }
 
     /// The examples of each batch of the step that follows `done` steps.
     pub fn batches(&mut self, done: u64) -> Vec<&[usize]> {
-        let (epoch, step) = (done / self.steps_per_epoch(), done % self.steps_per_epoch());
+        let (epoch, step) = (done / self.steps_per_epoch(), done % self.steps_per_epoch() / self.repeats);
         if epoch != self.epoch {
-            (self.epoch, self.plan) = (epoch, plan(self.dataset, self.config, epoch));
+            (self.epoch, self.plan) = (epoch, self.dataset.plan(order(self.seed, epoch), self.batch_size));
         }
-        let count = self.config.gradient_accumulation_steps;
-        (step as usize * count..).take(count).map_while(|batch| self.plan.get(batch)).collect()
+        (step as usize * self.batches_per_step..)
+            .take(self.batches_per_step)
+            .map_while(|batch| self.plan.get(batch))
+            .collect()
     }
 }

@@ -1,100 +1,240 @@
 //! The upper level: a config in, an adapter out.
 
 mod epochs;
-mod folder;
+pub(crate) mod job;
 mod setup;
+mod steps;
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::sync::atomic::AtomicBool;
 
-use objectives::CrossEntropy;
+use chat_data::SpecialTokens;
+use objectives::rewards::Reward;
+use serde::{Deserialize, Serialize};
 
-use crate::data::Reader;
 use crate::device::Device;
-use crate::evaluate::measure;
 use crate::event::Events;
+use crate::methods::{self, Learner, OwnRewards};
+use crate::output::{Checkpoints, Journal, Logs, RunFolder, Settings};
 use crate::source::Source;
-use crate::{Batch, Error, Evaluation, Event, Result, StepLog, TrainConfig, Trainer};
-use epochs::Epochs;
-use folder::RunFolder;
+use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer};
+use job::Job;
+use steps::Steps;
 
-/// One bad batch is passed over. This many in a row mean that the run has diverged.
-const MAX_SKIPPED_STEPS: u64 = 3;
-
-/// What a finished run made.
-#[derive(Debug, Clone, PartialEq)]
+/// What a finished run made. It is `run_metrics.json` too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// The adapter in PEFT's format, with the tokenizer.
     pub adapter_dir: PathBuf,
     /// The optimiser steps taken.
     pub steps: u64,
-    /// The result on held-out data, if there was any.
+    /// The steps that there would have been without early stopping.
+    pub planned_steps: u64,
+    /// The step that the adapter is from.
+    pub adapter_step: u64,
+    /// The step that evaluated best.
+    pub best_step: Option<u64>,
+    /// The mean of all steps' losses.
+    pub train_loss: f64,
+    /// The tokens read.
+    pub num_tokens: u64,
+    /// The seconds from the first step to the last, without the time between one part and the next.
+    pub elapsed_s: f64,
+    /// The adapter's result on held-out data, if there was any.
     pub evaluation: Option<Evaluation>,
 }
 
-/// Runs `config`. Its options, model and data are all checked before the first step.
-pub fn train(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Report> {
-    let events: Events<'_> = &mut on_event;
-    config.validate()?;
-    RunFolder::check(&config.output_dir)?;
-    let device = Device::choose(config.model.device)?;
-    let source = Source::open(&config.model, events)?;
-    let reader =
-        Reader { source: &source, options: &config.data, task: config.method.task(), seed: config.seed };
-    let data = reader.for_training(&config.dataset, &config.eval_dataset, events)?;
-    let mut epochs = Epochs::new(&data.train, config)?;
-    let mut trainer = Trainer::from_source(source, device, &config.model, events)?;
-    setup::configure(&mut trainer, config, events)?;
-    let mut folder = RunFolder::create(&config.output_dir)?;
-    let plan = setup::describe(&trainer, config, &data.train, epochs.steps_per_epoch());
-    events(Event::Started(plan.clone()));
+/// Runs `config`, or resumes it. Its options, model and data are all checked before the first step.
+pub fn train(config: &TrainConfig, on_event: impl FnMut(Event)) -> Result<Report> {
+    Run::new(config).train(on_event)
+}
 
-    let (start, mut num_tokens, mut skipped) = (Instant::now(), 0, 0);
-    for step in 1..=plan.steps {
-        let step_start = Instant::now();
-        for examples in epochs.batches(step - 1) {
-            let batch: Batch = examples.iter().map(|index| data.train.example(*index).sequence).collect();
-            trainer.forward_backward(&batch, &CrossEntropy)?;
-        }
-        let learning_rate = config.schedule.rate(config.learning_rate(), step - 1, plan.steps);
-        let stats = trainer.optim_step(learning_rate)?;
-        num_tokens += stats.tokens as u64;
+/// [`train`], with the things that a config cannot hold.
+pub struct Run<'a> {
+    config: &'a TrainConfig,
+    rewards: OwnRewards<'a>,
+    stop: Option<&'a AtomicBool>,
+    base: Option<&'a mut Base>,
+}
 
-        skipped = if stats.updated { 0 } else { skipped + 1 };
-        if skipped == MAX_SKIPPED_STEPS || skipped > 0 && step == plan.steps {
-            return Err(Error::Diverged { step, steps: skipped });
-        } else if skipped > 0 {
-            events(Event::Warning(format!(
-                "step {step} was skipped: its loss or its gradient is not finite"
-            )));
-            continue;
-        }
-        let log = StepLog {
-            step,
-            loss: stats.loss,
-            grad_norm: stats.grad_norm,
-            learning_rate,
-            epoch: step as f64 / plan.steps_per_epoch as f64,
-            num_tokens,
-            elapsed_s: start.elapsed().as_secs_f64(),
-            tokens_per_s: stats.tokens as f64 / step_start.elapsed().as_secs_f64(),
-            memory_bytes: trainer.device.memory_in_use(),
-            metrics: stats.metrics.means(),
+/// Keeps a model loaded from one [`Run`] to the next.
+#[derive(Default)]
+pub struct Base(Option<(ModelOptions, Trainer)>);
+
+impl<'a> Run<'a> {
+    /// A run of `config`.
+    pub fn new(config: &'a TrainConfig) -> Self {
+        Self { config, rewards: Vec::new(), stop: None, base: None }
+    }
+
+    /// Adds a reward of your own to GRPO's.
+    pub fn with_reward(mut self, reward: impl Reward + 'a, weight: f64) -> Self {
+        self.rewards.push((Box::new(reward), weight));
+        self
+    }
+
+    /// Once `stop` is set, the run finishes its step, saves, and returns [`Error::Stopped`].
+    pub fn with_stop(self, stop: &'a AtomicBool) -> Self {
+        Self { stop: Some(stop), ..self }
+    }
+
+    /// Uses the model in `base` if it is the one that the config names, and leaves it there.
+    pub fn with_base(self, base: &'a mut Base) -> Self {
+        Self { base: Some(base), ..self }
+    }
+
+    /// Trains.
+    pub fn train(self, mut on_event: impl FnMut(Event)) -> Result<Report> {
+        // What happens before the folder is ours is recorded once it is.
+        let mut early = Vec::new();
+        let events: Events<'_> = &mut |event| {
+            early.extend((!matches!(event, Event::Progress { .. })).then(|| event.clone()));
+            on_event(event);
         };
-        folder.log_step(&log, step.is_multiple_of(config.logging_steps as u64) || step == plan.steps)?;
-        events(Event::Step(log));
+        let config = job::settle(self.config, events)?;
+        let sizes = (config.seed, config.per_device_train_batch_size);
+        let mut learner = methods::learner(config.method, &config.objective, self.rewards, sizes, events)?;
+        check_metric(&config, &*learner)?;
+        let device = Device::choose(config.model.device)?;
+        let source = Source::open(&config.model, events)?;
+        let job = Job::read(config, &source, events)?;
+        for dataset in job.datasets() {
+            learner.check(
+                dataset,
+                &|tokens| Ok(source.tokenizer.decode(tokens, SpecialTokens::Keep)?),
+                events,
+            )?;
+        }
+
+        let (folder, settings) = (RunFolder::lock(&job.config, &job.data_files())?, job.settings()?);
+        if let Some(report) = folder.admit(&settings, job.config.checkpoints.overwrite, events)? {
+            events(Event::Notice(format!(
+                "this run has already finished, after {} steps; more steps would extend it",
+                report.steps
+            )));
+            return Ok(report);
+        }
+        let mut journal = Journal::new(&folder.path, device.1.clone());
+        early.iter().try_for_each(|event| journal.observe(event))?;
+        let mut is_journal_whole = true;
+        let events: Events<'_> = &mut |event| {
+            // The metrics and checkpoints report their own faults; this one need not stop the run.
+            if let Err(fault) = journal.observe(&event)
+                && std::mem::take(&mut is_journal_whole)
+            {
+                on_event(Event::Warning(fault.to_string()));
+            }
+            on_event(event);
+        };
+
+        let mut own_base = Base::default();
+        let result = self
+            .base
+            .unwrap_or(&mut own_base)
+            .load(source, device, &job.config.model, events)
+            .and_then(|trainer| {
+                Attempts { job, trainer, learner: &mut *learner, folder: &folder, settings, stop: self.stop }
+                    .run(events)
+            });
+        let closed = journal.close(result.as_ref().err());
+        result.and_then(|report| closed.map(|()| report))
+    }
+}
+
+fn check_metric(config: &TrainConfig, learner: &dyn Learner) -> Result<()> {
+    let (metric, names) = (config.evaluation.metric(), learner.metric_names());
+    if metric == "loss" || names.iter().any(|name| name == metric) {
+        return Ok(());
+    }
+    Err(Error::option(
+        "metric-for-best-model",
+        format!("there is no {metric:?}; there are loss, {}", names.join(", ")),
+    ))
+}
+
+impl Base {
+    fn load(
+        &mut self,
+        source: Source,
+        device: (Device, String),
+        options: &ModelOptions,
+        events: Events<'_>,
+    ) -> Result<&mut Trainer> {
+        // Each run loads its own adapter, and its template is no part of the weights.
+        let weights = ModelOptions { adapter: None, template: Default::default(), ..options.clone() };
+        let trainer = match self.0.take().filter(|(loaded, _)| *loaded == weights) {
+            Some((_, mut trainer)) => {
+                trainer.source = Source { quantization: trainer.source.quantization, ..source };
+                trainer
+            }
+            None => Trainer::from_source(source, device, &weights, events)?,
+        };
+        Ok(&mut self.0.insert((weights, trainer)).1)
+    }
+}
+
+/// A run on a loaded model, from its newest checkpoint, as often as its faults and retries allow.
+struct Attempts<'a> {
+    job: Job,
+    trainer: &'a mut Trainer,
+    learner: &'a mut dyn Learner,
+    folder: &'a RunFolder,
+    settings: Settings,
+    stop: Option<&'a AtomicBool>,
+}
+
+impl Attempts<'_> {
+    fn run(mut self, events: Events<'_>) -> Result<Report> {
+        let (allowed, mut retries) = (self.job.config.checkpoints.max_retries, 0);
+        loop {
+            match self.attempt(events) {
+                Err(fault) if fault.may_pass() && retries < allowed => {
+                    retries += 1;
+                    events(Event::Warning(format!(
+                        "{fault}\ntrying again from the last checkpoint ({retries} of {allowed})"
+                    )));
+                }
+                result => return result,
+            }
+        }
     }
 
-    let adapter_dir = folder.save_adapter(&trainer)?;
-    events(Event::Saved(adapter_dir.clone()));
-    let evaluation = data
-        .eval
-        .map(|held_out| measure(&trainer, &held_out, config.eval_batch_size(), events))
-        .transpose()?;
-    if let Some(evaluation) = &evaluation {
-        folder.log_evaluation(plan.steps, evaluation)?;
-        events(Event::Evaluated(evaluation.clone()));
+    fn attempt(&mut self, events: Events<'_>) -> Result<Report> {
+        let Self { job, trainer, learner, folder, settings, stop } = self;
+        setup::configure(trainer, &job.config, events)?;
+        learner.begin(trainer, events)?;
+        let pass_tokens = job.config.micro_batch_tokens.unwrap_or(usize::MAX);
+        trainer.set_gradient_checkpointing(job.config.gradient_checkpointing.unwrap_or(true));
+
+        let checkpoints = Checkpoints(folder);
+        let resumed = checkpoints.newest(events)?;
+        if let Some(progress) = &resumed {
+            checkpoints.restore(trainer, progress)?;
+            learner.restore(progress.method.clone()).map_err(|cause| Error::file(&folder.path, cause))?;
+            events(Event::Notice(format!("resuming after step {}", progress.step)));
+        } else if folder.has_adapter() {
+            let differences = vec!["it has an adapter, but no sound checkpoint to go on from".into()];
+            return Err(Error::OtherRun { folder: folder.path.clone(), differences });
+        }
+        let progress = resumed.unwrap_or_default();
+
+        let plan = setup::describe(trainer, job, progress.step);
+        folder.reopen()?;
+        settings.write(&folder.path, setup::facts(trainer, pass_tokens))?;
+        let logs = Logs::open(&folder.path, &progress.log_bytes, &job.config.logging)?;
+        events(Event::Started(plan));
+        Steps {
+            job,
+            trainer,
+            learner: &mut **learner,
+            folder,
+            logs,
+            progress,
+            pass_tokens,
+            stop: *stop,
+            events,
+        }
+        .run()
     }
-    Ok(Report { adapter_dir, steps: plan.steps, evaluation })
 }

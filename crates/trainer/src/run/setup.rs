@@ -1,18 +1,21 @@
 //! Readying a loaded model for a run, and saying what the run will be.
 
-use chat_data::Dataset;
 use lora::Targets;
+use models::TrainingPass;
+use serde_json::{Value, json};
 
+use super::job::Job;
 use crate::config::spelling;
 use crate::event::{Events, grouped};
-use crate::{Event, Result, RunPlan, TrainConfig, Trainer};
+use crate::{Event, Method, Result, RunPlan, TrainConfig, Trainer};
 
+/// Puts the trainer where the run starts, whatever it did before.
 pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Events<'_>) -> Result<()> {
     trainer.set_optimizer(config.optimizer.clone())?;
-    trainer.set_gradient_checkpointing(config.gradient_checkpointing);
+    trainer.pass = TrainingPass::new(config.seed, 0);
     config.schedule.idle_option().into_iter().for_each(|idle| events(Event::Warning(idle.into())));
 
-    let Some(adapter) = trainer.engine.adapter() else {
+    let Some(folder) = &config.model.adapter else {
         let lora = config.lora.config();
         trainer.new_adapter(lora.clone(), config.seed)?;
         let unmatched = lora.targets.unmatched(trainer.engine.linear_layers());
@@ -24,6 +27,11 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
         }
         return Ok(());
     };
+    trainer.load_adapter(folder, config.seed)?;
+    if config.method != Method::Sft {
+        trainer.fix_reference();
+    }
+    let adapter = trainer.engine.adapter().expect("it was just loaded");
     let (own, asked) = (&adapter.config, config.lora.over(adapter.config.clone()));
     let chosen = |targets: &Targets| targets.select(trainer.engine.linear_layers());
     let differences = [
@@ -37,18 +45,26 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
             "--{option} has no effect: training goes on from --adapter, which has its own"
         )));
     }
-    trainer.pass.seed = config.seed;
     trainer.engine.set_dropout(asked.dropout)
 }
 
-pub(super) fn describe(
-    trainer: &Trainer,
-    config: &TrainConfig,
-    dataset: &Dataset,
-    steps_per_epoch: u64,
-) -> RunPlan {
-    let (adapter, data) = (trainer.engine.adapter().expect("the run has an adapter"), dataset.summary());
-    let steps = config.schedule.total_steps(steps_per_epoch);
+/// What `training_config.json` records about choices that were made with the model loaded.
+pub(super) fn facts(trainer: &Trainer, pass_tokens: usize) -> Value {
+    let adapter = trainer.engine.adapter().expect("the run has an adapter");
+    json!({
+        "lora_r": adapter.config.rank,
+        "lora_alpha": adapter.config.alpha,
+        "lora_dropout": adapter.config.dropout,
+        "lora_target_modules": adapter.kinds,
+        "trainable_parameters": adapter.parameters,
+        "gradient_checkpointing": trainer.pass.recompute,
+        "micro_batch_tokens": (pass_tokens < usize::MAX).then_some(pass_tokens),
+    })
+}
+
+pub(super) fn describe(trainer: &Trainer, job: &Job, resumed_at: u64) -> RunPlan {
+    let (adapter, data) = (trainer.engine.adapter().expect("the run has an adapter"), job.train.summary());
+    let (config, steps, steps_per_epoch) = (&job.config, job.steps, job.epochs.steps_per_epoch());
     let on_off = |is_on| if is_on { "on" } else { "off" };
     let data = format!(
         "{} examples, {} tokens, {} supervised; loss on {}, length {}, packing {}",
@@ -79,6 +95,7 @@ pub(super) fn describe(
     );
     RunPlan {
         steps,
+        resumed_at,
         steps_per_epoch,
         trainable_parameters: adapter.parameters,
         frozen_parameters: trainer.engine.weights().parameters,

@@ -1,0 +1,107 @@
+//! Several rewards, weighted and logged.
+
+use std::time::Duration;
+
+use chat_data::Dataset;
+use objectives::rewards::{Attempt, BuiltIn, Reward};
+
+use super::command::CommandReward;
+use crate::event::Events;
+use crate::{Error, Event, GrpoOptions, Result};
+
+/// A library user's rewards, each with its weight.
+pub(crate) type OwnRewards<'a> = Vec<(Box<dyn Reward + 'a>, f64)>;
+
+pub(super) struct Judge<'a> {
+    rewards: OwnRewards<'a>,
+    /// One for each reward, all different.
+    pub names: Vec<String>,
+    wants_format: bool,
+}
+
+/// One completion's scores.
+#[derive(Clone, Default)]
+pub(super) struct Verdict {
+    pub total: f64,
+    pub each: Vec<f64>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(options: &GrpoOptions, own: OwnRewards<'a>) -> Result<Self> {
+        let mut built_in = options.built_in_rewards()?;
+        if built_in.is_empty() && options.reward_command.is_empty() && own.is_empty() {
+            built_in.push(BuiltIn::Combined);
+        }
+        let wants_format = built_in.iter().any(BuiltIn::wants_format);
+        let mut named: Vec<Box<dyn Reward>> =
+            built_in.into_iter().map(|reward| Box::new(reward) as _).collect();
+        for command in &options.reward_command {
+            named.push(Box::new(CommandReward::start(
+                command,
+                Duration::from_secs_f64(options.reward_timeout),
+            )?));
+        }
+        let weights = options.reward_weights.iter().copied().chain(std::iter::repeat(1.0));
+        let rewards: OwnRewards<'a> =
+            named.into_iter().map(|reward| reward as _).zip(weights).chain(own).collect();
+
+        let mut names = Vec::new();
+        for name in rewards.iter().map(|(reward, _)| reward.name()) {
+            let numbered = (2..).map(|number| format!("{name}_{number}"));
+            names.extend(
+                [name.clone()].into_iter().chain(numbered).find(|candidate| !names.contains(candidate)),
+            );
+        }
+        Ok(Self { rewards, names, wants_format })
+    }
+
+    pub fn check(
+        &self,
+        dataset: &Dataset,
+        prompt_text: &dyn Fn(&[u32]) -> Result<String>,
+        events: Events<'_>,
+    ) -> Result<()> {
+        let mut is_format_unasked = self.wants_format;
+        for example in dataset.examples() {
+            for ((reward, _), name) in self.rewards.iter().zip(&self.names) {
+                let refuse = |cause| Error::Unscorable {
+                    row: example.origin.to_string(),
+                    reward: name.clone(),
+                    cause,
+                };
+                reward.check_row(&example.columns).map_err(refuse)?;
+            }
+            is_format_unasked =
+                is_format_unasked && !prompt_text(example.sequence.tokens())?.contains("<answer>");
+        }
+        if is_format_unasked {
+            events(Event::Warning(
+                "a reward wants answers in a format that no prompt asks for; add \
+                 --system-prompt 'Reply as <reasoning>...</reasoning><answer>...</answer>'"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn score(&mut self, attempts: &[Attempt<'_>]) -> Result<Vec<Verdict>> {
+        let mut verdicts = vec![Verdict::default(); attempts.len()];
+        for ((reward, weight), name) in self.rewards.iter_mut().zip(&self.names) {
+            let fault = |cause| Error::Reward { reward: name.clone(), cause };
+            let scores = reward.score(attempts).map_err(fault)?;
+            if scores.len() != attempts.len() {
+                return Err(fault(
+                    format!("it gave {} scores for {} completions", scores.len(), attempts.len()).into(),
+                ));
+            }
+            for (verdict, score) in verdicts.iter_mut().zip(scores) {
+                verdict.total += *weight * score;
+                verdict.each.push(score);
+                if !(verdict.total as f32).is_finite() {
+                    return Err(fault(format!("it gave {score}; a score must be a finite number").into()));
+                }
+            }
+        }
+        Ok(verdicts)
+    }
+}

@@ -1,0 +1,170 @@
+//! The output folder: who may write in it, and what becomes of a run that is already there.
+
+mod checkpoint;
+mod journal;
+mod logs;
+mod settings;
+mod tensorboard;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+pub(crate) use checkpoint::{Best, Checkpoints, Progress, checksum};
+pub(crate) use journal::Journal;
+pub(crate) use logs::Logs;
+pub(crate) use settings::Settings;
+
+use crate::error::AtPath;
+use crate::event::Events;
+use crate::record::{read_versioned, write_versioned};
+use crate::{Error, Event, Report, Result, TrainConfig, Trainer};
+
+const ADAPTER: &str = "adapter";
+const RESULT: &str = "run_metrics.json";
+const RESULT_VERSION: u64 = 1;
+/// Where a folder is written before it gets its name, and where it goes to be deleted.
+const STAGING: &str = ".partial";
+const DISCARDED: &str = ".discarded";
+
+/// Whether a run makes an entry of this name. Anything else in the folder is the user's.
+fn is_own(name: &str) -> bool {
+    let fixed = [ADAPTER, RESULT, settings::FILE, journal::STATUS, journal::EVENTS, tensorboard::FOLDER];
+    fixed.contains(&name) || logs::FILES.contains(&name) || checkpoint::step_of(name).is_some()
+}
+
+/// An output folder that this process has locked.
+pub(crate) struct RunFolder {
+    pub path: PathBuf,
+    /// The system releases it however the process ends.
+    _lock: File,
+}
+
+impl RunFolder {
+    pub fn lock(config: &TrainConfig, data_files: &[&Path]) -> Result<Self> {
+        let path = &config.output_dir;
+        fs::create_dir_all(path).at(path)?;
+        refuse_to_replace_inputs(config, data_files)?;
+        let lock_path = path.join(".lock");
+        let lock = File::options().create(true).append(true).open(&lock_path).at(&lock_path)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(Error::file(
+                path,
+                "another run is using it; wait for that one, or choose another --output-dir",
+            )),
+            // Some network file systems have no locks, which is no reason to refuse them.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { path: path.clone(), _lock: lock }),
+        }
+    }
+
+    /// Decides whether the run that is here goes on. Returns its report if it has nothing left to do.
+    pub fn admit(&self, settings: &Settings, overwrite: bool, events: Events<'_>) -> Result<Option<Report>> {
+        let entries = self.own_entries()?;
+        let has_results = entries.iter().any(|name| name == ADAPTER || checkpoint::step_of(name).is_some());
+        let stored = if overwrite { None } else { Settings::read(&self.path)? };
+        let differences = stored.as_ref().map(|stored| stored.differences(settings));
+        if differences.as_ref().is_some_and(Vec::is_empty) {
+            let report = self.path.join(RESULT).exists().then(|| self.read_report()).transpose()?;
+            return Ok(report
+                .filter(|report| report.planned_steps == settings.steps() && report.adapter_dir.exists()));
+        }
+        if has_results && !overwrite {
+            let unknown = || vec![format!("it has no {}", settings::FILE)];
+            return Err(Error::OtherRun {
+                folder: self.path.clone(),
+                differences: differences.unwrap_or_else(unknown),
+            });
+        }
+        if !entries.is_empty() {
+            let free =
+                (1..).map(|number| self.path.join(format!("previous-{number}"))).find(|path| !path.exists());
+            let aside = free.expect("the numbers never end");
+            fs::create_dir(&aside).at(&aside)?;
+            entries
+                .iter()
+                .try_for_each(|name| fs::rename(self.path.join(name), aside.join(name)).at(&aside))?;
+            events(Event::Notice(format!("moved the earlier run to {}", aside.display())));
+        }
+        Ok(None)
+    }
+
+    fn own_entries(&self) -> Result<Vec<String>> {
+        let names = fs::read_dir(&self.path)
+            .at(&self.path)?
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        Ok(names.filter(|name| is_own(name)).collect())
+    }
+
+    fn read_report(&self) -> Result<Report> {
+        let report = read_versioned(&self.path.join(RESULT), RESULT_VERSION)?;
+        Ok(Report { adapter_dir: self.path.join(ADAPTER), ..report })
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.path.join(ADAPTER).exists()
+    }
+
+    /// Marks the run as under way.
+    pub fn reopen(&self) -> Result<()> {
+        let result = self.path.join(RESULT);
+        if result.exists() { fs::remove_file(&result).at(&result) } else { Ok(()) }
+    }
+
+    pub fn save_adapter(&self, trainer: &Trainer) -> Result<PathBuf> {
+        self.publish(ADAPTER, |staging| trainer.save_adapter(staging))
+    }
+
+    /// This file is written last, so it marks a finished run.
+    pub fn finish(&self, report: &Report) -> Result<()> {
+        write_versioned(&self.path.join(RESULT), RESULT_VERSION, report)
+    }
+
+    /// Makes the folder `name` appear whole, or not at all.
+    fn publish(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let (staging, folder) = (self.path.join(STAGING), self.path.join(name));
+        remove_if_there(&staging)?;
+        fs::create_dir(&staging).at(&staging)?;
+        // A full disk needs its space back more than it needs half a folder.
+        fill(&staging).inspect_err(|_| drop(fs::remove_dir_all(&staging)))?;
+        sync_folder(&staging);
+        self.discard(name)?;
+        fs::rename(&staging, &folder).at(&folder)?;
+        sync_folder(&self.path);
+        Ok(folder)
+    }
+
+    /// Makes the folder `name` vanish at once, if it is there.
+    fn discard(&self, name: &str) -> Result<()> {
+        let (folder, discarded) = (self.path.join(name), self.path.join(DISCARDED));
+        remove_if_there(&discarded)?;
+        if folder.exists() {
+            fs::rename(&folder, &discarded).at(&folder)?;
+        }
+        remove_if_there(&discarded)
+    }
+}
+
+fn remove_if_there(folder: &Path) -> Result<()> {
+    if folder.exists() { fs::remove_dir_all(folder).at(folder) } else { Ok(()) }
+}
+
+/// Makes a rename outlast a power cut, on the systems that can open a folder.
+fn sync_folder(folder: &Path) {
+    File::open(folder).and_then(|folder| folder.sync_all()).ok();
+}
+
+fn refuse_to_replace_inputs(config: &TrainConfig, data_files: &[&Path]) -> Result<()> {
+    let output = config.output_dir.canonicalize().at(&config.output_dir)?;
+    let named = [config.model.model.as_deref(), config.model.template.chat_template.as_deref()];
+    let inputs = named.into_iter().flatten().map(Path::new).chain(config.model.adapter.as_deref());
+    for input in inputs.chain(data_files.iter().copied()) {
+        let Ok(real) = input.canonicalize() else { continue };
+        let entry = real.strip_prefix(&output).ok().and_then(|inside| inside.iter().next()?.to_str());
+        if entry.is_some_and(is_own) {
+            return Err(Error::option(
+                "output-dir",
+                format!("the run would replace its own input {}; choose another", input.display()),
+            ));
+        }
+    }
+    Ok(())
+}

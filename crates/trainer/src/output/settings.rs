@@ -1,0 +1,121 @@
+//! `training_config.json`: every setting of a run, which is how a later command knows the same run.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use crate::record::{read_versioned, write_versioned};
+use crate::{Result, TrainConfig};
+
+pub(super) const FILE: &str = "training_config.json";
+const VERSION: u64 = 1;
+
+/// Settings that may change between one part of a run and the next. Any other counts as a
+/// difference, so a new option is safe until it is listed here. Data and the starting adapter are
+/// compared by content, and the length by its steps.
+const FREE: [&str; 30] = [
+    "adapter",
+    "cache_memory",
+    "dataset",
+    "dataset_cache_dir",
+    "device",
+    "early_stopping_patience",
+    "early_stopping_threshold",
+    "eval_dataset",
+    "eval_steps",
+    "eval_strategy",
+    "gradient_checkpointing",
+    "local_files_only",
+    "logging_dir",
+    "logging_steps",
+    "max_retries",
+    "max_steps",
+    "memory",
+    "micro_batch_tokens",
+    "num_train_epochs",
+    "output_dir",
+    "overwrite",
+    "per_device_eval_batch_size",
+    "report_to",
+    "reward_command",
+    "reward_timeout",
+    "sample_answers",
+    "save_steps",
+    "save_strategy",
+    "save_total_limit",
+    "resolved",
+];
+
+/// The facts under `resolved` that are part of a run's identity, each as messages name it.
+const CONTENTS: [(&str, &str); 3] = [
+    ("train_data_hash", "the training data"),
+    ("eval_data_hash", "the held-out data"),
+    ("starting_adapter_hash", "the starting adapter"),
+];
+
+/// A config under its options' names, and under `resolved` what was found out about the run.
+pub(crate) struct Settings(Map<String, Value>);
+
+fn fields(config: &TrainConfig) -> Map<String, Value> {
+    match serde_json::to_value(config) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("a config whose paths are text is a JSON object"),
+    }
+}
+
+impl Settings {
+    /// `resolved` has `steps` and the [`CONTENTS`].
+    pub fn new(config: &TrainConfig, resolved: Value) -> Self {
+        let mut fields = fields(config);
+        fields.insert("resolved".into(), resolved);
+        // Repeating the run from this file must not move it aside.
+        fields.insert("overwrite".into(), json!(false));
+        Self(fields)
+    }
+
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        path.exists().then(|| read_versioned(&path, VERSION).map(Self)).transpose()
+    }
+
+    /// Writes them with `more` facts, which are for people to read.
+    pub fn write(&self, folder: &Path, more: Value) -> Result<()> {
+        let mut fields = self.0.clone();
+        if let (Some(Value::Object(resolved)), Value::Object(more)) = (fields.get_mut("resolved"), more) {
+            resolved.extend(more);
+        }
+        write_versioned(&folder.join(FILE), VERSION, &fields)
+    }
+
+    fn resolved(&self, name: &str) -> &Value {
+        self.0.get("resolved").map_or(&Value::Null, |resolved| &resolved[name])
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.resolved("steps").as_u64().unwrap_or(0)
+    }
+
+    /// What makes `new` another run than this one. More steps do not.
+    pub fn differences(&self, new: &Self) -> Vec<String> {
+        // An option that is newer than the stored run had its default then.
+        let (defaults, mut differences) = (fields(&TrainConfig::default()), Vec::new());
+        let shown = |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
+        for (name, value) in new.0.iter().filter(|(name, _)| !FREE.contains(&name.as_str())) {
+            let old = self.0.get(name).or(defaults.get(name)).unwrap_or(&Value::Null);
+            if old != value {
+                differences.push(format!(
+                    "--{} was {}, and is now {}",
+                    name.replace('_', "-"),
+                    shown(old),
+                    shown(value)
+                ));
+            }
+        }
+        let changed = CONTENTS.iter().filter(|(name, _)| self.resolved(name) != new.resolved(name));
+        differences.extend(changed.map(|(_, what)| format!("{what} has changed")));
+        if new.steps() < self.steps() {
+            differences.push(format!("it had {} steps, and now has only {}", self.steps(), new.steps()));
+        }
+        differences
+    }
+}

@@ -1,0 +1,118 @@
+//! A config with its defaults settled and its data read: all of a run but the weights.
+
+use std::path::Path;
+
+use chat_data::{Dataset, Splits};
+use serde_json::json;
+
+use super::epochs::Epochs;
+use crate::data::Reader;
+use crate::event::Events;
+use crate::output::{Settings, checksum};
+use crate::source::Source;
+use crate::{Error, Event, Method, Result, Strategy, TrainConfig, methods};
+
+pub(crate) struct Job {
+    pub config: TrainConfig,
+    pub train: Dataset,
+    pub held_out: Option<Dataset>,
+    pub epochs: Epochs,
+    pub steps: u64,
+    pub eval_strategy: Strategy,
+}
+
+/// Checks `config`, and applies the options that stand for others.
+pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainConfig> {
+    config.validate()?;
+    serde_json::to_value(config)
+        .map_err(|cause| Error::Misuse(format!("the settings cannot be recorded: {cause}")))?;
+    let mut config = config.clone();
+    if std::mem::take(&mut config.smoke) {
+        shorten(&mut config);
+    }
+    config.schedule.learning_rate = Some(config.learning_rate());
+    config.data = methods::data_options(config.method, &config.objective, &config.data);
+
+    let (asked, group) = (config.per_device_train_batch_size, config.objective.grpo.num_generations);
+    let fits = |size: &usize| (size * config.gradient_accumulation_steps).is_multiple_of(group);
+    if config.method == Method::Grpo && !fits(&asked) {
+        let size = (asked..).find(fits).expect("a multiple of the group fits");
+        events(Event::Notice(format!(
+            "a step must hold whole groups of {group} completions, so the batch size is {size}, not {asked}"
+        )));
+        config.per_device_train_batch_size = size;
+    }
+    Ok(config)
+}
+
+/// Makes a smoke run of `config`.
+fn shorten(config: &mut TrainConfig) {
+    let (data, sampling) = (&mut config.data, &mut config.objective.sampling);
+    data.max_length = data.max_length.min(512);
+    data.train_limit = Some(data.train_limit.map_or(64, |rows| rows.min(64)));
+    if !config.eval_dataset.is_empty() || data.eval_split.is_some() {
+        data.eval_limit = Some(data.eval_limit.map_or(8, |rows| rows.min(8)));
+        (config.evaluation.eval_strategy, config.evaluation.eval_steps) = (Some(Strategy::Steps), Some(10.0));
+    }
+    if config.method == Method::Grpo {
+        sampling.max_completion_length = sampling.max_completion_length.min(32);
+    }
+    config.per_device_train_batch_size = config.per_device_train_batch_size.min(2);
+    (config.schedule.max_steps, config.gradient_accumulation_steps) = (Some(20), 1);
+    config.schedule.warmup_steps = config.schedule.warmup_steps.min(2.0);
+    (config.output_dir, config.checkpoints.overwrite) = (config.output_dir.join("smoke"), true);
+}
+
+impl Job {
+    /// `config` comes from [`settle`].
+    pub fn read(mut config: TrainConfig, source: &Source, events: Events<'_>) -> Result<Self> {
+        (config.model.model, config.model.quantization) =
+            (Some(source.name.clone()), Some(source.quantization));
+        let reader =
+            Reader { source, options: &config.data, task: config.method.task(), seed: config.data_seed() };
+        let Splits { train, eval: held_out, .. } =
+            reader.for_training(&config.dataset, &config.eval_dataset, events)?;
+        let eval_strategy = config.evaluation.strategy(held_out.is_some())?;
+        if eval_strategy != Strategy::Steps && config.evaluation.eval_steps.is_some() {
+            events(Event::Warning(
+                "--eval-steps has no effect without held-out data and the steps strategy".into(),
+            ));
+        }
+        let epochs = Epochs::new(&train, &config)?;
+        Ok(Self {
+            steps: config.schedule.total_steps(epochs.steps_per_epoch()),
+            config,
+            train,
+            held_out,
+            epochs,
+            eval_strategy,
+        })
+    }
+
+    pub fn datasets(&self) -> impl Iterator<Item = &Dataset> {
+        [&self.train].into_iter().chain(&self.held_out)
+    }
+
+    pub fn data_files(&self) -> Vec<&Path> {
+        self.datasets().flat_map(|dataset| &dataset.summary().files).map(|file| file.as_path()).collect()
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let weights =
+            self.config.model.adapter.as_ref().map(|folder| folder.join("adapter_model.safetensors"));
+        let (train, held_out) = (self.train.summary(), self.held_out.as_ref().map(Dataset::summary));
+        let resolved = json!({
+            "temper_version": env!("CARGO_PKG_VERSION"),
+            "steps": self.steps,
+            "train_rows": train.rows,
+            "train_examples": train.examples,
+            "train_packs": train.packs,
+            "train_tokens": train.tokens,
+            "train_data_hash": train.fingerprint,
+            "eval_rows": held_out.map(|data| data.rows),
+            "eval_data_hash": held_out.map(|data| &data.fingerprint),
+            "starting_adapter_hash": weights.filter(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
+        });
+        Ok(Settings::new(&self.config, resolved))
+    }
+}

@@ -1,0 +1,232 @@
+//! The loop that all methods share: step, log, evaluate, save.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use chat_data::SpecialTokens;
+
+use super::Report;
+use super::job::Job;
+use crate::config::Every;
+use crate::event::Events;
+use crate::methods::{HeldOut, Learner, Step};
+use crate::output::{Best, Checkpoints, Logs, Progress, RunFolder};
+use crate::{Error, Event, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
+
+/// One bad batch is passed over. This many in a row mean that the run has diverged.
+const MAX_SKIPPED_STEPS: u64 = 3;
+const SAMPLE_ANSWER_TOKENS: usize = 64;
+
+pub(super) struct Steps<'a> {
+    pub job: &'a mut Job,
+    pub trainer: &'a mut Trainer,
+    pub learner: &'a mut dyn Learner,
+    pub folder: &'a RunFolder,
+    pub logs: Logs,
+    pub progress: Progress,
+    pub pass_tokens: usize,
+    pub stop: Option<&'a AtomicBool>,
+    pub events: Events<'a>,
+}
+
+impl Steps<'_> {
+    pub fn run(mut self) -> Result<Report> {
+        let (config, steps, per_epoch) =
+            (self.job.config.clone(), self.job.steps, self.job.epochs.steps_per_epoch());
+        let every = |strategy, interval| Every::new(strategy, interval, steps, per_epoch);
+        let logging = every(Strategy::Steps, config.logging.logging_steps);
+        let saving = every(config.checkpoints.save_strategy, config.checkpoints.save_steps);
+        let evaluating = every(
+            self.job.eval_strategy,
+            config.evaluation.eval_steps.unwrap_or(config.checkpoints.save_steps),
+        );
+        if self.progress.step == 0 {
+            self.answer_samples()?;
+        }
+
+        let (start, earlier) = (Instant::now(), self.progress.elapsed_s);
+        while !self.is_over() {
+            let log = self.step(|| earlier + start.elapsed().as_secs_f64())?;
+            let step = self.progress.step;
+            if let Some(log) = log {
+                self.log(log, logging.is_due(step, step == steps))?;
+            }
+            let is_best = evaluating.is_due(step, step == steps) && self.evaluate()?;
+            let must_stop = self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) && !self.is_over();
+            if must_stop
+                || saving.is_due(step, self.is_over())
+                || is_best && config.evaluation.load_best_model_at_end
+            {
+                self.save()?;
+            }
+            if must_stop {
+                return Err(Error::Stopped { step });
+            }
+        }
+        self.finish()
+    }
+
+    fn has_stalled(&self) -> bool {
+        self.job
+            .config
+            .evaluation
+            .early_stopping_patience
+            .is_some_and(|patience| self.progress.stale_evaluations >= patience)
+    }
+
+    fn is_over(&self) -> bool {
+        self.progress.step >= self.job.steps || self.has_stalled()
+    }
+
+    /// Returns nothing for a step that had to be skipped.
+    fn step(&mut self, elapsed_s: impl Fn() -> f64) -> Result<Option<StepLog>> {
+        let (Job { config, train, epochs, steps, .. }, progress) = (&mut *self.job, &mut self.progress);
+        let (start, done) = (Instant::now(), progress.step);
+        let step =
+            Step { done, dataset: train, batches: epochs.batches(done), pass_tokens: self.pass_tokens };
+        let mut work = self.learner.accumulate(self.trainer, &step, self.events)?;
+        let learning_rate = config.schedule.rate(config.learning_rate(), done, *steps);
+        let stats = self.trainer.optim_step(learning_rate)?;
+        self.logs.completions(&work.completions)?;
+
+        let (step, tokens) = (done + 1, stats.tokens + work.skipped_tokens);
+        (progress.step, progress.updates, progress.elapsed_s) = (step, self.trainer.updates, elapsed_s());
+        progress.num_tokens += tokens as u64;
+        progress.skipped_in_a_row = if stats.updated { 0 } else { progress.skipped_in_a_row + 1 };
+        if progress.skipped_in_a_row >= MAX_SKIPPED_STEPS || !stats.updated && step == *steps {
+            return Err(Error::Diverged { step, steps: progress.skipped_in_a_row });
+        } else if !stats.updated {
+            (self.events)(Event::Warning(format!(
+                "step {step} was skipped: its loss or its gradient is not finite"
+            )));
+            return Ok(None);
+        }
+        progress.loss_sum += stats.loss;
+        work.metrics.merge(&stats.metrics);
+        Ok(Some(StepLog {
+            step,
+            loss: stats.loss,
+            grad_norm: stats.grad_norm,
+            learning_rate,
+            epoch: step as f64 / epochs.steps_per_epoch() as f64,
+            num_tokens: progress.num_tokens,
+            elapsed_s: progress.elapsed_s,
+            tokens_per_s: tokens as f64 / start.elapsed().as_secs_f64(),
+            memory_bytes: self.trainer.device.memory_in_use(),
+            metrics: work.metrics.means(),
+        }))
+    }
+
+    /// As in transformers, a line has the mean loss since the last one, and its own step's gradient norm.
+    fn log(&mut self, log: StepLog, is_due: bool) -> Result<()> {
+        let unlogged = &mut self.progress.unlogged;
+        unlogged.record("loss", log.loss);
+        log.metrics.iter().for_each(|(name, value)| unlogged.record(name, *value));
+        if is_due {
+            let mut metrics = std::mem::take(unlogged).means();
+            let loss = metrics.remove("loss").unwrap_or(log.loss);
+            self.logs.step(&StepLog { loss, metrics, ..log.clone() })?;
+        }
+        (self.events)(Event::Step(log));
+        Ok(())
+    }
+
+    /// Returns whether this is the best evaluation so far.
+    fn evaluate(&mut self) -> Result<bool> {
+        let (config, progress) = (&self.job.config, &mut self.progress);
+        let Some(dataset) = &self.job.held_out else { return Ok(false) };
+        let (options, pass_tokens) = (&config.evaluation, self.pass_tokens);
+        let batch_size = options.per_device_eval_batch_size.unwrap_or(config.per_device_train_batch_size);
+        let evaluation =
+            self.learner.evaluate(self.trainer, HeldOut { dataset, batch_size, pass_tokens }, self.events)?;
+        self.logs.evaluation(progress.step, &evaluation)?;
+        (self.events)(Event::Evaluated(evaluation.clone()));
+
+        let best = progress.best.as_ref().and_then(|best| best.evaluation.get(options.metric()));
+        let gain = evaluation
+            .get(options.metric())
+            .zip(best)
+            .map_or(f64::INFINITY, |(new, best)| options.gain(new, best));
+        progress.stale_evaluations =
+            if gain > options.early_stopping_threshold { 0 } else { progress.stale_evaluations + 1 };
+        if gain > 0.0 {
+            progress.best = Some(Best { step: progress.step, evaluation: evaluation.clone() });
+        }
+        progress.evaluation = Some(evaluation);
+        Ok(gain > 0.0)
+    }
+
+    fn save(&mut self) -> Result<()> {
+        (self.progress.log_bytes, self.progress.method) = (self.logs.sync()?, self.learner.state());
+        let checkpoints = Checkpoints(self.folder);
+        (self.events)(Event::Checkpoint(checkpoints.save(self.trainer, &self.progress)?));
+        checkpoints.prune(
+            self.job.config.checkpoints.save_total_limit,
+            self.progress.best.as_ref().map(|best| best.step),
+        )
+    }
+
+    fn answer_samples(&mut self) -> Result<()> {
+        let Job { config, train, held_out, .. } = &*self.job;
+        let count = config.evaluation.sample_answers.unwrap_or(if held_out.is_some() { 3 } else { 0 });
+        let prompts = held_out.as_ref().unwrap_or(train).examples().take(count).filter_map(|example| {
+            // Raw text has no prompt, so its opening serves as one.
+            let (tokens, length) = (example.sequence.tokens(), example.sequence.prompt_len());
+            Some(Prompt::new(
+                tokens.get(..if length > 1 { length } else { tokens.len().min(16) })?.to_vec(),
+                0,
+            ))
+        });
+        let prompts: Vec<_> = prompts.collect();
+        let sampling = Sampling { max_completion_length: SAMPLE_ANSWER_TOKENS, ..Sampling::default() };
+        // A preview is no reason to lose a run.
+        let answers = match self.trainer.sample(&prompts, &sampling) {
+            Ok(answers) => answers,
+            Err(fault) => {
+                (self.events)(Event::Warning(format!("no sample answers: {fault}")));
+                Vec::new()
+            }
+        };
+        for (prompt, mut answers) in prompts.iter().zip(answers) {
+            let (prompt, answer) = (
+                self.trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Skip)?,
+                answers.remove(0).text,
+            );
+            self.logs.sample(self.progress.step, &prompt, &answer)?;
+            (self.events)(Event::Sample { step: self.progress.step, prompt, answer });
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Report> {
+        let Progress { step, best, mut evaluation, .. } = self.progress.clone();
+        let (options, mut adapter_step) = (&self.job.config.evaluation, step);
+        if step < self.job.steps {
+            (self.events)(Event::Notice(format!(
+                "stopping early: the held-out {} is no longer improving",
+                options.metric()
+            )));
+        }
+        if let Some(best) = best.clone().filter(|best| options.load_best_model_at_end && best.step != step) {
+            Checkpoints(self.folder).load_adapter(self.trainer, best.step)?;
+            (self.events)(Event::Notice(format!("the best adapter is that of step {}", best.step)));
+            (adapter_step, evaluation) = (best.step, Some(best.evaluation));
+        }
+        let adapter_dir = self.folder.save_adapter(self.trainer)?;
+        self.answer_samples()?;
+        let report = Report {
+            adapter_dir: adapter_dir.clone(),
+            steps: step,
+            planned_steps: self.job.steps,
+            adapter_step,
+            best_step: best.map(|best| best.step),
+            train_loss: self.progress.loss_sum / self.progress.updates.max(1) as f64,
+            num_tokens: self.progress.num_tokens,
+            elapsed_s: self.progress.elapsed_s,
+            evaluation,
+        };
+        self.folder.finish(&report)?;
+        (self.events)(Event::Saved(adapter_dir));
+        Ok(report)
+    }
+}
