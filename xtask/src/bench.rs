@@ -103,13 +103,13 @@ fn tokens_per_second(steps: &[Step]) -> f64 {
     (last.num_tokens - first.num_tokens) / (last.elapsed_s - first.elapsed_s)
 }
 
-struct Processor {
-    name: String,
-    has_bf16: bool,
+pub struct Processor {
+    pub name: String,
+    pub has_bf16: bool,
 }
 
 impl Processor {
-    fn detect() -> Self {
+    pub fn detect() -> Self {
         Self::parse(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default())
     }
 

@@ -4,9 +4,11 @@ use anyhow::Result;
 
 use crate::process;
 use crate::python::Python;
+use crate::workspace::Binary;
 
-pub fn run() -> Result<()> {
+pub fn run(binary: &Binary) -> Result<()> {
     let python = Python::set_up()?;
     process::run_visibly(&mut python.script("make_fixtures.py"))?;
+    process::run_visibly(python.script("make_method_fixtures.py").arg(binary.build(&[])?))?;
     process::run_visibly(&mut python.script("make_data_fixtures.py"))
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod fixtures;
 mod gsm8k;
+mod methods;
 mod parity;
 mod process;
 mod program;
@@ -28,8 +29,10 @@ enum Task {
     Parity(parity::Args),
     /// Compares temper's training speed and memory with theirs.
     Bench(bench::Args),
+    /// Checks that DPO, GRPO and 8-bit AdamW learn on a real model, and times the first two.
+    Methods(methods::Args),
     /// Writes the test fixtures again.
-    Fixtures,
+    Fixtures(workspace::Binary),
 }
 
 fn main() -> ExitCode {
@@ -37,7 +40,8 @@ fn main() -> ExitCode {
         Task::Smoke(args) => smoke::run(&args),
         Task::Parity(args) => parity::run(&args),
         Task::Bench(args) => bench::run(&args),
-        Task::Fixtures => fixtures::run(),
+        Task::Methods(args) => methods::run(&args),
+        Task::Fixtures(binary) => fixtures::run(&binary),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

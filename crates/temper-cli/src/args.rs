@@ -1,9 +1,12 @@
 //! The command line.
 
-use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser};
-use trainer::{EvalConfig, TrainConfig};
+use std::path::PathBuf;
+
+use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
+use trainer::{EvalConfig, Event};
 
 use crate::generate::GenerateArgs;
+use crate::train::{Sources, SweepArgs};
 
 /// LoRA and QLoRA fine-tuning of language models
 #[derive(Parser)]
@@ -13,10 +16,13 @@ use crate::generate::GenerateArgs;
     after_help = "Options may be spelt with - or _. Booleans take an optional true or false."
 )]
 pub enum Command {
-    /// Train an adapter, and print its folder
-    #[command(about = "Train an adapter, and print its folder")]
-    Train(Box<TrainConfig>),
-    /// Measure the loss on a dataset
+    /// Train an adapter, or resume the run in the output folder
+    Train(Box<Sources>),
+    /// Train a grid of settings on one loaded model, and rank them
+    Sweep(Box<SweepArgs>),
+    /// Write one HTML page that plots and compares runs
+    Report(ReportArgs),
+    /// Measure the loss, the preferences or the rewards on a dataset
     Eval(Box<EvalArgs>),
     /// Answer a prompt, or chat
     Generate(Box<GenerateArgs>),
@@ -32,28 +38,26 @@ pub struct EvalArgs {
     pub config: EvalConfig,
 }
 
-/// Lets an option be spelt with underscores, as Python scripts spell it, and its value be negative.
-fn lenient(arg: Arg) -> Arg {
-    let names = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
-    let spellings: Vec<String> =
-        names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_")).collect();
-    let takes_values = arg.get_action().takes_values();
-    let arg = arg.aliases(spellings).allow_negative_numbers(takes_values);
-    // Python spells its booleans with a capital.
-    if arg.get_value_parser().type_id() == clap::value_parser!(bool).type_id() && takes_values {
-        arg.value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true)
-    } else {
-        arg
-    }
+#[derive(Args)]
+pub struct ReportArgs {
+    /// The runs' output folders
+    #[arg(value_name = "RUN", required = true)]
+    pub runs: Vec<PathBuf>,
+
+    /// The page to write
+    #[arg(long, short, value_name = "FILE", default_value = "report.html")]
+    pub output: PathBuf,
 }
 
 fn command() -> clap::Command {
-    Command::command().mut_subcommands(|command| command.mut_args(lenient).args_override_self(true))
+    Command::command().mut_subcommands(|command| command.mut_args(trainer::lenient).args_override_self(true))
 }
 
-/// Exits with the usage if the arguments are wrong.
-pub fn parse() -> Command {
-    Command::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit())
+/// The command, and its own matches. Exits with the usage if the arguments are wrong.
+pub fn parse(on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMatches)> {
+    let mut matches = command().get_matches_from(trainer::respell_flags(std::env::args_os(), on_event)?);
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    Ok((command, matches.remove_subcommand().map(|(_, own)| own).unwrap_or_default()))
 }
 
 #[cfg(test)]

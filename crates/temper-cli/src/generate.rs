@@ -1,10 +1,11 @@
 //! `temper generate`.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use trainer::chat_data::SpecialTokens;
-use trainer::{Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
+use trainer::chat_data::{DataOptions, Loader, Order, SpecialTokens, Task};
+use trainer::{Event, Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
 
 use crate::Fault;
 use crate::progress::{Progress, harmless};
@@ -18,6 +19,10 @@ pub struct GenerateArgs {
     /// The same as --prompt
     #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
     bare_prompt: Option<String>,
+
+    /// A file of prompts, as for GRPO, to answer together; each answer is a line of JSON
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["prompt", "bare_prompt"])]
+    prompts: Option<PathBuf>,
 
     /// The system turn that opens the chat
     #[arg(long, value_name = "TEXT")]
@@ -38,6 +43,9 @@ pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
     args.sampling.validate()?;
     let trainer = Trainer::load(&args.model, |event| progress.show(event))?;
     progress.clear();
+    if let Some(path) = &args.prompts {
+        return answer_file(&trainer, args, path, progress);
+    }
     let mut chat: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
     if let Some(prompt) = args.prompt.as_ref().or(args.bare_prompt.as_ref()) {
         return answer(&trainer, args, &mut chat, prompt, progress);
@@ -53,6 +61,39 @@ pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
             _ => answer(&trainer, args, &mut chat, line.trim_end_matches(['\r', '\n']), progress)?,
         }
     }
+}
+
+fn answer_file(
+    trainer: &Trainer,
+    args: &GenerateArgs,
+    path: &Path,
+    progress: &mut Progress,
+) -> Result<(), Fault> {
+    // Enough to keep a batch full, and few enough that answers start to appear soon.
+    const PROMPTS_AT_ONCE: usize = 256;
+    let mut options = DataOptions::default();
+    (options.system_prompt, options.max_length) = (args.system_prompt.clone(), 1 << 24);
+    let dataset =
+        Loader::new(trainer.tokenizer(), &options).with_task(Task::Prompts).for_evaluation(&[path])?;
+    dataset.summary().warnings.iter().for_each(|warning| progress.show(Event::Warning(warning.to_string())));
+    for indices in dataset.plan(Order::Sequential, PROMPTS_AT_ONCE).iter() {
+        let rows: Vec<_> = indices.iter().map(|index| dataset.example(*index)).collect();
+        let prompts = rows.iter().map(|row| {
+            Prompt::new(row.sequence.tokens().to_vec(), args.seed.wrapping_add(row.origin.line << 32))
+        });
+        for (row, answers) in rows.iter().zip(trainer.sample(&prompts.collect::<Vec<_>>(), &args.sampling)?) {
+            let prompt = trainer.tokenizer().decode(row.sequence.tokens(), SpecialTokens::Keep)?;
+            let line = serde_json::json!({
+                "line": row.origin.line,
+                "prompt": prompt,
+                "completion": answers[0].text,
+                "finish": answers[0].finish,
+                "columns": row.columns,
+            });
+            writeln!(io::stdout(), "{line}")?;
+        }
+    }
+    Ok(())
 }
 
 /// Adds a question and its answer to `chat`, and prints the answer as it comes.

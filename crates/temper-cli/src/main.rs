@@ -5,6 +5,7 @@
 mod args;
 mod generate;
 mod progress;
+mod train;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,12 +24,14 @@ enum Fault {
     Terminal(#[from] io::Error),
 }
 
-fn run(command: Command, progress: &mut Progress) -> Result<(), Fault> {
+fn run(progress: &mut Progress) -> Result<(), Fault> {
+    let (command, matches) = args::parse(|event| progress.show(event))?;
     match command {
-        Command::Train(config) => {
-            let report = trainer::train(&config, |event| progress.show(event))?;
-            progress.clear();
-            Ok(writeln!(io::stdout(), "{}", report.adapter_dir.display())?)
+        Command::Train(sources) => train::train(&sources, &matches, progress),
+        Command::Sweep(args) => train::sweep(&args, &matches, progress),
+        Command::Report(args) => {
+            trainer::write_report(&args.runs, &args.output)?;
+            Ok(writeln!(io::stdout(), "{}", args.output.display())?)
         }
         Command::Eval(args) => {
             let evaluation = trainer::evaluate(&args.config, |event| progress.show(event))?;
@@ -43,10 +46,16 @@ fn run(command: Command, progress: &mut Progress) -> Result<(), Fault> {
 
 fn main() -> ExitCode {
     let mut progress = Progress::new();
-    match run(args::parse(), &mut progress) {
+    match run(&mut progress) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has all that it wants, as `head` does.
         Err(Fault::Terminal(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Fault::Trainer(stopped @ trainer::Error::Stopped { .. })) => {
+            progress.clear();
+            progress.line(&stopped.to_string());
+            // What shells report for an interrupted program.
+            ExitCode::from(130)
+        }
         Err(fault) => {
             progress.clear();
             progress.line(&format!("error: {fault}"));

@@ -42,9 +42,9 @@ impl Progress {
                 }
             }
             Event::Started(plan) => {
-                self.steps = plan.steps;
+                (self.steps, self.first_step) = (plan.steps, None);
                 self.line(&event.to_string());
-                self.bar(None, self.steps);
+                self.bar(None, self.steps).set_position(plan.resumed_at);
             }
             Event::Step(log) => {
                 let (bar, status) = (self.bar(None, self.steps), self.status(log));
@@ -63,6 +63,9 @@ impl Progress {
     fn status(&mut self, log: &StepLog) -> String {
         let (first, since) = *self.first_step.get_or_insert((log.step, Instant::now()));
         let mut status = format!("loss {:.4}  {:.0} tokens/s", log.loss, log.tokens_per_s);
+        for (name, label) in [("reward", "reward"), ("rewards/accuracies", "preferred")] {
+            status.extend(log.metrics.get(name).map(|value| format!("  {label} {value:.3}")));
+        }
         if let Some(bytes) = log.memory_bytes {
             status += &format!("  {}", HumanBytes(bytes));
         }

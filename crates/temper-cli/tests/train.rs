@@ -121,3 +121,15 @@ fn options_without_effect_are_pointed_out() {
     let (_, err) = Scratch::new().succeed(&format!("{TRAIN} --output-dir @out --max-steps 1 {options}"));
     assert!(err.contains("--lora-r has no effect") && err.contains("has no warm-up"), "{err}");
 }
+
+#[test]
+fn a_file_of_prompts_gets_the_answers_that_each_gets_alone() {
+    let (scratch, generate) = (Scratch::new(), "generate --device cpu --model qwen3 --max-new-tokens 6");
+    let (out, _) = scratch.succeed(&format!("{generate} --prompts prompts.jsonl"));
+    let first: serde_json::Value = serde_json::from_str(out.lines().next().unwrap()).unwrap();
+    assert!(out.lines().count() == 24 && first["columns"]["answer"] == "Hello!");
+    assert_eq!(
+        scratch.succeed(&format!("{generate} Hi")).0,
+        format!("{}\n", first["completion"].as_str().unwrap())
+    );
+}

@@ -14,6 +14,10 @@ pub enum Error {
     #[error("--{option}: {cause}")]
     Option { option: &'static str, cause: String },
 
+    /// A setting in a file or the environment.
+    #[error("{0}")]
+    Setting(String),
+
     #[error("{0}")]
     Device(String),
 
@@ -84,6 +88,7 @@ impl Error {
         matches!(
             self,
             Self::Option { .. }
+                | Self::Setting(_)
                 | Self::Data(chat_data::DataError::Option { .. })
                 | Self::Adapter(Setting { .. } | Pattern { .. })
         )

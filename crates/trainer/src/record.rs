@@ -47,7 +47,7 @@ pub(crate) fn base_model(adapter: &Path) -> Result<Option<String>> {
         .map(String::from))
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+pub(crate) fn read_json(path: &Path) -> Result<Value> {
     if path.metadata().at(path)?.len() > MAX_JSON_BYTES {
         return Err(Error::file(path, format!("it is larger than {MAX_JSON_BYTES} bytes")));
     }

@@ -1,0 +1,200 @@
+//! DPO and GRPO: against TRL's results for the same options, and under faults.
+
+mod common;
+
+use common::{Scratch, assert_near, fixtures};
+use serde_json::Value;
+
+const DPO: &str = "--method dpo --device cpu --model qwen3 --dataset pairs.jsonl";
+const GRPO: &str = "--method grpo --device cpu --model qwen3 --dataset prompts.jsonl --num-generations 4 --max-completion-length 8";
+
+/// Runs each of TRL's cases with `more` options, which must not change the result.
+fn assert_matches_trl(method: &str, more: &str) {
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(fixtures().join("methods.json")).unwrap()).unwrap();
+    for case in expected[method].as_array().unwrap() {
+        let scratch = Scratch::new();
+        scratch.succeed(&format!("train {} {more} --output-dir @out", case["args"].as_str().unwrap()));
+        let (found, steps) = (scratch.lines("out/metrics.jsonl"), case["steps"].as_array().unwrap());
+        assert!(
+            found.len() == steps.len() && steps.iter().all(|step| step["grad_norm"].as_f64().unwrap() > 0.0)
+        );
+        for (found, expected) in found.iter().zip(steps) {
+            for (name, expected) in expected.as_object().unwrap() {
+                let (found, expected) = (found[name].as_f64().unwrap(), expected.as_f64().unwrap());
+                // GRPO's loss and DPO's rewards are differences, which may be near 0.
+                let limit =
+                    if name == "grad_norm" { 1e-3 * expected } else { 1e-4 * expected.abs().max(0.1) };
+                assert!(
+                    (found - expected).abs() <= limit,
+                    "{name}: {found}, expected {expected}; {}",
+                    case["args"]
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn ten_dpo_steps_match_trl_however_they_are_split() {
+    assert_matches_trl("dpo", "");
+    assert_matches_trl("dpo", "--micro-batch-tokens 150");
+}
+
+#[test]
+fn grpo_updates_match_trl_however_they_are_split() {
+    assert_matches_trl("grpo", "");
+    assert_matches_trl("grpo", "--micro-batch-tokens 120");
+}
+
+#[test]
+fn dpos_cross_entropy_term_survives_a_split() {
+    let scratch = Scratch::new();
+    let first_step = |name: &str, more: &str| {
+        scratch.succeed(&format!(
+            "train {DPO} --dtype f32 --sft-weight 1 --max-steps 1 --output-dir @{name} {more}"
+        ));
+        scratch.lines(&format!("{name}/metrics.jsonl")).remove(0)
+    };
+    let (whole, split) = (first_step("whole", ""), first_step("split", "--micro-batch-tokens 1"));
+    assert!(whole["loss"].as_f64().unwrap() > 5.0);
+    ["loss", "grad_norm"].iter().for_each(|name| assert_near(&split[name], &whole[name], 1e-5));
+}
+
+#[test]
+fn dpo_learns_its_pairs() {
+    let scratch = Scratch::new();
+    scratch.succeed(&format!("train {DPO} --lr 2e-3 --epochs 4 --lora-dropout 0.5 --output-dir @out"));
+    // With dropout off, the policy starts exactly at its reference.
+    assert_near(&scratch.lines("out/metrics.jsonl")[0]["loss"], &2f64.ln().into(), 1e-9);
+    assert!(
+        scratch.json(&format!("eval {DPO} --adapter @out/adapter --json"))["rewards/accuracies"]
+            .as_f64()
+            .unwrap()
+            > 0.9
+    );
+}
+
+#[test]
+fn grpo_raises_its_reward() {
+    let (scratch, options) =
+        (Scratch::new(), format!("{GRPO} --reward regex:^[a-z] --max-completion-length 2"));
+    scratch.succeed(&format!("train {options} --lr 5e-3 --max-steps 25 --batch-size 32 --output-dir @out"));
+    let reward =
+        |adapter| scratch.json(&format!("eval {options} {adapter} --json"))["reward"].as_f64().unwrap();
+    assert!(reward("--adapter @out/adapter") > reward("") + 0.4);
+    assert_eq!(scratch.lines("out/completions.jsonl").len(), 25 * 32);
+}
+
+#[test]
+fn groups_without_signal_change_nothing_and_are_pointed_out() {
+    let scratch = Scratch::new();
+    let (_, err) = scratch
+        .succeed(&format!("train {GRPO} --reward format --batch-size 6 --max-steps 3 --output-dir @out"));
+    for said in
+        ["batch size is 8, not 6", "all rewards are equal", "most completions are cut off", "--system-prompt"]
+    {
+        assert_eq!(err.matches(said).count(), 1, "{said}\n{err}");
+    }
+    assert!(
+        scratch.lines("out/metrics.jsonl").iter().all(|line| line["loss"] == 0.0 && line["grad_norm"] == 0.0)
+    );
+}
+
+#[test]
+fn wrong_settings_are_refused_or_pointed_out() {
+    let scratch = Scratch::new();
+    for (options, code, cause) in [
+        (format!("{DPO} --loss-type dapo"), 2, "dapo is not a loss of DPO"),
+        (format!("{DPO} --beta 0"), 2, "--beta"),
+        (format!("{DPO} --loss-type ipo --label-smoothing 0.1"), 2, "--label-smoothing"),
+        (format!("{GRPO} --num-generations 1"), 2, "--num-generations"),
+        (format!("{GRPO} --temperature 0"), 2, "--temperature"),
+        (format!("{GRPO} --reward numbers"), 2, "there are numeric"),
+        (format!("{GRPO} --reward json,f1 --reward-weights 1"), 2, "1 for 2 reward(s)"),
+        (format!("{GRPO} --reward-command ./absent"), 2, "cannot start"),
+        (format!("{GRPO} --reward numeric"), 1, "prompts.jsonl:1: the numeric reward cannot score"),
+    ] {
+        scratch.fail(&format!("train {options} --output-dir @out"), code, cause);
+    }
+    let (_, err) =
+        scratch.succeed(&format!("train {DPO} --num-generations 3 --max-steps 1 --output-dir @out"));
+    assert!(err.contains("--num-generations has no effect with --method dpo"), "{err}");
+}
+
+#[cfg(unix)]
+mod command {
+    use super::*;
+
+    const SCORES: &str = "echo '[0, 1, true, 0.5]'";
+
+    /// Trains for three steps on a reward that runs `reply` for each request.
+    fn train(scratch: &Scratch, reply: &str, more: &str) -> (Option<i32>, String) {
+        let script = format!("cd \"$(dirname \"$0\")\"\nwhile read -r request; do\n{reply}\ndone\n");
+        std::fs::write(scratch.path("my reward.sh"), script).unwrap();
+        let mut command =
+            scratch.command(&format!("train {GRPO} --batch-size 4 --max-steps 3 --save-steps 1 {more}"));
+        let output = command
+            .arg(format!("--reward-command=sh '{}'", scratch.path("my reward.sh").display()))
+            .output()
+            .unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    }
+
+    #[test]
+    fn it_gets_each_completion_with_its_row() {
+        let scratch = Scratch::new();
+        assert_eq!(
+            train(
+                &scratch,
+                &format!("printf '%s\\n' \"$request\" >> seen; {SCORES}"),
+                "--shuffle false --output-dir @out"
+            )
+            .0,
+            Some(0)
+        );
+        let (seen, logged) = (scratch.lines("seen"), scratch.lines("out/completions.jsonl"));
+        assert!(
+            seen.len() == 3
+                && seen[0][2]["columns"]["answer"] == "Hello!"
+                && seen[0][2]["completion"] == logged[2]["completion"]
+        );
+        assert_eq!(scratch.lines("out/metrics.jsonl")[0]["rewards/command/mean"], 0.625);
+    }
+
+    #[test]
+    fn each_fault_is_named() {
+        for (reply, more, cause) in [
+            ("exit 7", "", "exit status: 7"),
+            (":", "--reward-timeout 0.2", "gave no answer"),
+            ("echo '[0, NaN, 1, 1]'", "", "not a JSON array of finite numbers"),
+            ("echo '[1e300, 0, 0, 0]'", "", "must be a finite number"),
+            ("echo '[1]'", "", "1 scores for 4 completions"),
+        ] {
+            let (code, err) = train(&Scratch::new(), reply, &format!("--output-dir @out {more}"));
+            assert!(code == Some(1) && err.contains(cause), "{reply}\n{err}");
+        }
+    }
+
+    #[test]
+    fn a_crash_loses_nothing_whether_the_run_is_retried_or_resumed() {
+        let scratch = Scratch::new();
+        let crash_once =
+            |mark| format!("if [ -n \"$served\" ] && mkdir {mark}; then exit 1; fi; served=1; {SCORES}");
+        assert_eq!(train(&scratch, SCORES, "--output-dir @calm").0, Some(0));
+        let (code, err) = train(&scratch, &crash_once("first"), "--output-dir @retried --max-retries 1");
+        assert!(
+            code == Some(0) && err.contains("resuming after step 1") && err.matches("model: ").count() == 1,
+            "{err}"
+        );
+        assert_eq!(
+            [(); 2].map(|()| train(&scratch, &crash_once("second"), "--output-dir @resumed").0),
+            [Some(1), Some(0)]
+        );
+        assert!(
+            ["retried", "resumed"]
+                .iter()
+                .all(|run| scratch.adapter_bytes(run) == scratch.adapter_bytes("calm"))
+        );
+    }
+}
