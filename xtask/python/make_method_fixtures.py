@@ -35,7 +35,7 @@ DPO_RUNS = [
     f"{DPO} --model qwen2 --adapter qwen2/adapter --loss-type ipo --beta 0.5",
 ]
 GRPO = (
-    f"--method grpo --dataset prompts.jsonl {COMMON} {TRAINED} --num-generations 4 --max-completion-length 48"
+    f"--method grpo --dataset prompts.jsonl --beta 0 {COMMON} {TRAINED} --num-generations 4 --max-completion-length 48"
 )
 GRPO_RUNS: list[tuple[str, dict[str, Any]]] = [
     ("--max-steps 3 --per-device-train-batch-size 12", {}),
@@ -132,7 +132,9 @@ def fixed_inputs() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tens
     torch.manual_seed(0)
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     policy = -3 * torch.rand(mask.shape) - 1
-    return mask.long(), policy, policy + 0.3 * torch.randn(mask.shape), policy + torch.randn(mask.shape)
+    old, reference = policy + 0.3 * torch.randn(mask.shape), policy + torch.randn(mask.shape)
+    # f32 values in f64 arithmetic: some of these losses are sums that nearly cancel.
+    return mask.long(), policy.double(), old.double(), reference.double()
 
 
 def dpo_losses(scratch: Path) -> list[dict[str, Any]]:
@@ -178,7 +180,7 @@ def dpo_losses(scratch: Path) -> list[dict[str, Any]]:
 
 def grpo_losses(scratch: Path) -> list[dict[str, Any]]:
     mask, policy, old, reference = fixed_inputs()
-    advantages = torch.tensor([1.2, -0.7, 0.0, -1.5, 0.4, 0.9])
+    advantages = torch.tensor([1.2, -0.7, 0.0, -1.5, 0.4, 0.9], dtype=torch.float64)
     trainer, cases = trainer_for(f"{GRPO} --per-device-train-batch-size 4", scratch), []
     trainer.model.train()
     trainer.epsilon_low, trainer.epsilon_high, trainer.max_completion_length = 0.1, 0.15, 8

@@ -188,7 +188,7 @@ impl Bench<'_> {
             self.write("prompts.jsonl", self.gsm8k_turns(2 * TIMED_STEPS)?.into_iter().map(prompt))?;
         let shared = Options::default()
             .with("--dataset", prompts)
-            .and("--method grpo --num-generations 4 --max-completion-length 64");
+            .and("--method grpo --beta 0 --num-generations 4 --max-completion-length 64");
         // This model's sums are nearly all wrong, and temper would skip those groups' backward passes.
         // Rewards on the length's divisors keep them in the race.
         let splits = [

@@ -20,11 +20,16 @@ fn assert_matches_trl(method: &str, more: &str) {
             found.len() == steps.len() && steps.iter().all(|step| step["grad_norm"].as_f64().unwrap() > 0.0)
         );
         for (found, expected) in found.iter().zip(steps) {
+            // TRL's rewards are differences of f32 sums of this size, and carry those sums' rounding.
+            let summed = expected["logps/rejected"].as_f64().unwrap_or(0.0).abs();
             for (name, expected) in expected.as_object().unwrap() {
                 let (found, expected) = (found[name].as_f64().unwrap(), expected.as_f64().unwrap());
-                // GRPO's loss and DPO's rewards are differences, which may be near 0.
-                let limit =
-                    if name == "grad_norm" { 1e-3 * expected } else { 1e-4 * expected.abs().max(0.1) };
+                let limit = match name.as_str() {
+                    "grad_norm" => 1e-3 * expected,
+                    "rewards/margins" | "rewards/chosen" => 1e-6 * summed,
+                    // GRPO's loss is a sum that nearly cancels.
+                    _ => 1e-4 * expected.abs().max(0.1),
+                };
                 assert!(
                     (found - expected).abs() <= limit,
                     "{name}: {found}, expected {expected}; {}",
