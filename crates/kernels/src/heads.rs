@@ -3,10 +3,10 @@
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 
-use crate::floats;
+use crate::{floats, indices};
 
 /// The columns of a `qkv` matrix: all query heads, then all key heads, then all value heads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Heads {
     /// The number of query heads.
@@ -77,6 +77,22 @@ impl<B: Backend> Rotary<B> {
             }
         }
         Self { table: floats(table, [positions.len(), 2 * pairs], DType::F32, device), norms: None }
+    }
+
+    /// The embedding of `positions`, from one whose `i`th row is that of position `i`. This costs the
+    /// host nothing, where making a batch's sines would keep a GPU waiting.
+    pub fn at(&self, positions: &[u32]) -> Self {
+        assert!(
+            positions.iter().all(|position| (*position as usize) < self.rows()),
+            "a position is too late"
+        );
+        let table = self.table.clone().select(0, indices(positions, &self.table.device()));
+        Self { table, norms: self.norms.clone() }
+    }
+
+    /// The tokens that it covers.
+    pub fn rows(&self) -> usize {
+        self.table.dims()[0]
     }
 
     /// Normalises each head first, with these f32 `[size]` weights.

@@ -26,7 +26,7 @@ mod backend;
 pub mod check;
 pub mod cpu;
 #[cfg(feature = "cube")]
-mod cube;
+pub mod cube;
 mod dropout;
 mod heads;
 pub mod ops;
@@ -47,6 +47,10 @@ pub use weight::{PackedWeight, Weight};
 /// The CPU backend.
 pub type Cpu = burn_flex::Flex;
 
-/// The CUDA backend, named in full so that no other crate's features can wrap it in `Fusion`.
+/// The CUDA backend.
 #[cfg(feature = "cuda")]
-pub type Cuda = burn_cubecl::CubeBackend<cubecl::cuda::CudaRuntime, f32, i32, u8>;
+pub type Cuda = cube::Gpu<cubecl::cuda::CudaRuntime>;
+
+/// The Vulkan and Metal backend.
+#[cfg(feature = "wgpu")]
+pub type Wgpu = cube::Gpu<cubecl::wgpu::WgpuRuntime>;

@@ -7,6 +7,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 
 use crate::cpu::RowSource;
+use crate::tensors::update;
 
 /// A frozen `[outputs, inputs]` matrix. It never gets a gradient, and clones share their storage.
 #[derive(Debug, Clone)]
@@ -25,6 +26,18 @@ pub trait PackedWeight<B: Backend>: Debug + Send + Sync {
 
     /// The whole matrix as floats.
     fn decode(&self, dtype: DType) -> Tensor<B, 2>;
+
+    /// Writes the matrix into `target`, from `first_row` on.
+    fn decode_into(&self, target: &mut Tensor<B, 2>, first_row: usize) {
+        let ([rows, columns], decoded) = (self.dims(), self.decode(target.dtype()));
+        update(target, |target| target.slice_assign([first_row..first_row + rows, 0..columns], decoded));
+    }
+
+    /// Writes `x·selfᵀ` into `output` from `first_column` on, if `x` has so few rows that this beats
+    /// decoding the matrix first. Returns whether it did.
+    fn multiply_few(&self, _x: &Tensor<B, 2>, _output: &mut Tensor<B, 2>, _first_column: usize) -> bool {
+        false
+    }
 
     /// The matrix in host memory, if it is there: CPU products then decode it a block at a time.
     fn host_rows(&self) -> Option<&dyn RowSource> {

@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, TensorData};
 use kernels::cpu::RowSource;
 use kernels::{Cpu, Kernels, PackedWeight, Weight, floats};
 
-use crate::Nf4Matrix;
 use crate::reference::ReferenceWeight;
+use crate::{Error, Nf4Matrix};
 
 /// A backend that can hold NF4 weights. An empty `impl` decodes them with plain burn operations.
 pub trait Nf4Backend: Kernels {
+    /// [`Nf4Matrix::quantize`], with `device`'s help if it has any to give.
+    fn nf4_quantize(data: &TensorData, _device: &Self::Device) -> Result<Nf4Matrix, Error> {
+        Nf4Matrix::quantize(data)
+    }
+
     /// Moves `matrix` to `device`, still packed.
     fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device)))

@@ -28,10 +28,36 @@ impl Nf4Matrix {
             _ => data.as_slice().map(|values| encode(values, |value: f32| value)),
         };
         let (codes, scales) = encoded.map_err(|_| refused())?;
+        Self::from_encoded(dims, codes, &scales, data.dtype)
+    }
+
+    /// Random weights within `bound`, made directly in packed form, to measure a model's shape with.
+    pub fn random(dims: [usize; 2], bound: f32, seed: u64) -> Self {
+        let (count, mut state) = (dims[0] * dims[1], seed | 1);
+        let mut codes = vec![0; count.div_ceil(2)];
+        for bytes in codes.chunks_mut(8) {
+            // Marsaglia's xorshift.
+            state ^= state << 13;
+            state ^= state >> 7;
+            state ^= state << 17;
+            bytes.copy_from_slice(&state.to_le_bytes()[..bytes.len()]);
+        }
+        let scales: Vec<f32> =
+            codes.iter().step_by(BLOCK / 2).map(|byte| bound * (1.0 - f32::from(*byte) / 1024.0)).collect();
+        Self { dims, codes, scales: nest(&scales), original: DType::BF16 }
+    }
+
+    /// Checks each block's largest magnitude, and quantises those in turn.
+    pub(crate) fn from_encoded(
+        dims: [usize; 2],
+        codes: Vec<u8>,
+        scales: &[f32],
+        original: DType,
+    ) -> Result<Self, Error> {
         if let Some(block) = scales.iter().position(|scale| !scale.is_finite()) {
             return Err(Error::NotFinite { index: block * BLOCK });
         }
-        Ok(Self { dims, codes, scales: nest(&scales), original: data.dtype })
+        Ok(Self { dims, codes, scales: nest(scales), original })
     }
 }
 

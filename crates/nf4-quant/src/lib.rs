@@ -22,6 +22,7 @@
 
 mod backend;
 mod bitsandbytes;
+mod check;
 #[cfg(feature = "cube")]
 mod cube;
 mod decode;
@@ -30,6 +31,9 @@ mod matrix;
 mod reference;
 
 pub use backend::Nf4Backend;
+pub use check::check;
+#[cfg(feature = "cube")]
+pub use cube::{GPU_KERNELS, GPU_SOURCES};
 pub use matrix::Nf4Matrix;
 
 /// Why a matrix could not be quantised or read.

@@ -8,10 +8,10 @@ use crate::{
     indices, reference, to_floats,
 };
 
-/// Calls a kernel, or its reference if `$inputs` is for the reference run.
+/// Calls a kernel, or its reference in the reference's run.
 macro_rules! call {
-    ($inputs:ident, $kernel:ident($($argument:expr),*)) => {
-        if $inputs.for_reference { reference::$kernel($($argument),*) } else { B::$kernel($($argument),*) }
+    ($kernel:ident($($argument:expr),*)) => {
+        if REFERENCE { reference::$kernel($($argument),*) } else { B::$kernel($($argument),*) }
     };
 }
 
@@ -60,7 +60,25 @@ pub(super) enum Case {
 type Results = Vec<(&'static str, Vec<f32>)>;
 
 impl Case {
-    pub fn all() -> Vec<Self> {
+    pub fn typical() -> Vec<Self> {
+        let shared = Spans::new(vec![Span::new(0..70), Span::new(70..150).after(0..70), Span::new(150..283)]);
+        let cached =
+            Spans::new(vec![Span::cached(0..1, 80..150).after(0..75), Span::cached(1..10, 150..170)]);
+        let parts = &[(256, 16), (128, 16), (128, 16)];
+        vec![
+            Self::Linear { tokens: 200, width: 512, parts, bias: true, dropout: true },
+            Self::Linear { tokens: 70, width: 128, parts: &[(320, 32)], bias: false, dropout: false },
+            Self::Norm { shape: [9, 2560], residual: true },
+            Self::Rope { tokens: 33, heads: Heads::new(4, 2, 128), pairs: 64, norms: true },
+            Self::Attention { heads: Heads::new(2, 1, 128), spans: shared },
+            Self::CachedAttention { heads: Heads::new(2, 1, 128), spans: cached },
+            Self::Swiglu { shape: [9, 1536] },
+            Self::LogProbs { shape: [40, 64], vocabulary: 2560, temperature: 0.9 },
+            Self::AdamW { count: 30_000 },
+        ]
+    }
+
+    pub fn edges() -> Vec<Self> {
         let linear =
             |tokens, width, parts, bias, dropout| Self::Linear { tokens, width, parts, bias, dropout };
         let mut cases = vec![
@@ -79,7 +97,7 @@ impl Case {
             Self::LogProbs { shape: [1, 1], vocabulary: 1, temperature: 1.0 },
             Self::LogProbs { shape: [7, 64], vocabulary: 1535, temperature: 1.0 },
             Self::LogProbs { shape: [25, 33], vocabulary: 3073, temperature: 0.7 },
-            Self::LogProbs { shape: [1025, 16], vocabulary: 65, temperature: 1.3 },
+            Self::LogProbs { shape: [2049, 16], vocabulary: 65, temperature: 1.3 },
         ];
         for shape in [[1, 1], [3, 15], [2, 16], [5, 17], [70, 576], [2, 4097]] {
             cases.extend([false, true].map(|residual| Self::Norm { shape, residual }));
@@ -121,7 +139,7 @@ impl Case {
         ]
     }
 
-    pub fn run<B: Kernels>(&self, inputs: &mut Inputs<B>) -> Results {
+    pub fn run<B: Kernels, const REFERENCE: bool>(&self, inputs: &mut Inputs<B, REFERENCE>) -> Results {
         match *self {
             Self::Linear { tokens, width, parts, bias, dropout } => {
                 linear(inputs, [tokens, width], parts, bias, dropout)
@@ -139,8 +157,8 @@ impl Case {
     }
 }
 
-fn linear<B: Kernels>(
-    inputs: &mut Inputs<B>,
+fn linear<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
     [tokens, width]: [usize; 2],
     parts: &[(usize, usize)],
     bias: bool,
@@ -160,10 +178,10 @@ fn linear<B: Kernels>(
     let (x, dy) = (inputs.matrix([tokens, width], 1.0), inputs.matrix([tokens, projection.outputs()], 1.0));
     let mut gradients = inputs.flat(offset, 1.0);
 
-    let forward = call!(inputs, project(x.clone(), &projection));
+    let forward = call!(project(x.clone(), &projection));
     let mut backward = |wants_input| {
         let (x, reduced, dy) = (x.clone(), forward.reduced.clone(), dy.clone());
-        call!(inputs, project_backward(x, &projection, reduced, dy, &mut gradients, wants_input))
+        call!(project_backward(x, &projection, reduced, dy, &mut gradients, wants_input))
     };
     let dx: Vec<_> = [true, false].into_iter().filter_map(&mut backward).flat_map(to_floats).collect();
     vec![
@@ -173,16 +191,20 @@ fn linear<B: Kernels>(
     ]
 }
 
-fn norm<B: Kernels>(inputs: &mut Inputs<B>, shape: [usize; 2], residual: bool) -> Results {
+fn norm<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    shape: [usize; 2],
+    residual: bool,
+) -> Results {
     let norm = Norm { weight: inputs.flat(shape[1], 2.0), epsilon: 0.1 };
     let [x, addend, d_normed, d_sum] = [(); 4].map(|()| inputs.matrix(shape, 2.0));
-    let [sum, normed] = call!(inputs, rms_norm(x.clone(), residual.then_some(addend), &norm));
-    let dx = call!(inputs, rms_norm_backward(x, &norm, d_normed, residual.then_some(d_sum)));
+    let [sum, normed] = call!(rms_norm(x.clone(), residual.then_some(addend), &norm));
+    let dx = call!(rms_norm_backward(x, &norm, d_normed, residual.then_some(d_sum)));
     vec![("rms_norm", to_floats(sum)), ("rms_norm", to_floats(normed)), ("rms_norm_backward", to_floats(dx))]
 }
 
-fn rope<B: Kernels>(
-    inputs: &mut Inputs<B>,
+fn rope<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
     tokens: usize,
     heads: Heads,
     pairs: usize,
@@ -195,16 +217,20 @@ fn rope<B: Kernels>(
         rotary = rotary.with_norms(inputs.flat(heads.size, 2.0), inputs.flat(heads.size, 2.0), 0.1);
     }
     let [qkv, dy] = [(); 2].map(|()| inputs.matrix([tokens, heads.width()], 2.0));
-    let output = call!(inputs, rope(qkv.clone(), heads, &rotary));
-    let dx = call!(inputs, rope_backward(norms.then_some(qkv), heads, &rotary, dy));
+    let output = call!(rope(qkv.clone(), heads, &rotary));
+    let dx = call!(rope_backward(norms.then_some(qkv), heads, &rotary, dy));
     vec![("rope", to_floats(output)), ("rope_backward", to_floats(dx))]
 }
 
-fn attention<B: Kernels>(inputs: &mut Inputs<B>, heads: Heads, spans: &Spans) -> Results {
+fn attention<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    heads: Heads,
+    spans: &Spans,
+) -> Results {
     let qkv = inputs.matrix([spans.tokens(), heads.width()], 2.0);
     let dy = inputs.matrix([spans.tokens(), heads.query_width()], 1.0);
-    let attended = call!(inputs, attend(qkv.clone(), None, heads, spans));
-    let d_qkv = call!(inputs, attend_backward(qkv, heads, spans, attended.clone(), dy));
+    let attended = call!(attend(qkv.clone(), None, heads, spans));
+    let d_qkv = call!(attend_backward(qkv, heads, spans, attended.clone(), dy));
     vec![
         ("attend", to_floats(attended.output)),
         ("attend", to_floats(attended.log_sum_exp)),
@@ -212,23 +238,30 @@ fn attention<B: Kernels>(inputs: &mut Inputs<B>, heads: Heads, spans: &Spans) ->
     ]
 }
 
-fn cached_attention<B: Kernels>(inputs: &mut Inputs<B>, heads: Heads, spans: &Spans) -> Results {
+fn cached_attention<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    heads: Heads,
+    spans: &Spans,
+) -> Results {
     let qkv = inputs.matrix([spans.tokens(), heads.width()], 2.0);
     let mut cache = inputs.matrix([175, 2 * heads.key_width()], 2.0);
-    call!(inputs, cache_keys(&mut cache, qkv.clone(), heads, spans));
-    let attended = call!(inputs, attend(qkv, Some(&cache), heads, spans));
+    call!(cache_keys(&mut cache, qkv.clone(), heads, spans));
+    let attended = call!(attend(qkv, Some(&cache), heads, spans));
     vec![("cache_keys", to_floats(cache)), ("attend", to_floats(attended.output))]
 }
 
-fn swiglu<B: Kernels>(inputs: &mut Inputs<B>, [tokens, width]: [usize; 2]) -> Results {
+fn swiglu<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    [tokens, width]: [usize; 2],
+) -> Results {
     let (gate_up, dy) = (inputs.matrix([tokens, 2 * width], 6.0), inputs.matrix([tokens, width], 1.0));
-    let output = call!(inputs, swiglu(gate_up.clone()));
-    let dx = call!(inputs, swiglu_backward(gate_up, dy));
+    let output = call!(swiglu(gate_up.clone()));
+    let dx = call!(swiglu_backward(gate_up, dy));
     vec![("swiglu", to_floats(output)), ("swiglu_backward", to_floats(dx))]
 }
 
-fn log_probs<B: Kernels>(
-    inputs: &mut Inputs<B>,
+fn log_probs<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
     shape: [usize; 2],
     vocabulary: usize,
     temperature: f32,
@@ -238,10 +271,13 @@ fn log_probs<B: Kernels>(
     let mut targets: Vec<u32> = (0..shape[0]).map(|_| (inputs.next() % vocabulary as u64) as u32).collect();
     targets[0] = vocabulary as u32 - 1;
     let run = |wants_slopes| {
-        let found = call!(
-            inputs,
-            log_probs(hidden.clone(), &head, indices(&targets, &inputs.device), temperature, wants_slopes)
-        );
+        let found = call!(log_probs(
+            hidden.clone(),
+            &head,
+            indices(&targets, &inputs.device),
+            temperature,
+            wants_slopes
+        ));
         [
             ("log_probs", to_floats(found.values)),
             ("log_probs", found.slopes.map(to_floats).unwrap_or_default()),
@@ -250,13 +286,13 @@ fn log_probs<B: Kernels>(
     [false, true].into_iter().flat_map(run).collect()
 }
 
-fn adamw<B: Kernels>(inputs: &mut Inputs<B>, count: usize) -> Results {
+fn adamw<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, count: usize) -> Results {
     let [mut parameters, mut gradients, first, root] = [(); 4].map(|()| inputs.flat(count, 1.0));
     let mut moments = Moments { first, second: root.square() + 0.01 };
     let mut settings = AdamW::new(3, 0.5);
     (settings.weight_decay, settings.gradient_scale, settings.epsilon) = (0.1, 0.7, 1e-2);
-    let squares = call!(inputs, sum_of_squares(&gradients));
-    call!(inputs, adamw(&mut parameters, &mut gradients, &mut moments, &settings));
+    let squares = call!(sum_of_squares(&gradients));
+    call!(adamw(&mut parameters, &mut gradients, &mut moments, &settings));
     let updated: [Tensor<B, 1>; 4] = [parameters, gradients, moments.first, moments.second];
     let mut results = vec![("sum_of_squares", to_floats(squares))];
     results.extend(updated.map(|buffer| ("adamw", to_floats(buffer))));

@@ -6,19 +6,18 @@ use burn::tensor::{DType, Tensor, TensorData};
 use crate::dropout::mix64;
 use crate::floats;
 
-/// Makes the same numbers on any backend.
-pub(super) struct Inputs<B: Backend> {
+/// Makes the same numbers on any backend. The `REFERENCE` run stores activations as f32. That is a
+/// constant so that the references are compiled for the CPU alone.
+pub(super) struct Inputs<B: Backend, const REFERENCE: bool> {
     state: u64,
     pub device: B::Device,
     /// Activations are rounded to this type, so that both runs start from equal values.
     precision: DType,
-    /// Whether these are for the reference's run, which stores activations as f32.
-    pub for_reference: bool,
 }
 
-impl<B: Backend> Inputs<B> {
-    pub fn new(seed: usize, device: B::Device, precision: DType, for_reference: bool) -> Self {
-        Self { state: seed as u64, device, precision, for_reference }
+impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
+    pub fn new(seed: usize, device: B::Device, precision: DType) -> Self {
+        Self { state: seed as u64, device, precision }
     }
 
     pub fn next(&mut self) -> u64 {
@@ -31,14 +30,18 @@ impl<B: Backend> Inputs<B> {
         (0..count).map(|_| ((self.next() >> 40) as f32 / 8_388_608.0 - 1.0) * bound).collect()
     }
 
-    /// A matrix in the activations' type.
+    /// A matrix in the activations' type. One in three has NaNs after each row, where CUDA would pad it.
     pub fn matrix(&mut self, shape: [usize; 2], bound: f32) -> Tensor<B, 2> {
-        let rounded =
-            TensorData::new(self.values(shape[0] * shape[1], bound), shape).convert_dtype(self.precision);
-        Tensor::from_data(
-            rounded,
-            (&self.device, if self.for_reference { DType::F32 } else { self.precision }),
-        )
+        let [rows, columns] = shape;
+        let (values, padding) = (self.values(rows * columns, bound), self.next().is_multiple_of(3));
+        let stride = if padding { (columns + 1).next_multiple_of(8) } else { columns };
+        let mut padded = vec![f32::NAN; rows * stride];
+        for (row, values) in padded.chunks_mut(stride).zip(values.chunks(columns)) {
+            row[..columns].copy_from_slice(values);
+        }
+        let rounded = TensorData::new(padded, [rows, stride]).convert_dtype(self.precision);
+        let dtype = if REFERENCE { DType::F32 } else { self.precision };
+        Tensor::from_data(rounded, (&self.device, dtype)).narrow(1, 0, columns)
     }
 
     /// A flat f32 buffer.

@@ -6,6 +6,8 @@
 mod cases;
 mod inputs;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use burn::tensor::DType;
 
 use crate::{Cpu, Kernels};
@@ -27,29 +29,54 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Compares a kernel's result for activations of `dtype` with what was expected of it.
+    pub fn compare(
+        kernel: &'static str,
+        case: String,
+        found: &[f32],
+        expected: &[f32],
+        dtype: DType,
+    ) -> Self {
+        // A few roundings to the type's precision, or in f32 a different order of summation.
+        let tolerance = match dtype {
+            DType::BF16 => 2e-2,
+            DType::F16 => 3e-3,
+            _ => 1e-5,
+        };
+        Self { kernel, case, error: relative_error(found, expected), tolerance }
+    }
+
     /// Whether the kernel agreed with the reference.
     pub fn passed(&self) -> bool {
         self.error <= self.tolerance
     }
 }
 
+/// How much of the suite to run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Each kernel once or twice, at shapes like a model's.
+    Quick,
+    /// Those, and every edge.
+    Full,
+}
+
 /// Runs every kernel of `B` on `device`, with activations of `dtype`.
 pub fn kernels<B: Kernels>(device: &B::Device, dtype: DType) -> Vec<Outcome> {
-    // A few roundings to the type's precision, or in f32 a different order of summation.
-    let tolerance = match dtype {
-        DType::BF16 => 2e-2,
-        DType::F16 => 3e-3,
-        _ => 1e-5,
-    };
+    kernels_to::<B>(Depth::Full, device, dtype)
+}
+
+/// The same, to the chosen depth. A case that panics, as burn does when a GPU refuses a kernel, fails.
+pub fn kernels_to<B: Kernels>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
+    let edges = if depth == Depth::Full { Case::edges() } else { Vec::new() };
     let mut outcomes = Vec::new();
-    for (seed, case) in Case::all().into_iter().enumerate() {
-        let found = case.run::<B>(&mut Inputs::new(seed, device.clone(), dtype, false));
-        let expected = case.run::<Cpu>(&mut Inputs::new(seed, Default::default(), dtype, true));
-        outcomes.extend(found.into_iter().zip(expected).map(|((kernel, found), (_, expected))| Outcome {
-            kernel,
-            case: format!("{case:?}"),
-            error: relative_error(&found, &expected),
-            tolerance,
+    for (seed, case) in Case::typical().into_iter().chain(edges).enumerate() {
+        let run = || case.run::<B, false>(&mut Inputs::new(seed, device.clone(), dtype));
+        let found = catch_unwind(AssertUnwindSafe(run)).unwrap_or_default();
+        let expected = case.run::<Cpu, true>(&mut Inputs::new(seed, Default::default(), dtype));
+        outcomes.extend(expected.iter().enumerate().map(|(index, (kernel, expected))| {
+            let found = found.get(index).map_or(&[f32::NAN][..], |(_, found)| found);
+            Outcome::compare(kernel, format!("{case:?}"), found, expected, dtype)
         }));
     }
     outcomes

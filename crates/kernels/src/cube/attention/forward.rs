@@ -1,0 +1,121 @@
+//! Flash attention: a cube for each head and run of queries, with an online softmax in registers.
+
+use cubecl::prelude::*;
+
+use super::plan::Plan;
+use super::work::Queries;
+use crate::cube::grid::{LOWEST, fast_exp, lanes_max, lanes_sum};
+use crate::cube::matrix::Rows;
+use crate::cube::tile::{Block, Multiplier, Run, Tile, load, plane_row, slot_row, store};
+
+/// Hides the keys that come after each query. `first_key` is the position of the first column.
+#[cube]
+pub(super) fn mask(scores: &mut Block, queries: &Queries, first_key: usize, #[comptime] plan: Plan) {
+    if first_key + plan.columns > queries.position + 1 {
+        let position = queries.position + plane_row(plan.tiling);
+        #[unroll]
+        for index in 0..scores.count {
+            let seen = first_key + scores.column(index) <= position + scores.row(index);
+            scores.values[index] = select(seen, scores.values[index], f32::new(LOWEST));
+        }
+    }
+}
+
+/// Each row of `kv` holds its key heads from `key_column` on, and then its value heads.
+#[cube(launch_unchecked)]
+pub(super) fn attend_kernel<E: Float, N: Size>(
+    qkv: &Rows<Vector<E, N>>,
+    kv: &Rows<Vector<E, N>>,
+    list: &Array<u32>,
+    output: &mut Rows<Vector<E, N>>,
+    log_sum_exp: &mut Rows<f32>,
+    key_column: usize,
+    #[comptime] plan: Plan,
+    #[define(E)] _dtype: StorageType,
+) {
+    let tiling = comptime!(plan.tiling);
+    let size = comptime!(plan.heads.size);
+    let height = comptime!(tiling.height());
+    let scale = comptime!(plan.heads.score_scale());
+    let head = CUBE_POS_X as usize;
+    let queries = Queries::read(list, CUBE_POS_Y as usize);
+    let key_column = key_column + head / comptime!(plan.heads.group()) * size;
+
+    let mut multiplier = Multiplier::<E>::new(plan.columns, tiling);
+    let mut own = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
+    let mut keys = Tile::<E>::new(plan.columns, plan.width, tiling);
+    let mut values = Tile::<E>::new(plan.columns, plan.width, tiling);
+    load(&mut own, qkv, &Run::rows(queries.first, queries.first + queries.count), head * size, size);
+
+    let mut mixed = Block::zeros(plan.width, tiling);
+    let mut peaks = Array::<f32>::new(height);
+    let mut sums = Array::<f32>::new(height);
+    #[unroll]
+    for slot in 0..height {
+        peaks[slot] = f32::new(LOWEST);
+        sums[slot] = 0f32;
+    }
+    for first_key in range_stepped(0usize, queries.position + queries.count, plan.columns) {
+        let run = queries.keys(first_key);
+        sync_cube();
+        load(&mut keys, kv, &run, key_column, size);
+        load(&mut values, kv, &run, key_column + comptime!(plan.heads.key_width()), size);
+        sync_cube();
+        let mut scores = Block::zeros(plan.columns, tiling);
+        multiplier.dots(&own, &keys, &mut scores);
+        mask(&mut scores, &queries, first_key, plan);
+
+        let mut raised = Array::<f32>::new(height);
+        let mut decays = Array::<f32>::new(height);
+        #[unroll]
+        for slot in 0..height {
+            raised[slot] = f32::new(LOWEST);
+        }
+        #[unroll]
+        for index in 0..scores.count {
+            let slot = scores.slot(index);
+            raised[slot] = max(raised[slot], scores.values[index]);
+        }
+        #[unroll]
+        for slot in 0..height {
+            let peak = max(peaks[slot], lanes_max(raised[slot], 4usize) * scale);
+            let decay = fast_exp(peaks[slot] - peak);
+            decays[slot] = decay;
+            peaks[slot] = peak;
+            sums[slot] *= decay;
+        }
+        #[unroll]
+        for index in 0..scores.count {
+            let slot = scores.slot(index);
+            let weight = fast_exp(scores.values[index] * scale - peaks[slot]);
+            scores.values[index] = weight;
+            sums[slot] += weight;
+        }
+        #[unroll]
+        for index in 0..mixed.count {
+            let decay = decays[mixed.slot(index)];
+            mixed.values[index] *= decay;
+        }
+        multiplier.mix(&scores, &values, 0usize, &mut mixed);
+    }
+
+    #[unroll]
+    for slot in 0..height {
+        let sum = lanes_sum(sums[slot], 4usize);
+        let row = plane_row(tiling) + slot_row(slot, tiling);
+        if row < queries.count && UNIT_POS.is_multiple_of(4) {
+            log_sum_exp.set(queries.first + row, head, peaks[slot] + f32::ln(sum));
+        }
+        sums[slot] = 1.0 / sum;
+    }
+    #[unroll]
+    for index in 0..mixed.count {
+        let share = sums[mixed.slot(index)];
+        mixed.values[index] *= share;
+    }
+    // The queries' tile is free now, and turns scattered registers into whole rows.
+    sync_cube();
+    own.put(&mixed, plane_row(tiling));
+    sync_cube();
+    store(&own, output, queries.first, queries.count, head * size, size);
+}

@@ -1,0 +1,164 @@
+//! Causal attention over spans, in tiles, so that memory is linear in length.
+
+mod backward;
+mod forward;
+mod plan;
+mod work;
+
+use burn::tensor::DType;
+use burn_cubecl::CubeRuntime;
+use cubecl::prelude::*;
+
+use super::grid::units;
+use super::matrix::{Matrix, Rows};
+use crate::{Heads, Spans};
+use backward::{attend_backward_groups_kernel, attend_backward_keys_kernel, attend_backward_queries_kernel};
+use forward::attend_kernel;
+use plan::Plan;
+use work::List;
+
+/// Panics unless `qkv` has a row for each query, and `kv` one for each key.
+fn check<R: CubeRuntime>(qkv: &Matrix<R>, kv: &Matrix<R>, heads: Heads, spans: &Spans) {
+    assert_eq!((qkv.rows(), qkv.columns(), qkv.dtype()), (spans.tokens(), heads.width(), kv.dtype()), "qkv");
+    assert!(spans.as_slice().iter().all(|span| span.keys.end <= kv.rows()), "a span's keys are missing");
+}
+
+/// The output and its log-denominators, or nothing if a head is too large for shared memory.
+pub(super) fn forward<R: CubeRuntime>(
+    qkv: &Matrix<R>,
+    cache: Option<&Matrix<R>>,
+    heads: Heads,
+    spans: &Spans,
+) -> Option<[Matrix<R>; 2]> {
+    let (kv, key_column) = cache.map_or((qkv, heads.query_width()), |cache| (cache, 0));
+    check(qkv, kv, heads, spans);
+    assert_eq!(kv.columns(), key_column + 2 * heads.key_width(), "the cache's width");
+    let plan = Plan::forward(qkv, heads)?;
+    let (rows, vector) = (plan.tiling.cube_rows(), Matrix::vector_size(&[qkv, kv], &[heads.size]));
+    let output = qkv.empty_rows(heads.query_width());
+    let log_sum_exp = qkv.empty([qkv.rows(), heads.queries], DType::F32);
+    // SAFETY: the list names only the spans' rows, which were just checked.
+    unsafe {
+        attend_kernel::launch_unchecked(
+            qkv.client(),
+            CubeCount::new_2d(heads.queries as u32, work::runs(spans, rows) as u32),
+            plan.tiling.cube_dim(),
+            vector,
+            qkv.argument(vector),
+            kv.argument(vector),
+            work::list(qkv, spans, List::Queries(rows)),
+            output.argument(vector),
+            log_sum_exp.argument(1),
+            key_column,
+            plan,
+            qkv.dtype().into(),
+        );
+    }
+    Some([output, log_sum_exp])
+}
+
+/// The gradient of `qkv`, or nothing if a head is too large for shared memory.
+pub(super) fn backward<R: CubeRuntime>(
+    qkv: &Matrix<R>,
+    heads: Heads,
+    spans: &Spans,
+    [output, log_sum_exp]: [Matrix<R>; 2],
+    d_output: Matrix<R>,
+) -> Option<Matrix<R>> {
+    check(qkv, qkv, heads, spans);
+    let (client, tokens, dtype) = (qkv.client(), qkv.rows(), qkv.dtype());
+    let [output, d_output] =
+        [output, d_output].map(|matrix| matrix.expect([tokens, heads.query_width()], dtype));
+    let log_sum_exp = log_sum_exp.expect([tokens, heads.queries], DType::F32);
+    let plan = Plan::backward(qkv, heads)?;
+    let (rows, vector) =
+        (plan.tiling.cube_rows(), Matrix::vector_size(&[qkv, &output, &d_output], &[heads.size]));
+    let runs = work::runs(spans, rows) as u32;
+    let d_qkv = qkv.empty_rows(heads.width());
+    let overlaps = qkv.empty([tokens, heads.queries], DType::F32);
+    let parts = qkv.empty([tokens, 2 * heads.query_width()], DType::F32);
+    let (count, dim) = units(tokens * 2 * heads.key_width() / vector);
+    // SAFETY: the lists name only the spans' rows, and every shape was just checked.
+    unsafe {
+        attend_backward_queries_kernel::launch_unchecked(
+            client,
+            CubeCount::new_2d(heads.queries as u32, runs),
+            plan.tiling.cube_dim(),
+            vector,
+            qkv.argument(vector),
+            output.argument(vector),
+            d_output.argument(vector),
+            log_sum_exp.argument(1),
+            work::list(qkv, spans, List::Queries(rows)),
+            overlaps.argument(1),
+            d_qkv.argument(vector),
+            plan,
+            dtype.into(),
+        );
+        attend_backward_keys_kernel::launch_unchecked(
+            client,
+            CubeCount::new_2d((heads.queries * plan.width / plan.slice()) as u32, runs),
+            plan.tiling.cube_dim(),
+            vector,
+            qkv.argument(vector),
+            d_output.argument(vector),
+            log_sum_exp.argument(1),
+            overlaps.argument(1),
+            work::list(qkv, spans, List::Keys(rows)),
+            parts.argument(1),
+            plan,
+            dtype.into(),
+        );
+        attend_backward_groups_kernel::launch_unchecked(
+            client,
+            count,
+            dim,
+            vector,
+            parts.argument(vector),
+            d_qkv.argument(vector),
+            tokens,
+            heads,
+            dtype.into(),
+        );
+    }
+    Some(d_qkv)
+}
+
+#[cube(launch_unchecked)]
+fn cache_keys_kernel<E: Float, N: Size>(
+    qkv: &Rows<Vector<E, N>>,
+    cache_rows: &Array<u32>,
+    cache: &mut Rows<Vector<E, N>>,
+    first_column: usize,
+    vectors: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    let row = ABSOLUTE_POS / vectors;
+    let column = ABSOLUTE_POS % vectors;
+    if row < cache_rows.len() {
+        cache.set(cache_rows[row] as usize, column, qkv.get(row, first_column + column));
+    }
+}
+
+pub(super) fn cache_keys<R: CubeRuntime>(cache: &Matrix<R>, qkv: &Matrix<R>, heads: Heads, spans: &Spans) {
+    check(qkv, cache, heads, spans);
+    assert_eq!(cache.columns(), 2 * heads.key_width(), "the cache's width");
+    let vector = Matrix::vector_size(&[qkv, cache], &[heads.size]);
+    let vectors = cache.columns() / vector;
+    let (count, dim) = units(qkv.rows() * vectors);
+    // SAFETY: the list names only the spans' rows, which were just checked.
+    unsafe {
+        cache_keys_kernel::launch_unchecked(
+            qkv.client(),
+            count,
+            dim,
+            vector,
+            qkv.argument(vector),
+            work::list(qkv, spans, List::CacheRows),
+            cache.argument(vector),
+            heads.query_width() / vector,
+            vectors,
+            qkv.dtype().into(),
+        );
+    }
+}

@@ -1,0 +1,64 @@
+//! Tile sizes for attention, fitted to a device's shared memory.
+
+use burn_cubecl::CubeRuntime;
+
+use crate::Heads;
+use crate::cube::matrix::Matrix;
+use crate::cube::tile::{Engine, Tiling};
+
+/// A kernel's shape. Its cube keeps a row for each row of `tiling`, and `columns` others stream past.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Plan {
+    pub tiling: Tiling,
+    pub columns: usize,
+    pub heads: Heads,
+    /// The head's size, padded with zeros to whole tensor-core squares.
+    pub width: usize,
+}
+
+impl Plan {
+    pub fn forward<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads) -> Option<Self> {
+        Self::fit(qkv, heads, if heads.size <= 128 { 64 } else { 32 }, 1)
+    }
+
+    /// The backward kernels keep two tiles and two blocks of scores, so fewer columns suit them.
+    pub fn backward<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads) -> Option<Self> {
+        Self::fit(qkv, heads, 32, 2)
+    }
+
+    /// The largest plan that fits with `kept` tiles, if any does.
+    fn fit<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads, columns: usize, kept: usize) -> Option<Self> {
+        let (tiling, width) = (Tiling::new(qkv.client(), qkv.dtype()), heads.size.next_multiple_of(16));
+        let (columns, fewest) = match tiling.engine {
+            Engine::Mma => (columns, 16),
+            Engine::Cmma => (32, 16),
+            Engine::Scalar => (32, 8),
+        };
+        let smaller = |plan: &Self| {
+            let mut next = *plan;
+            if plan.columns > fewest && plan.columns >= plan.tiling.cube_rows() {
+                next.columns /= 2;
+            } else {
+                next.tiling.planes /= 2;
+            }
+            (next.tiling.planes > 0).then_some(next)
+        };
+        let available = qkv.client().properties().hardware.max_shared_memory_size;
+        std::iter::successors(Some(Self { tiling, columns, heads, width }), smaller)
+            .find(|plan| plan.shared_bytes(kept) <= available)
+    }
+
+    fn shared_bytes(&self, kept: usize) -> usize {
+        let tiling = &self.tiling;
+        kept * tiling.tile_bytes(tiling.cube_rows(), self.width)
+            + 2 * tiling.tile_bytes(self.columns, self.width)
+            + tiling.multiplier_bytes(self.columns)
+            + 2 * self.columns * size_of::<f32>()
+    }
+
+    /// The columns of a head whose key and value gradients fit one cube's registers together.
+    pub fn slice(&self) -> usize {
+        let fits = |slice: &usize| self.width.is_multiple_of(*slice) && slice * self.tiling.height() <= 256;
+        (16..=self.width).rev().filter(|slice| slice.is_multiple_of(16)).find(fits).unwrap_or(16)
+    }
+}

@@ -1,0 +1,125 @@
+//! Log-probabilities in chunks: logits go to the scratch buffer, and become their own gradient there.
+
+use burn::tensor::DType;
+use burn_cubecl::CubeRuntime;
+use cubecl::prelude::*;
+
+use super::copy::copy_rows;
+use super::grid::{LOWEST, UNITS, cube_max, cube_sum, cubes, fast_exp, lanes, widen};
+use super::matrix::{Matrix, Rows, bucket};
+use super::product;
+
+/// Enough rows to keep the largest card's tensor cores busy.
+const MOST_ROWS: usize = 2048;
+
+/// Probabilities are stored times this, or f16 would round the many small ones to zero.
+const GAIN: f32 = 16384.0;
+
+/// A cube for each row. If `slopes` is set, logits are replaced by `GAIN·(one-hot - softmax)`.
+#[cube(launch_unchecked)]
+fn log_probs_kernel<E: Float, N: Size>(
+    logits: &mut Rows<Vector<E, N>>,
+    targets: &Array<i32>,
+    values: &mut Array<f32>,
+    first_row: usize,
+    vectors: usize,
+    sharpness: f32,
+    #[comptime] slopes: bool,
+    #[comptime] lanes: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    let row = CUBE_POS;
+    let target = targets[first_row + row] as usize;
+    let mut largest = f32::new(LOWEST);
+    let mut sum = 0f32;
+    let mut picked = 0f32;
+    for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
+        let logit = widen(logits.get(row, column)) * Vector::new(sharpness);
+        let mut raised = largest;
+        #[unroll]
+        for index in 0..logit.size() {
+            raised = max(raised, logit[index]);
+            picked += select(column * logit.size() + index == target, logit[index], 0f32);
+        }
+        sum *= fast_exp(largest - raised);
+        largest = raised;
+        #[unroll]
+        for index in 0..logit.size() {
+            sum += fast_exp(logit[index] - largest);
+        }
+    }
+    let peak = cube_max(largest, lanes);
+    let log_total = peak + f32::ln(cube_sum(sum * fast_exp(largest - peak), lanes));
+    let value = cube_sum(picked, lanes) - log_total;
+    if UNIT_POS == 0 {
+        values[first_row + row] = value;
+    }
+    if slopes {
+        for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
+            let logit = widen(logits.get(row, column)) * Vector::new(sharpness);
+            let mut slope = logit;
+            #[unroll]
+            for index in 0..logit.size() {
+                let hit = select(column * logit.size() + index == target, 1f32, 0f32);
+                slope[index] = (hit - fast_exp(logit[index] - log_total)) * GAIN;
+            }
+            logits.set(row, column, Vector::cast_from(slope));
+        }
+    }
+}
+
+/// The rows of a chunk, whose logits take at most about a thirty-second of a card's memory.
+fn chunk_rows<R: CubeRuntime>(head: &Matrix<R>) -> usize {
+    let budget = head.client().properties().memory.max_page_size / 8;
+    let rows = (budget / (head.rows() * head.dtype().size()) as u64).clamp(16, MOST_ROWS as u64) as usize;
+    1 << rows.ilog2()
+}
+
+/// Returns the values as one row, and their slopes if they are wanted.
+pub(super) fn forward<R: CubeRuntime>(
+    hidden: &Matrix<R>,
+    head: &Matrix<R>,
+    targets: Matrix<R>,
+    temperature: f32,
+    wants_slopes: bool,
+) -> (Matrix<R>, Option<Matrix<R>>) {
+    let (client, count, width, dtype) = (hidden.client(), hidden.rows(), hidden.columns(), hidden.dtype());
+    let targets = targets.expect([1, count], DType::I32);
+    let values = hidden.empty([1, count], DType::F32);
+    let slopes = wants_slopes.then(|| hidden.empty([count, width], DType::F32));
+    let chunk = chunk_rows(head);
+    for first_row in (0..count).step_by(chunk) {
+        let rows = chunk.min(count - first_row);
+        let padded = |matrix: Matrix<R>| matrix.with_rows(rows).expect("a bucket holds its rows");
+        let states = padded(hidden.empty([bucket(rows), width], dtype));
+        copy_rows((hidden, first_row), (&states, 0), rows, 1.0);
+        let logits = padded(hidden.scratch([bucket(rows), head.rows()]));
+        product::forward(&states, head, &logits);
+        let vector = Matrix::vector_size(&[&logits], &[]);
+        // SAFETY: there is a cube for each row of the chunk, which lies within `targets` and `values`.
+        // Targets are only compared, so one outside the vocabulary reads nothing.
+        unsafe {
+            log_probs_kernel::launch_unchecked(
+                client,
+                cubes(rows),
+                CubeDim::new_1d(UNITS as u32),
+                vector,
+                logits.argument(vector),
+                targets.array(),
+                values.array(),
+                first_row,
+                head.rows() / vector,
+                1.0 / temperature,
+                wants_slopes,
+                lanes(client),
+                dtype.into(),
+            );
+        }
+        if let Some(slopes) = &slopes {
+            let raised = padded(hidden.empty([bucket(rows), width], DType::F32));
+            product::backward(&logits, head, &raised);
+            copy_rows((&raised, 0), (slopes, first_row), rows, 1.0 / (GAIN * temperature));
+        }
+    }
+    (values, slopes)
+}

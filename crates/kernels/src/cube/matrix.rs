@@ -1,0 +1,188 @@
+//! Row-major matrices on a device, as the host holds them and as kernels see them.
+
+use std::any::TypeId;
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use burn::tensor::{DType, Shape, Tensor, TensorPrimitive};
+use burn_cubecl::CubeRuntime;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::device::{Device, DeviceId};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::Gpu;
+
+/// A matrix inside a kernel. Columns and the stride count `T`s, which may be vectors.
+#[derive(CubeType, CubeLaunch)]
+pub struct Rows<T: CubePrimitive> {
+    data: Array<T>,
+    stride: usize,
+}
+
+#[cube]
+impl<T: CubePrimitive> Rows<T> {
+    /// Reads one element.
+    pub fn get(&self, row: usize, column: usize) -> T {
+        self.data[row * self.stride + column]
+    }
+
+    /// Writes one element.
+    pub fn set(&mut self, row: usize, column: usize, value: T) {
+        self.data[row * self.stride + column] = value;
+    }
+}
+
+/// The row count that a batch of `rows` is allocated and multiplied as. Few distinct counts mean
+/// few compilations and reusable buffers, and tensor-core tiles span 128 rows in any case.
+pub fn bucket(rows: usize) -> usize {
+    if rows <= 128 { rows.next_power_of_two() } else { rows.next_multiple_of(128) }
+}
+
+thread_local! {
+    /// cubecl gives each thread its own stream, so a buffer may only be reused within a thread.
+    static SCRATCH: RefCell<HashMap<(TypeId, DeviceId), Handle>> = RefCell::default();
+}
+
+/// A matrix whose rows are each contiguous, and may be padded. Clones share their storage.
+#[derive(Debug, Clone)]
+pub struct Matrix<R: CubeRuntime>(pub(super) CubeTensor<R>);
+
+impl<R: CubeRuntime> Matrix<R> {
+    /// Views `tensor`, or copies it if its rows are not contiguous. A vector is one row.
+    pub fn new<const D: usize>(tensor: Tensor<Gpu<R>, D>) -> Self {
+        Self::from_primitive(tensor.into_primitive().tensor())
+    }
+
+    /// The same for a tensor of any kind.
+    pub fn from_primitive(mut tensor: CubeTensor<R>) -> Self {
+        let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+        let last = shape.len() - 1;
+        let overlapping = last == 1 && shape[0] > 1 && strides[0] < shape[1];
+        if overlapping || (shape[last] > 1 && strides[last] != 1) {
+            tensor = into_contiguous(tensor);
+        }
+        let columns = tensor.meta.shape()[last];
+        let rows = tensor.meta.num_elements() / columns.max(1);
+        let stride = if rows > 1 { tensor.meta.strides()[0] } else { columns };
+        Self(tensor).laid_out([rows, columns], stride)
+    }
+
+    fn laid_out(mut self, shape: [usize; 2], stride: usize) -> Self {
+        *self.0.meta = cubecl::zspace::metadata::Metadata::new(shape, [stride, 1]);
+        self
+    }
+
+    /// A matrix over the start of `handle`.
+    fn over(&self, handle: Handle, shape: [usize; 2], dtype: DType) -> Self {
+        let spare = handle.size_in_used() - (shape[0] * shape[1] * dtype.size()) as u64;
+        let (client, device) = (self.0.client.clone(), self.0.device.clone());
+        Self(CubeTensor::new_contiguous(client, device, Shape::from(shape), handle.offset_end(spare), dtype))
+    }
+
+    /// An uninitialised matrix on the same device.
+    pub fn empty(&self, shape: [usize; 2], dtype: DType) -> Self {
+        self.over(self.client().empty(shape[0] * shape[1] * dtype.size()), shape, dtype)
+    }
+
+    /// An uninitialised matrix of the same type with as many rows, and room for their [`bucket`].
+    pub fn empty_rows(&self, columns: usize) -> Self {
+        let handle = self.client().empty(bucket(self.rows()) * columns * self.0.elem_size());
+        self.over(handle, [self.rows(), columns], self.dtype())
+    }
+
+    /// An uninitialised matrix of the same type in the device's one scratch buffer, which the next
+    /// call hands out again. It lies outside the pool, whose pages for such sizes are gigabytes.
+    pub fn scratch(&self, shape: [usize; 2]) -> Self {
+        let bytes = shape[0] * shape[1] * self.0.elem_size();
+        let key = (TypeId::of::<R>(), self.0.device.to_id());
+        let handle = SCRATCH.with_borrow_mut(|buffers| {
+            if buffers.get(&key).is_some_and(|handle| handle.size_in_used() < bytes as u64) {
+                buffers.remove(&key);
+                self.client().memory_cleanup();
+            }
+            let allocate = || {
+                // The odd size keeps activations, which are matched by size, out of this pool.
+                let allocate = |()| self.client().empty(bytes + 1024);
+                self.client().memory_persistent_allocation((), allocate).expect("allocation is infallible")
+            };
+            buffers.entry(key).or_insert_with(allocate).clone()
+        });
+        self.over(handle, shape, self.dtype())
+    }
+
+    /// The same storage as `rows` rows, if it is long enough. Rows past the end hold anything.
+    pub(super) fn with_rows(&self, rows: usize) -> Option<Self> {
+        let mut resized = self.clone().laid_out([rows, self.columns()], self.stride());
+        let handle = &mut resized.0.handle;
+        let available = handle.size() - handle.offset_start.unwrap_or(0);
+        let needed = (rows * self.stride() * self.0.elem_size()) as u64;
+        handle.offset_end = Some(available.checked_sub(needed)?);
+        Some(resized)
+    }
+
+    /// The matrix as a burn tensor.
+    pub fn into_tensor(self) -> Tensor<Gpu<R>, 2> {
+        Tensor::from_primitive(TensorPrimitive::Float(self.0))
+    }
+
+    /// A matrix of one row as a flat tensor.
+    pub fn into_flat(self) -> CubeTensor<R> {
+        let (shape, tensor) = (Shape::from([self.columns()]), self.0);
+        CubeTensor::new_contiguous(tensor.client, tensor.device, shape, tensor.handle, tensor.dtype)
+    }
+
+    /// The device's client.
+    pub fn client(&self) -> &ComputeClient<R> {
+        &self.0.client
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.0.meta.shape()[0]
+    }
+
+    /// The number of columns.
+    pub fn columns(&self) -> usize {
+        self.0.meta.shape()[1]
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    fn stride(&self) -> usize {
+        self.0.meta.strides()[0]
+    }
+
+    /// Panics unless the matrix is as described. Kernels check no bounds and convert no types.
+    #[track_caller]
+    pub fn expect(self, shape: [usize; 2], dtype: DType) -> Self {
+        assert_eq!(([self.rows(), self.columns()], self.dtype()), (shape, dtype), "a kernel's operand");
+        self
+    }
+
+    /// The widest vector that every row of these matrices, and each of `multiples`, divides into.
+    pub fn vector_size(matrices: &[&Self], multiples: &[usize]) -> usize {
+        let hardware = &matrices[0].client().properties().hardware;
+        let widest = (16 / matrices[0].0.elem_size()).min(hardware.max_vector_size);
+        let layout = |matrix: &&Self| {
+            let start = matrix.0.handle.offset_start.unwrap_or(0) as usize / matrix.0.elem_size();
+            start | matrix.stride() | matrix.columns()
+        };
+        let bits = matrices.iter().map(layout).chain(multiples.iter().copied()).fold(widest, |a, b| a | b);
+        1 << bits.trailing_zeros()
+    }
+
+    /// The matrix as a kernel's argument, in vectors of `vector_size`.
+    pub fn argument<T: CubePrimitive>(&self, vector_size: usize) -> RowsLaunch<T, R> {
+        RowsLaunch::new(self.array(), self.stride() / vector_size)
+    }
+
+    /// The storage as a kernel's argument.
+    pub fn array(&self) -> ArrayArg<R> {
+        self.0.clone().into_array_arg()
+    }
+}

@@ -1,0 +1,271 @@
+//! The GPU kernels, in CubeCL, for CUDA and wgpu alike.
+//!
+//! Nothing here waits for the device, unless `tracing` spans of this crate are enabled at the trace
+//! level: then each span does, so that its duration is that of its kernels.
+
+mod adamw;
+mod attention;
+mod copy;
+// `#[cube]` generates undocumented items beside each public one.
+#[allow(missing_docs)]
+pub mod grid;
+mod linear;
+mod log_probs;
+mod low_rank;
+#[allow(missing_docs)]
+pub mod matrix;
+mod norm;
+mod product;
+mod rope;
+mod swiglu;
+pub mod switches;
+mod tile;
+
+use burn::tensor::{DType, Int, Tensor, TensorPrimitive};
+use burn_cubecl::{CubeBackend, CubeRuntime};
+use cubecl::prelude::ComputeClient;
+use tracing::span::EnteredSpan;
+
+use crate::tensors::update;
+use crate::{
+    AdamW, Attended, Heads, Kernels, LogProbs, Moments, Norm, Projected, Projection, Rotary, Spans, Weight,
+    reference,
+};
+use matrix::Matrix;
+use switches::enabled;
+use tile::{Engine, Tiling};
+
+/// A GPU backend, named in full so that no other crate's features can wrap it in `Fusion`.
+/// Booleans are 32 bits wide because WGSL has no bytes.
+pub type Gpu<R> = CubeBackend<R, f32, i32, u32>;
+
+/// Changes whenever the kernels do. cubecl's cache of compiled kernels does not notice that itself.
+pub const SOURCES: &str = env!("GPU_SOURCES_HASH");
+
+/// The instructions that attention and the adapters use on this device: [`switches::MMA`],
+/// [`switches::CMMA`], or none but plain arithmetic.
+pub fn tensor_cores<R: CubeRuntime>(device: &R::Device, dtype: DType) -> Option<&'static str> {
+    match Tiling::new(&R::client(device), dtype).engine {
+        Engine::Mma => Some(switches::MMA),
+        Engine::Cmma => Some(switches::CMMA),
+        Engine::Scalar => None,
+    }
+}
+
+/// A span that holds the work queued while it is open, and no other.
+struct Timed<R: CubeRuntime> {
+    client: ComputeClient<R>,
+    _span: EnteredSpan,
+}
+
+impl<R: CubeRuntime> Timed<R> {
+    fn new(client: &ComputeClient<R>, span: tracing::Span) -> Option<Self> {
+        (!span.is_disabled()).then(|| {
+            Self::wait(client);
+            Self { client: client.clone(), _span: span.entered() }
+        })
+    }
+
+    /// Waiting takes the stream's errors, which a later read would otherwise have panicked on.
+    fn wait(client: &ComputeClient<R>) {
+        if !std::thread::panicking() {
+            cubecl::future::block_on(client.sync()).expect("the device ran its kernels");
+        }
+    }
+}
+
+impl<R: CubeRuntime> Drop for Timed<R> {
+    fn drop(&mut self) {
+        Self::wait(&self.client);
+    }
+}
+
+macro_rules! timed {
+    ($client:expr, $name:literal) => {
+        $crate::cube::Timed::new($client, tracing::trace_span!($name))
+    };
+}
+use timed;
+
+/// Returns the reference's result if the kernel is turned off. Otherwise opens the kernel's span.
+macro_rules! enter {
+    ($operand:expr, $name:literal, $reference:expr) => {
+        let _span = timed!(&$operand.clone().into_primitive().tensor().client, $name);
+        if !enabled($name) {
+            return $reference;
+        }
+    };
+}
+
+/// A view through which a kernel may change `tensor`, which no other tensor then shares.
+fn in_place<R: CubeRuntime, const D: usize>(tensor: &mut Tensor<Gpu<R>, D>) -> Matrix<R> {
+    update(tensor, |tensor| {
+        let tensor = tensor.into_primitive().tensor();
+        let owned = if tensor.handle.can_mut() { tensor } else { tensor.copy() };
+        Tensor::from_primitive(TensorPrimitive::Float(burn_cubecl::kernel::into_contiguous_aligned(owned)))
+    });
+    Matrix::new(tensor.clone())
+}
+
+fn flat<R: CubeRuntime>(row: Matrix<R>) -> Tensor<Gpu<R>, 1> {
+    Tensor::from_primitive(TensorPrimitive::Float(row.into_flat()))
+}
+
+/// One `impl` for each runtime, and not a generic one, so that the kernels and burn's products are
+/// compiled here once, and not again in every crate that names a GPU backend.
+macro_rules! impl_kernels {
+    ($backend:ty) => {
+        impl Kernels for $backend {
+            fn project(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Projected<Self> {
+                enter!(x, "project", reference::project(x, projection));
+                let (output, reduced) = linear::forward(&Matrix::new(x), projection);
+                Projected { output: output.into_tensor(), reduced: reduced.map(Matrix::into_tensor) }
+            }
+
+            fn project_backward(
+                x: Tensor<Self, 2>,
+                projection: &Projection<Self>,
+                reduced: Option<Tensor<Self, 2>>,
+                d_output: Tensor<Self, 2>,
+                gradients: &mut Tensor<Self, 1>,
+                wants_input: bool,
+            ) -> Option<Tensor<Self, 2>> {
+                enter!(
+                    x,
+                    "project_backward",
+                    reference::project_backward(x, projection, reduced, d_output, gradients, wants_input)
+                );
+                let (x, reduced, d_output) =
+                    (Matrix::new(x), reduced.map(Matrix::new), Matrix::new(d_output));
+                linear::backward(&x, projection, reduced, d_output, &in_place(gradients), wants_input)
+                    .map(Matrix::into_tensor)
+            }
+
+            fn rms_norm(
+                x: Tensor<Self, 2>,
+                addend: Option<Tensor<Self, 2>>,
+                norm: &Norm<Self>,
+            ) -> [Tensor<Self, 2>; 2] {
+                enter!(x, "rms_norm", reference::rms_norm(x, addend, norm));
+                norm::forward(Matrix::new(x), addend.map(Matrix::new), norm).map(Matrix::into_tensor)
+            }
+
+            fn rms_norm_backward(
+                sum: Tensor<Self, 2>,
+                norm: &Norm<Self>,
+                d_normed: Tensor<Self, 2>,
+                d_sum: Option<Tensor<Self, 2>>,
+            ) -> Tensor<Self, 2> {
+                enter!(sum, "rms_norm_backward", reference::rms_norm_backward(sum, norm, d_normed, d_sum));
+                norm::backward(&Matrix::new(sum), norm, Matrix::new(d_normed), d_sum.map(Matrix::new))
+                    .into_tensor()
+            }
+
+            fn rope(qkv: Tensor<Self, 2>, heads: Heads, rotary: &Rotary<Self>) -> Tensor<Self, 2> {
+                enter!(qkv, "rope", reference::rope(qkv, heads, rotary));
+                rope::forward(Matrix::new(qkv), heads, rotary).into_tensor()
+            }
+
+            fn rope_backward(
+                input: Option<Tensor<Self, 2>>,
+                heads: Heads,
+                rotary: &Rotary<Self>,
+                d_output: Tensor<Self, 2>,
+            ) -> Tensor<Self, 2> {
+                enter!(d_output, "rope_backward", reference::rope_backward(input, heads, rotary, d_output));
+                rope::backward(input.map(Matrix::new), heads, rotary, Matrix::new(d_output)).into_tensor()
+            }
+
+            fn attend(
+                qkv: Tensor<Self, 2>,
+                cache: Option<&Tensor<Self, 2>>,
+                heads: Heads,
+                spans: &Spans,
+            ) -> Attended<Self> {
+                enter!(qkv, "attend", reference::attend(qkv, cache, heads, spans));
+                let keys = cache.cloned().map(Matrix::new);
+                match attention::forward(&Matrix::new(qkv.clone()), keys.as_ref(), heads, spans) {
+                    Some([output, totals]) => {
+                        Attended { output: output.into_tensor(), log_sum_exp: totals.into_tensor() }
+                    }
+                    None => reference::attend(qkv, cache, heads, spans),
+                }
+            }
+
+            fn attend_backward(
+                qkv: Tensor<Self, 2>,
+                heads: Heads,
+                spans: &Spans,
+                attended: Attended<Self>,
+                d_output: Tensor<Self, 2>,
+            ) -> Tensor<Self, 2> {
+                enter!(
+                    qkv,
+                    "attend_backward",
+                    reference::attend_backward(qkv, heads, spans, attended, d_output)
+                );
+                let [input, output, totals, upstream] =
+                    [&qkv, &attended.output, &attended.log_sum_exp, &d_output]
+                        .map(|it| Matrix::new(it.clone()));
+                match attention::backward(&input, heads, spans, [output, totals], upstream) {
+                    Some(d_qkv) => d_qkv.into_tensor(),
+                    None => reference::attend_backward(qkv, heads, spans, attended, d_output),
+                }
+            }
+
+            fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
+                enter!(qkv, "cache_keys", reference::cache_keys(cache, qkv, heads, spans));
+                attention::cache_keys(&in_place(cache), &Matrix::new(qkv), heads, spans);
+            }
+
+            fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
+                enter!(gate_up, "swiglu", reference::swiglu(gate_up));
+                swiglu::forward(&Matrix::new(gate_up)).into_tensor()
+            }
+
+            fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
+                enter!(gate_up, "swiglu_backward", reference::swiglu_backward(gate_up, d_output));
+                swiglu::backward(&Matrix::new(gate_up), Matrix::new(d_output)).into_tensor()
+            }
+
+            fn log_probs(
+                hidden: Tensor<Self, 2>,
+                head: &Weight<Self>,
+                targets: Tensor<Self, 1, Int>,
+                temperature: f32,
+                wants_slopes: bool,
+            ) -> LogProbs<Self> {
+                enter!(
+                    hidden,
+                    "log_probs",
+                    reference::log_probs(hidden, head, targets, temperature, wants_slopes)
+                );
+                let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
+                let targets = Matrix::from_primitive(targets.into_primitive());
+                let (values, slopes) = log_probs::forward(&hidden, &head, targets, temperature, wants_slopes);
+                LogProbs { values: flat(values), slopes: slopes.map(Matrix::into_tensor) }
+            }
+
+            fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
+                enter!(values, "sum_of_squares", reference::sum_of_squares(values));
+                flat(adamw::sum_of_squares(Matrix::new(values.clone())))
+            }
+
+            fn adamw(
+                parameters: &mut Tensor<Self, 1>,
+                gradients: &mut Tensor<Self, 1>,
+                moments: &mut Moments<Self>,
+                settings: &AdamW,
+            ) {
+                enter!(parameters, "adamw", reference::adamw(parameters, gradients, moments, settings));
+                let buffers = [parameters, gradients, &mut moments.first, &mut moments.second].map(in_place);
+                adamw::update(buffers.each_ref(), settings);
+            }
+        }
+    };
+}
+
+#[cfg(feature = "cuda")]
+impl_kernels!(crate::Cuda);
+#[cfg(feature = "wgpu")]
+impl_kernels!(crate::Wgpu);

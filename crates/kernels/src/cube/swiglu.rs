@@ -1,0 +1,104 @@
+//! SwiGLU: a unit for each vector of the output.
+
+use burn_cubecl::CubeRuntime;
+use cubecl::prelude::*;
+
+use super::grid::{fast_exp, units, widen};
+use super::matrix::{Matrix, Rows};
+
+#[cube]
+fn sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+    let mut result = x;
+    #[unroll]
+    for index in 0..x.size() {
+        // The bound keeps the exponential finite.
+        result[index] = 1.0 / (1.0 + fast_exp(min(-x[index], 80.0f32)));
+    }
+    result
+}
+
+#[cube(launch_unchecked)]
+fn swiglu_kernel<E: Float, N: Size>(
+    gate_up: &Rows<Vector<E, N>>,
+    output: &mut Rows<Vector<E, N>>,
+    rows: usize,
+    #[comptime] vectors: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    let row = ABSOLUTE_POS / vectors;
+    let column = ABSOLUTE_POS % vectors;
+    if row < rows {
+        let gate = widen(gate_up.get(row, column));
+        let up = widen(gate_up.get(row, vectors + column));
+        output.set(row, column, Vector::cast_from(gate * sigmoid(gate) * up));
+    }
+}
+
+#[cube(launch_unchecked)]
+fn swiglu_backward_kernel<E: Float, N: Size>(
+    gate_up: &Rows<Vector<E, N>>,
+    d_output: &Rows<Vector<E, N>>,
+    d_input: &mut Rows<Vector<E, N>>,
+    rows: usize,
+    #[comptime] vectors: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    let row = ABSOLUTE_POS / vectors;
+    let column = ABSOLUTE_POS % vectors;
+    if row < rows {
+        let gate = widen(gate_up.get(row, column));
+        let up = widen(gate_up.get(row, vectors + column));
+        let upstream = widen(d_output.get(row, column));
+        let open = sigmoid(gate);
+        let silu = gate * open;
+        let slope = open + silu * (Vector::new(1f32) - open);
+        d_input.set(row, column, Vector::cast_from(upstream * up * slope));
+        d_input.set(row, vectors + column, Vector::cast_from(upstream * silu));
+    }
+}
+
+pub(super) fn forward<R: CubeRuntime>(gate_up: &Matrix<R>) -> Matrix<R> {
+    let output = gate_up.empty_rows(gate_up.columns() / 2);
+    let vector = Matrix::vector_size(&[gate_up, &output], &[]);
+    let vectors = output.columns() / vector;
+    let (count, dim) = units(output.rows() * vectors);
+    // SAFETY: the output was made half as wide as the input.
+    unsafe {
+        swiglu_kernel::launch_unchecked(
+            output.client(),
+            count,
+            dim,
+            vector,
+            gate_up.argument(vector),
+            output.argument(vector),
+            output.rows(),
+            vectors,
+            output.dtype().into(),
+        );
+    }
+    output
+}
+
+pub(super) fn backward<R: CubeRuntime>(gate_up: &Matrix<R>, d_output: Matrix<R>) -> Matrix<R> {
+    let d_output = d_output.expect([gate_up.rows(), gate_up.columns() / 2], gate_up.dtype());
+    let d_input = gate_up.empty_rows(gate_up.columns());
+    let vector = Matrix::vector_size(&[gate_up, &d_output, &d_input], &[]);
+    let vectors = d_output.columns() / vector;
+    let (count, dim) = units(d_output.rows() * vectors);
+    // SAFETY: the shapes were just checked.
+    unsafe {
+        swiglu_backward_kernel::launch_unchecked(
+            d_input.client(),
+            count,
+            dim,
+            vector,
+            gate_up.argument(vector),
+            d_output.argument(vector),
+            d_input.argument(vector),
+            d_input.rows(),
+            vectors,
+            d_input.dtype().into(),
+        );
+    }
+    d_input
+}

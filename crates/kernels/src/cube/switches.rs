@@ -1,0 +1,42 @@
+//! Turns off a kernel, or a way of multiplying, that misbehaves on this machine.
+
+use std::sync::{PoisonError, RwLock};
+
+/// Tensor cores through `mma.sync` and `ldmatrix`. Without it, tiles use [`CMMA`].
+pub const MMA: &str = "mma";
+/// Tensor cores through cooperative matrices. Without it, tiles use plain arithmetic.
+pub const CMMA: &str = "cmma";
+/// Timing burn's products to find the fastest. Without it, its default one is used.
+pub const AUTOTUNE: &str = "autotune";
+
+/// The kernels that can give way to their references.
+pub const KERNELS: [&str; 14] = [
+    "project",
+    "project_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "rope_backward",
+    "attend",
+    "attend_backward",
+    "cache_keys",
+    "swiglu",
+    "swiglu_backward",
+    "log_probs",
+    "sum_of_squares",
+    "adamw",
+];
+
+static DISABLED: RwLock<Vec<String>> = RwLock::new(Vec::new());
+
+/// Turns these off for the whole process, and everything else on. A name is [`MMA`], [`CMMA`],
+/// [`AUTOTUNE`], or a kernel as [`Outcome`](crate::check::Outcome) names it, which then gives way
+/// to its reference.
+pub fn set_disabled(names: &[String]) {
+    *DISABLED.write().unwrap_or_else(PoisonError::into_inner) = names.to_vec();
+}
+
+/// Whether `name` is in use.
+pub fn enabled(name: &str) -> bool {
+    !DISABLED.read().unwrap_or_else(PoisonError::into_inner).iter().any(|disabled| disabled == name)
+}

@@ -1,0 +1,80 @@
+//! Holds a backend's NF4 kernels to the host's encoder and decoder.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use burn::tensor::{DType, Tensor, TensorData};
+use kernels::check::{Depth, Outcome};
+use kernels::{Cpu, Part, Projection, Weight, floats, to_floats};
+
+use crate::matrix::{BLOCK, Scales};
+use crate::{Nf4Backend, Nf4Matrix};
+
+/// Values that vary within a block and between blocks, and are exact in every float type.
+fn values(shape: [usize; 2], seed: usize) -> Vec<f32> {
+    let value = |index: usize| {
+        let hash = (index + seed).wrapping_mul(0x9e37_79b9).wrapping_mul(index | 1) >> 7;
+        ((hash % 31) as f32 - 15.0) * (index / BLOCK % 7) as f32 / 256.0
+    };
+    (BLOCK..BLOCK + shape[0] * shape[1]).map(value).collect()
+}
+
+fn quantized(shape: [usize; 2], nested: bool) -> Nf4Matrix {
+    let mut matrix =
+        Nf4Matrix::quantize(&TensorData::new(values(shape, 1), shape)).expect("these are finite");
+    if !nested {
+        let blocks = 0..matrix.count().div_ceil(BLOCK);
+        matrix.scales = Scales::Plain(blocks.map(|block| matrix.scales.of_block(block)).collect());
+    }
+    matrix
+}
+
+/// Two weights side by side, as a layer multiplies by them.
+fn product<B: Nf4Backend>(x: Tensor<B, 2>, weights: [Weight<B>; 2]) -> Vec<f32> {
+    let parts = weights.map(|weight| Part::new(weight, None));
+    to_floats(B::project(x, &Projection::new(parts.into(), None)).output)
+}
+
+/// Runs `B`'s NF4 kernels on `device`, for activations of `dtype`. A case that panics fails.
+pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
+    let mut cases = vec![([130, 256], true, &[1, 5, 20][..])];
+    if depth == Depth::Full {
+        cases.extend([([1, 32], true, &[2][..]), ([7, 19], true, &[1]), ([33, 1056], false, &[8, 9])]);
+    }
+    let mut outcomes = Vec::new();
+    let mut compare = |kernel, case: String, found: &dyn Fn() -> Vec<f32>, expected: &[f32], dtype| {
+        let found = catch_unwind(AssertUnwindSafe(found)).unwrap_or_default();
+        outcomes.push(Outcome::compare(kernel, case, &found, expected, dtype));
+    };
+    for (shape, nested, token_counts) in cases {
+        for stored in [DType::BF16, DType::F32] {
+            let data = TensorData::new(values(shape, 2), shape).convert_dtype(stored);
+            let found =
+                || B::nf4_quantize(&data, device).map(|matrix| matrix.dequantize()).unwrap_or_default();
+            let expected = Nf4Matrix::quantize(&data).expect("these are finite").dequantize();
+            compare("nf4_encode", format!("{shape:?} of {}", stored.name()), &found, &expected, DType::F32);
+        }
+        let matrices = [quantized(shape, nested), quantized([8, shape[1]], nested)];
+        let weights = || matrices.clone().map(|matrix| B::nf4_weight(matrix, device));
+        let found = || to_floats(weights()[0].decode(dtype));
+        compare(
+            "nf4_decode",
+            format!("{shape:?}, nested: {nested}"),
+            &found,
+            &matrices[0].dequantize(),
+            dtype,
+        );
+
+        for &tokens in token_counts {
+            let (host, x) = (Default::default(), [tokens, shape[1]]);
+            let dense = |matrix: &Nf4Matrix| {
+                Weight::Dense(floats(matrix.dequantize(), matrix.dims, DType::F32, &host))
+            };
+            let input = floats::<Cpu, 2>(values(x, 3), x, DType::F32, &host);
+            let expected = product(input, matrices.each_ref().map(dense));
+            let found = || product::<B>(floats(values(x, 3), x, dtype, device), weights());
+            let kernel = if tokens <= 8 { "nf4_matvec" } else { "nf4_decode" };
+            compare(kernel, format!("{tokens} rows times {shape:?}"), &found, &expected, dtype);
+        }
+    }
+    outcomes
+}

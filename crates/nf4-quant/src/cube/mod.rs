@@ -1,0 +1,53 @@
+//! NF4 weights on a GPU.
+
+// Kernels are launched without bounds checks, each behind a function that checks its operands.
+#![allow(unsafe_code)]
+
+mod decode;
+mod encode;
+mod matvec;
+mod weight;
+
+use std::sync::Arc;
+
+use burn::tensor::TensorData;
+use kernels::Weight;
+use kernels::cube::switches::enabled;
+
+use crate::reference::ReferenceWeight;
+use crate::{Error, Nf4Backend, Nf4Matrix};
+use weight::DeviceWeight;
+
+/// The kernels that [`kernels::cube::switches`] can turn off.
+pub const GPU_KERNELS: [&str; 3] = ["nf4_encode", "nf4_decode", "nf4_matvec"];
+
+/// Changes whenever the kernels do, for a cache of their compiled forms.
+pub const GPU_SOURCES: [&str; 4] = [
+    include_str!("decode.rs"),
+    include_str!("encode.rs"),
+    include_str!("matvec.rs"),
+    include_str!("weight.rs"),
+];
+
+macro_rules! impl_nf4_backend {
+    ($backend:ty, $runtime:ty) => {
+        impl Nf4Backend for $backend {
+            fn nf4_quantize(data: &TensorData, device: &Self::Device) -> Result<Nf4Matrix, Error> {
+                let encoded = enabled("nf4_encode").then(|| encode::encode::<$runtime>(data, device));
+                encoded.flatten().unwrap_or_else(|| Nf4Matrix::quantize(data))
+            }
+
+            fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {
+                match DeviceWeight::<$runtime>::new(&matrix, device).filter(|_| enabled("nf4_decode")) {
+                    Some(weight) => Weight::Packed(Arc::new(weight)),
+                    None => Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device))),
+                }
+            }
+        }
+    };
+}
+
+#[cfg(feature = "cuda")]
+impl_nf4_backend!(kernels::Cuda, cubecl::cuda::CudaRuntime);
+#[cfg(feature = "wgpu")]
+impl_nf4_backend!(kernels::Wgpu, cubecl::wgpu::WgpuRuntime);

@@ -1,0 +1,161 @@
+//! The packed form on a device: bitsandbytes' bytes as 32-bit words, since WGSL has no bytes.
+
+use burn::tensor::{DType, Shape, Tensor};
+use burn_cubecl::CubeRuntime;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+use kernels::PackedWeight;
+use kernels::cube::Gpu;
+use kernels::cube::matrix::Matrix;
+use kernels::cube::switches::enabled;
+
+use super::{decode, matvec};
+use crate::Nf4Matrix;
+use crate::matrix::{BLOCK, LEVELS, NESTED_BLOCK, Scales};
+
+/// The weights of a word.
+pub(super) const WORD: usize = 8;
+/// The weights that one vector load brings, which share a scale.
+pub(super) const GROUP: usize = 4 * WORD;
+
+/// Where the nested levels and the scales start in [`Packed::floats`], after NF4's levels.
+const NESTED_LEVELS_AT: usize = 16;
+const SCALES_AT: usize = NESTED_LEVELS_AT + 256;
+
+pub(super) type Four = Const<4>;
+
+/// A packed matrix inside a kernel.
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Packed {
+    pub groups: Array<Vector<u32, Four>>,
+    /// Four blocks' scale codes a word, under double quantisation.
+    scale_codes: Array<u32>,
+    floats: Array<f32>,
+    offset: f32,
+    #[cube(comptime)]
+    nested: bool,
+}
+
+#[cube]
+impl Packed {
+    pub fn scale(&self, group: usize) -> f32 {
+        let block = group / comptime!(BLOCK / GROUP);
+        if comptime!(self.nested) {
+            let code = (self.scale_codes[block / 4] >> (block as u32 % 4 * 8)) & 255;
+            self.floats[code as usize + NESTED_LEVELS_AT] * self.floats[block / NESTED_BLOCK + SCALES_AT]
+                + self.offset
+        } else {
+            self.floats[block + SCALES_AT]
+        }
+    }
+
+    /// The levels in shared memory, where any sixteen lookups fall in different banks. The cube must
+    /// synchronise before it reads them.
+    pub fn levels(&self) -> SharedMemory<f32> {
+        let mut levels = SharedMemory::<f32>::new(NESTED_LEVELS_AT);
+        if (UNIT_POS as usize) < NESTED_LEVELS_AT {
+            levels[UNIT_POS as usize] = self.floats[UNIT_POS as usize];
+        }
+        levels
+    }
+}
+
+/// Where a word's `index`th weight lies in it. Bytes are little-endian, with the high nibble first.
+#[cube]
+pub(super) fn shift(index: usize) -> u32 {
+    (index as u32 ^ 1) * 4
+}
+
+/// The levels of a word's `part`th vector.
+#[cube]
+pub(super) fn expand<N: Size>(levels: &SharedMemory<f32>, word: u32, part: usize) -> Vector<f32, N> {
+    let mut values = Vector::<f32, N>::empty();
+    #[unroll]
+    for index in 0..values.size() {
+        values[index] = levels[((word >> shift(part * values.size() + index)) & 15) as usize];
+    }
+    values
+}
+
+/// Uploads `bytes` as one row of words, padded with zeros to a whole one.
+pub(super) fn upload<R: CubeRuntime>(bytes: &[u8], device: &R::Device) -> Matrix<R> {
+    let (client, words) = (R::client(device), bytes.len().div_ceil(4).max(1));
+    let handle = if bytes.len() == 4 * words {
+        client.create_from_slice(bytes)
+    } else {
+        client.create_from_slice(&[bytes, &[0; 4][..4 * words - bytes.len()]].concat())
+    };
+    Matrix::from_primitive(CubeTensor::new_contiguous(
+        client,
+        device.clone(),
+        Shape::from([words]),
+        handle,
+        DType::U32,
+    ))
+}
+
+#[derive(Debug)]
+pub(super) struct DeviceWeight<R: CubeRuntime> {
+    pub dims: [usize; 2],
+    codes: Matrix<R>,
+    scale_codes: Matrix<R>,
+    floats: Matrix<R>,
+    /// Set under double quantisation.
+    offset: Option<f32>,
+}
+
+impl<R: CubeRuntime> DeviceWeight<R> {
+    /// Nothing, unless rows are made of whole groups, as those of any real model are.
+    pub fn new(matrix: &Nf4Matrix, device: &R::Device) -> Option<Self> {
+        if !matrix.dims[1].is_multiple_of(GROUP) {
+            return None;
+        }
+        let (scale_codes, levels, scales, offset) = match &matrix.scales {
+            Scales::Plain(scales) => (&[][..], &[0.0; 256], scales, None),
+            Scales::Nested { codes, levels, scales, offset } => {
+                (&codes[..], &**levels, scales, Some(*offset))
+            }
+        };
+        Some(Self {
+            dims: matrix.dims,
+            codes: upload(&matrix.codes, device),
+            scale_codes: upload(scale_codes, device),
+            floats: upload(bytemuck::cast_slice(&[&LEVELS[..], levels, scales].concat()), device),
+            offset,
+        })
+    }
+
+    pub fn argument(&self) -> PackedLaunch<R> {
+        let [codes, scale_codes, floats] = [&self.codes, &self.scale_codes, &self.floats].map(Matrix::array);
+        PackedLaunch::new(codes, scale_codes, floats, self.offset.unwrap_or(0.0), self.offset.is_some())
+    }
+}
+
+impl<R: CubeRuntime> PackedWeight<Gpu<R>> for DeviceWeight<R> {
+    fn dims(&self) -> [usize; 2] {
+        self.dims
+    }
+
+    fn decode(&self, dtype: DType) -> Tensor<Gpu<R>, 2> {
+        let target = self.codes.empty(self.dims, dtype);
+        decode::decode(self, &target, 0);
+        target.into_tensor()
+    }
+
+    fn decode_into(&self, target: &mut Tensor<Gpu<R>, 2>, first_row: usize) {
+        decode::decode(self, &Matrix::new(target.clone()), first_row);
+    }
+
+    fn multiply_few(
+        &self,
+        x: &Tensor<Gpu<R>, 2>,
+        output: &mut Tensor<Gpu<R>, 2>,
+        first_column: usize,
+    ) -> bool {
+        let few = x.dims()[0] <= matvec::MOST_TOKENS && enabled("nf4_matvec");
+        if few {
+            matvec::multiply(self, &Matrix::new(x.clone()), &Matrix::new(output.clone()), first_column);
+        }
+        few
+    }
+}
