@@ -17,18 +17,19 @@ pub(crate) struct Checkpoint {
     untaken: BTreeMap<String, usize>,
     total: usize,
     is_quantized: bool,
+    is_random: bool,
 }
 
 impl Checkpoint {
+    /// Has no tensor, but makes up any floats that are asked of it.
+    pub fn random(folder: &Path) -> Self {
+        let (shards, untaken) = (Vec::new(), BTreeMap::new());
+        Self { folder: folder.into(), shards, untaken, total: 0, is_quantized: false, is_random: true }
+    }
+
     /// Checks every shard's header and length, so that a cut one is found before any work is done.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let mut checkpoint = Self {
-            folder: folder.into(),
-            shards: Vec::new(),
-            untaken: BTreeMap::new(),
-            total: 0,
-            is_quantized: false,
-        };
+        let mut checkpoint = Self { is_random: false, ..Self::random(folder) };
         for file in shard_names(folder)? {
             let shard = TensorFile::open(&folder.join(file))?;
             for name in shard.names() {
@@ -67,7 +68,7 @@ impl Checkpoint {
 
     /// Takes floats that must have `shape`.
     pub fn take_floats(&mut self, name: &str, shape: &[usize]) -> Result<TensorData, Error> {
-        let data = self.take(name)?;
+        let data = if self.is_random { crate::random::floats(name, shape) } else { self.take(name)? };
         if !data.dtype.is_float() {
             return Err(self.mismatch(name, format!("has type {}, not a float type", data.dtype.name())));
         }

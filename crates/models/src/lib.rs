@@ -30,6 +30,7 @@ mod json;
 mod layers;
 mod loader;
 mod model;
+mod random;
 mod rope;
 mod tokens;
 mod training;

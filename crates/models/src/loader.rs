@@ -5,9 +5,9 @@ use kernels::{Norm, Part, Weight};
 use lora::LinearShape;
 use nf4_quant::{Nf4Backend, Nf4Matrix};
 
-use crate::Error;
 use crate::checkpoint::Checkpoint;
 use crate::layers::Linear;
+use crate::{Error, random};
 
 /// How the decoder's linear layers are held. The embedding and the head are never quantised, and a
 /// weight that the checkpoint has already packed stays as it is.
@@ -28,12 +28,19 @@ pub struct LoadOptions {
     pub quantization: Quantization,
     /// The type of activations and of dense weights: f32, bf16 or f16.
     pub dtype: DType,
+    /// Makes up the weights, so that a config alone will do. For measuring speed and memory.
+    pub random_weights: bool,
 }
 
 impl LoadOptions {
     /// The two choices that every model needs.
     pub fn new(quantization: Quantization, dtype: DType) -> Self {
-        Self { quantization, dtype }
+        Self { quantization, dtype, random_weights: false }
+    }
+
+    /// Sets whether the weights are made up.
+    pub fn with_random_weights(self, random_weights: bool) -> Self {
+        Self { random_weights, ..self }
     }
 }
 
@@ -64,7 +71,9 @@ impl<B: Nf4Backend> Loader<'_, B> {
         self.summary.parameters += parameters;
         self.summary.bytes += bytes;
         let (done, total) = self.checkpoint.progress();
-        (self.on_progress)(done, total);
+        if total > 0 {
+            (self.on_progress)(done, total);
+        }
     }
 
     pub fn upload<const D: usize>(&mut self, data: TensorData, dtype: DType) -> Tensor<B, D> {
@@ -119,10 +128,13 @@ impl<B: Nf4Backend> Loader<'_, B> {
         if let Some(packed) = self.prequantized(name, dims)? {
             return Ok(packed);
         }
+        if self.options.random_weights && self.options.quantization == Quantization::Nf4 {
+            return self.pack(name, dims, Ok(Nf4Matrix::random(dims, random::BOUND, random::hash(name))));
+        }
         let data = self.checkpoint.take_floats(name, &dims)?;
         // A quantised checkpoint's makers left its dense layers dense on purpose.
         if self.options.quantization == Quantization::Nf4 && !self.checkpoint.is_quantized() {
-            self.pack(name, dims, Nf4Matrix::quantize(&data))
+            self.pack(name, dims, B::nf4_quantize(&data, self.device))
         } else {
             Ok(Weight::Dense(self.upload(data, self.options.dtype)))
         }

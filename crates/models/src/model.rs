@@ -1,6 +1,7 @@
 //! The whole model: loading it, and its forward pass.
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{DType, Int, Tensor};
 use kernels::ops::{self, Ops};
@@ -23,6 +24,8 @@ pub struct Model<B: Kernels> {
     pub(crate) head: Weight<B>,
     linears: Vec<LinearShape>,
     summary: WeightSummary,
+    /// The rotary embedding of every position so far, which grows when a batch goes beyond it.
+    positions: Mutex<Option<Rotary<B>>>,
 }
 
 impl<B: Nf4Backend> Model<B> {
@@ -34,7 +37,9 @@ impl<B: Nf4Backend> Model<B> {
         mut on_progress: impl FnMut(usize, usize),
     ) -> Result<Self, Error> {
         let config = ModelConfig::load(folder)?;
-        let (checkpoint, on_progress) = (Checkpoint::open(folder)?, &mut on_progress);
+        let checkpoint =
+            if options.random_weights { Checkpoint::random(folder) } else { Checkpoint::open(folder)? };
+        let on_progress = &mut on_progress;
         let mut loader = Loader {
             checkpoint,
             options,
@@ -49,7 +54,16 @@ impl<B: Nf4Backend> Model<B> {
         let norm = loader.norm("model.norm", config.hidden, config.epsilon)?;
         // Old checkpoints store the rotary frequencies, which follow from the config.
         loader.checkpoint.finish(|name| name.ends_with(".rotary_emb.inv_freq"))?;
-        Ok(Self { config, embedding, layers, norm, head, linears: loader.linears, summary: loader.summary })
+        Ok(Self {
+            config,
+            embedding,
+            layers,
+            norm,
+            head,
+            linears: loader.linears,
+            summary: loader.summary,
+            positions: Mutex::default(),
+        })
     }
 }
 
@@ -130,14 +144,24 @@ impl<B: Kernels> Model<B> {
         Stream::new(A::constant(self.embedding.clone().select(0, self.token_ids(&tokens.ids))))
     }
 
+    fn rotary(&self, positions: &[u32]) -> Rotary<B> {
+        let needed = positions.iter().max().map_or(0, |last| last + 1);
+        let mut known = self.positions.lock().unwrap_or_else(PoisonError::into_inner);
+        known.take_if(|known| known.rows() < needed as usize);
+        let make = || {
+            let all: Vec<u32> = (0..needed.next_power_of_two().max(256)).collect();
+            Rotary::new(&all, &self.config.attention.frequencies, &self.device())
+        };
+        known.get_or_insert_with(make).at(positions)
+    }
+
     pub(crate) fn pass<'a, A: Ops<Plain = B>>(
         &self,
         tokens: &Tokens,
         adapter: Option<&'a Adapter<A>>,
         training: Option<TrainingPass>,
     ) -> Pass<'a, A> {
-        let rotary =
-            Rotary::new(&tokens.spans.positions(), &self.config.attention.frequencies, &self.device());
+        let rotary = self.rotary(&tokens.spans.positions());
         Pass { adapter, training, spans: tokens.spans.clone(), rotary }
     }
 }

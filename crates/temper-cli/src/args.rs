@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
-use trainer::{EvalConfig, Event};
+use trainer::{DoctorConfig, EvalConfig, Event};
 
 use crate::generate::GenerateArgs;
 use crate::train::{Sources, SweepArgs};
@@ -23,19 +23,25 @@ pub enum Command {
     /// Write one HTML page that plots and compares runs
     Report(ReportArgs),
     /// Measure the loss, the preferences or the rewards on a dataset
-    Eval(Box<EvalArgs>),
+    Eval(Box<WithJson<EvalConfig>>),
     /// Answer a prompt, or chat
     Generate(Box<GenerateArgs>),
+    /// Time training steps, for a model or a bare config.json
+    #[command(about = "Time training steps, for a model or a bare config.json")]
+    Bench(Box<WithJson<Sources>>),
+    /// List devices and what they lack, and check every kernel
+    #[command(about = "List devices and what they lack, and check every kernel")]
+    Doctor(WithJson<DoctorConfig>),
 }
 
 #[derive(Args)]
-pub struct EvalArgs {
+pub struct WithJson<Config: Args> {
     /// Print the result as a JSON object
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
     pub json: bool,
 
     #[command(flatten)]
-    pub config: EvalConfig,
+    pub config: Config,
 }
 
 #[derive(Args)]

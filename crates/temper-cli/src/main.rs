@@ -7,11 +7,13 @@ mod generate;
 mod progress;
 mod train;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use args::Command;
 use progress::Progress;
+use serde::Serialize;
 
 /// Why a command failed.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +24,12 @@ enum Fault {
     Data(#[from] trainer::chat_data::DataError),
     #[error(transparent)]
     Terminal(#[from] io::Error),
+}
+
+fn print(result: &(impl Serialize + Display), json: bool, progress: &mut Progress) -> Result<(), Fault> {
+    progress.clear();
+    let text = if json { serde_json::json!(result).to_string() } else { result.to_string() };
+    Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
 }
 
 fn run(progress: &mut Progress) -> Result<(), Fault> {
@@ -35,12 +43,20 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         }
         Command::Eval(args) => {
             let evaluation = trainer::evaluate(&args.config, |event| progress.show(event))?;
-            progress.clear();
-            let line =
-                if args.json { serde_json::json!(evaluation).to_string() } else { evaluation.to_string() };
-            Ok(writeln!(io::stdout(), "{line}")?)
+            print(&evaluation, args.json, progress)
         }
         Command::Generate(args) => generate::run(&args, progress),
+        Command::Bench(args) => {
+            let config = args.config.layers(&matches, progress)?.config()?;
+            let benchmark = trainer::bench(&config, |event| progress.show(event))?;
+            print(&benchmark, args.json, progress)
+        }
+        Command::Doctor(args) => {
+            let diagnosis = trainer::doctor(&args.config, |event| progress.show(event));
+            print(&diagnosis, args.json, progress)?;
+            let fault = diagnosis.fault.as_deref().unwrap_or("some kernels failed; training will avoid them");
+            if diagnosis.is_healthy() { Ok(()) } else { Err(trainer::Error::Device(fault.into()).into()) }
+        }
     }
 }
 

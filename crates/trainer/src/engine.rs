@@ -94,26 +94,25 @@ fn no_adapter() -> Error {
     Error::Misuse("there is no adapter; load one with the model, or call `new_adapter`".into())
 }
 
+pub(crate) fn load_options(quantization: Quantization, precision: Precision) -> LoadOptions {
+    let quantization = match quantization {
+        Quantization::Nf4 => models::Quantization::Nf4,
+        Quantization::None => models::Quantization::None,
+    };
+    LoadOptions::new(quantization, precision.dtype())
+}
+
 impl<B: Nf4Backend> BurnEngine<B> {
     pub fn load(
         folder: &Path,
-        quantization: Quantization,
-        precision: Precision,
+        options: &LoadOptions,
         device: &B::Device,
         events: Events<'_>,
     ) -> Result<Box<dyn Engine>> {
-        let quantization = match quantization {
-            Quantization::Nf4 => models::Quantization::Nf4,
-            Quantization::None => models::Quantization::None,
-        };
-        let dtype = match precision {
-            Precision::Bf16 => DType::BF16,
-            Precision::F32 => DType::F32,
-        };
         let progress = |done, total| {
             events(Event::Progress { phase: Phase::Loading, done: done as u64, total: total as u64 })
         };
-        let model = Model::<B>::load(folder, &LoadOptions::new(quantization, dtype), device, progress)?;
+        let model = Model::<B>::load(folder, options, device, progress)?;
         Ok(Box::new(Self { model, adapter: None, reference: None, training: None }))
     }
 

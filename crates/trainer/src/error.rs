@@ -21,6 +21,9 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
 
+    #[error("the GPU is out of memory: {cause}; {remedy}")]
+    OutOfMemory { cause: String, remedy: String },
+
     #[error("{}: {cause}", .path.display())]
     File { path: PathBuf, cause: String },
 

@@ -23,6 +23,7 @@
 //! happens arrives as [`Event`]s.
 
 mod batch;
+mod bench;
 mod config;
 mod data;
 mod device;
@@ -43,8 +44,10 @@ mod sweep;
 mod verbs;
 
 pub use batch::Batch;
+pub use bench::{Benchmark, KernelTime, MatmulRate, bench};
 pub use chat_data::{self, Message, Sequence};
 pub use config::*;
+pub use device::{Diagnosis, DoctorConfig, Finding, KernelVerdict, doctor};
 pub use error::{Error, Result};
 pub use evaluate::{Evaluation, evaluate};
 pub use event::{Event, Phase, RunPlan, StepLog};

@@ -66,7 +66,7 @@ impl Source {
     }
 }
 
-fn fetch(name: &str, needs: Needs, options: &HubOptions, events: Events<'_>) -> Result<PathBuf> {
+pub(crate) fn fetch(name: &str, needs: Needs, options: &HubOptions, events: Events<'_>) -> Result<PathBuf> {
     Ok(hub::model(name, needs, options, |progress| events(hub_event(progress)))?)
 }
 

@@ -9,8 +9,8 @@ use models::TrainingPass;
 use objectives::{Metrics, Objective};
 
 use crate::config::{require, require_not_negative, spelling};
-use crate::device::Device;
-use crate::engine::{Engine, Policy, Slopes};
+use crate::device::{Device, LossScale};
+use crate::engine::{Engine, Policy, Slopes, load_options};
 use crate::error::AtPath;
 use crate::event::{Events, grouped};
 use crate::source::Source;
@@ -48,6 +48,7 @@ pub struct Trainer {
     /// The calls of `optim_step` that changed the adapter.
     pub(crate) updates: u64,
     pending: Pending,
+    loss_scale: LossScale,
 }
 
 /// What the host has added up since the last step.
@@ -69,6 +70,8 @@ pub struct StepStats {
     pub grad_norm: f64,
     /// Whether the adapter was updated. It is not if the loss or the gradient is not finite.
     pub updated: bool,
+    /// Whether the only reason for no update is that the gradient overflowed f16. The loss scale is lower now.
+    pub overflowed: bool,
     /// The tokens in the step's batches.
     pub tokens: usize,
     /// What the objective logged.
@@ -90,8 +93,9 @@ impl Trainer {
         events: Events<'_>,
     ) -> Result<Self> {
         events(Event::Notice(format!("device: {description}")));
-        let precision = options.dtype.unwrap_or(device.best_precision());
-        let mut engine = device.load(&source.weights(events)?, source.quantization, precision, events)?;
+        let precision = device.precision(options.dtype)?;
+        let mut engine =
+            device.load(&source.weights(events)?, &load_options(source.quantization, precision), events)?;
         let weights = engine.weights();
         if weights.prequantized > 0 && source.quantization != Quantization::Nf4 {
             events(Event::Warning("the checkpoint is already in NF4, and is used as it is".into()));
@@ -110,7 +114,16 @@ impl Trainer {
             engine.load_adapter(folder)?;
         }
         let (optimizer, pass) = (OptimizerOptions::default(), TrainingPass::new(0, 0));
-        Ok(Self { source, engine, device, optimizer, pass, updates: 0, pending: Pending::default() })
+        Ok(Self {
+            source,
+            engine,
+            device,
+            optimizer,
+            pass,
+            updates: 0,
+            pending: Pending::default(),
+            loss_scale: LossScale::new(precision),
+        })
     }
 
     /// The model's tokenizer and chat template.
@@ -196,11 +209,13 @@ impl Trainer {
             batch.for_model().ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
         let (pending, predictions) = (&mut self.pending, tokens.predictions());
         if let Some(slope) = objective.constant_slope() {
-            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope))?;
+            let mut slope = [slope];
+            self.loss_scale.apply(&mut slope);
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]))?;
             pending.count += predictions as f64;
         } else {
             let mut compute = |log_probs: &[f32]| {
-                let loss = objective.loss(&batch.by_sequence(log_probs));
+                let mut loss = objective.loss(&batch.by_sequence(log_probs));
                 if loss.gradient.len() != predictions {
                     let found = loss.gradient.len();
                     return Err(Error::Misuse(format!(
@@ -210,6 +225,7 @@ impl Trainer {
                 pending.loss += loss.sum;
                 pending.count += loss.count;
                 pending.metrics.merge(&loss.metrics);
+                self.loss_scale.apply(&mut loss.gradient);
                 Ok(loss.gradient)
             };
             self.engine.forward_backward(&tokens, self.pass, Slopes::Computed(&mut compute))?;
@@ -225,7 +241,8 @@ impl Trainer {
         let totals = self.engine.totals()?;
         let Pending { loss, count, tokens, metrics } = std::mem::take(&mut self.pending);
         let count = if count == 0.0 { 1.0 } else { count };
-        let (loss, grad_norm) = ((loss + totals.loss) / count, totals.gradient_norm / count);
+        let (scale, overflowed) = self.loss_scale.finish(loss + totals.loss, totals.gradient_norm);
+        let (loss, grad_norm) = ((loss + totals.loss / scale) / count, totals.gradient_norm / scale / count);
         let updated = loss.is_finite() && grad_norm.is_finite();
 
         let options = &self.optimizer;
@@ -236,12 +253,12 @@ impl Trainer {
         };
         let mut settings = AdamW::new(self.updates + 1, learning_rate);
         (settings.betas, settings.epsilon) = ([options.adam_beta1, options.adam_beta2], options.adam_epsilon);
-        (settings.weight_decay, settings.gradient_scale) = (options.weight_decay, clip / count);
+        (settings.weight_decay, settings.gradient_scale) = (options.weight_decay, clip / scale / count);
         self.engine.finish_step(updated.then_some(&settings))?;
 
         self.updates += u64::from(updated);
         (self.pass.step, self.pass.first_token) = (self.pass.step + 1, 0);
-        Ok(StepStats { loss, grad_norm, updated, tokens, metrics })
+        Ok(StepStats { loss, grad_norm, updated, overflowed, tokens, metrics })
     }
 
     /// Completes each prompt, as many times as it asks, from the live adapter.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use burn::tensor::DType;
 use chat_data::TemplateOptions;
 use clap::{ArgAction, Args, ValueEnum};
 use serde::{Deserialize, Serialize};
@@ -38,7 +39,7 @@ pub struct ModelOptions {
     #[arg(long, value_enum)]
     pub quantization: Option<Quantization>,
 
-    /// The type of activations [default: bf16]
+    /// The type of activations [default: bf16, or f16 on a GPU without it]
     #[arg(long, value_enum)]
     pub dtype: Option<Precision>,
 
@@ -75,11 +76,26 @@ pub enum Quantization {
 pub enum Precision {
     #[value(alias = "bfloat16")]
     Bf16,
+    #[value(alias = "float16", alias = "fp16")]
+    F16,
     #[value(alias = "float32")]
     F32,
 }
 
+impl Precision {
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+            Self::F32 => DType::F32,
+        }
+    }
+}
+
 /// Where to compute.
+///
+/// Choosing CUDA sets `CUDA_PATH` if the headers lie elsewhere than it says. A program in which C code
+/// may read the environment at that moment should set it first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]

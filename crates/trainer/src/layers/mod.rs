@@ -107,7 +107,10 @@ impl Layers {
         let text =
             |(key, value): (OsString, OsString)| Some((key.into_string().ok()?, value.into_string().ok()?));
         let variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
-        let is_ours = |key: &str| key.starts_with("TEMPER_") || ENVIRONMENT_NAMES.contains(&key);
+        // These two are no options: the GPU backends read them for themselves.
+        let is_option = |key: &str| !["TEMPER_GPU_DISABLE", "TEMPER_KERNEL_CACHE"].contains(&key);
+        let is_ours =
+            |key: &str| key.starts_with("TEMPER_") && is_option(key) || ENVIRONMENT_NAMES.contains(&key);
         let ours = variables.into_iter().filter(|(key, value)| is_ours(key) && !value.is_empty());
         self.add(
             ours.map(|(key, value)| Entry { key, values: vec![value] }).collect(),

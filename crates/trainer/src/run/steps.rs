@@ -92,6 +92,11 @@ impl Steps<'_> {
         let (step, tokens) = (done + 1, stats.tokens + work.skipped_tokens);
         (progress.step, progress.updates, progress.elapsed_s) = (step, self.trainer.updates, elapsed_s());
         progress.num_tokens += tokens as u64;
+        if stats.overflowed {
+            let notice = format!("step {step} was skipped, and the loss scale lowered: f16 overflowed");
+            (self.events)(Event::Notice(notice));
+            return Ok(None);
+        }
         progress.skipped_in_a_row = if stats.updated { 0 } else { progress.skipped_in_a_row + 1 };
         if progress.skipped_in_a_row >= MAX_SKIPPED_STEPS || !stats.updated && step == *steps {
             return Err(Error::Diverged { step, steps: progress.skipped_in_a_row });

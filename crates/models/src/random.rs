@@ -1,0 +1,28 @@
+//! Stand-ins for a checkpoint's tensors, so that a shape can be measured without its weights.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use burn::tensor::TensorData;
+use half::bf16;
+
+/// About the largest weight of a freshly initialised model, whose deviation is 0.02.
+pub(crate) const BOUND: f32 = 0.035;
+
+pub(crate) fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Ones for a norm's weight, and otherwise uniform values. They repeat with a prime period, which
+/// no row's length shares, so that an embedding is made at the speed of memory.
+pub(crate) fn floats(name: &str, shape: &[usize]) -> TensorData {
+    const PERIOD: usize = 1_048_573;
+    let (count, seed, is_norm) = (shape.iter().product::<usize>(), hash(name), name.ends_with("norm.weight"));
+    let value =
+        |index| if is_norm { 1.0 } else { (hash((seed, index)) as i32) as f32 / i32::MAX as f32 * BOUND };
+    let period: Vec<_> = (0..count.min(PERIOD)).map(|index| bf16::from_f32(value(index))).collect();
+    let mut values = period.repeat(count.div_ceil(PERIOD));
+    values.truncate(count);
+    TensorData::new(values, shape.to_vec())
+}

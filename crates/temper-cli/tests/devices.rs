@@ -1,0 +1,65 @@
+//! `doctor`, `bench` and the choice of device, as far as they need no GPU. `cargo xtask gpu-check` has the rest.
+
+mod common;
+
+use common::{Scratch, assert_near};
+use serde_json::Value;
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+#[test]
+fn doctor_checks_every_kernel() {
+    let found = Scratch::new().json("doctor --device cpu --quick --json");
+    let kernels = found["kernels"].as_array().unwrap();
+    for name in ["project", "attend_backward", "adamw", "nf4_decode"] {
+        assert!(kernels.iter().any(|kernel| kernel["name"] == name), "{name}");
+    }
+    assert!(kernels.iter().all(|kernel| number(&kernel["error"]) <= number(&kernel["tolerance"])), "{found}");
+}
+
+#[test]
+fn a_card_that_is_not_there_is_an_error() {
+    let scratch = Scratch::new();
+    scratch.fail("doctor --device cuda:99", 1, "--device cuda:99: ");
+    scratch.fail("eval --device cuda:99 --model qwen3 --dataset chats.jsonl", 1, "--device cpu needs no GPU");
+}
+
+#[test]
+fn a_bare_config_is_benchmarked_as_its_model_is() {
+    let (scratch, options) =
+        (Scratch::new(), "--device cpu --max-length 24 --batch-size 2 --max-steps 2 --json");
+    let [real, random] =
+        ["qwen2", "qwen2/config.json"].map(|model| scratch.json(&format!("bench --model {model} {options}")));
+    assert_eq!((&real["random_weights"], &random["random_weights"]), (&false.into(), &true.into()));
+    assert_eq!((&real["parameters"], &random["tokens_per_step"]), (&random["parameters"], &48.into()));
+    let kernels = random["kernels"].as_array().unwrap();
+    // One call for each of the fixture's two layers.
+    assert!(
+        kernels.iter().any(|kernel| kernel["name"] == "attend_backward" && kernel["calls"] == 2),
+        "{random}"
+    );
+
+    let (_, messages) = scratch.succeed(&format!("bench --model qwen2 --dataset chats.jsonl {options}"));
+    assert!(
+        messages.contains("--dataset has no effect") && messages.matches("no effect").count() == 1,
+        "{messages}"
+    );
+    scratch.fail("bench --model qwen2 --method dpo", 2, "--method");
+}
+
+#[test]
+fn loss_scaling_leaves_no_trace_in_the_metrics() {
+    let scratch = Scratch::new();
+    let [half, single] = ["f16", "f32"].map(|dtype| {
+        let options = "--device cpu --model qwen3 --dataset chats.jsonl --max-steps 4 --learning-rate 1e-3";
+        scratch.succeed(&format!("train {options} --dtype {dtype} --output-dir @{dtype}"));
+        scratch.lines(&format!("{dtype}/metrics.jsonl"))
+    });
+    assert_eq!(half.len(), 4);
+    for (half, single) in half.iter().zip(&single) {
+        assert_near(&half["loss"], &single["loss"], 5e-3);
+        assert_near(&half["grad_norm"], &single["grad_norm"], 5e-3);
+    }
+}

@@ -1,0 +1,229 @@
+//! Real training steps on random tokens, timed.
+
+mod matmul;
+mod profile;
+mod report;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use hub::{HubOptions, Needs};
+use kernels::{AdamW, Spans};
+use models::{ModelConfig, Tokens, TrainingPass};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::Value;
+
+use crate::device::{Device, LossScale};
+use crate::engine::{Engine, Slopes, load_options};
+use crate::event::Events;
+use crate::source::fetch;
+use crate::{Error, Event, Method, Precision, Result, TrainConfig, memory};
+pub use report::{Benchmark, KernelTime, MatmulRate};
+
+const DEFAULT_STEPS: usize = 5;
+
+/// The options that bear on a benchmark, besides the adapter's. Sequences are full, packed or not.
+const USED: [&str; 15] = [
+    "model",
+    "revision",
+    "local_files_only",
+    "adapter",
+    "device",
+    "quantization",
+    "dtype",
+    "seed",
+    "max_length",
+    "packing",
+    "max_steps",
+    "learning_rate",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+];
+
+/// Times `--max-steps` steps of supervised training, on sequences of `--max-length` random tokens.
+///
+/// The model may be just a `config.json`, or a folder with no weights, which are then random.
+pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Benchmark> {
+    let events: Events<'_> = &mut on_event;
+    TrainConfig { dataset: vec![PathBuf::new()], ..config.clone() }.validate()?;
+    if config.method != Method::default() {
+        return Err(Error::option("method", "only sft can be benchmarked; leave it out"));
+    }
+    warn_of_idle_options(config, events);
+    let (device, description) = Device::choose(config.model.device)?;
+    let dtype = device.precision(config.model.dtype)?;
+    let quantization = config.model.quantization.unwrap_or_default();
+    let (path, random_weights) = locate(config, events)?;
+    let model = ModelConfig::load(&path)?;
+    let options = load_options(quantization, dtype).with_random_weights(random_weights);
+    let mut engine = device.load(&path, &options, events)?;
+    match &config.model.adapter {
+        Some(folder) => engine.load_adapter(folder)?,
+        None => engine.new_adapter(config.lora.config(), config.seed)?,
+    }
+    let (parameters, flops_per_token) =
+        (engine.weights().parameters, flops_per_token(&*engine, &model, config));
+    let layers: BTreeSet<[usize; 2]> = model.product_shapes().into_iter().collect();
+
+    let mut steps = Steps::new(engine, &model, config, dtype);
+    events(Event::Notice("warming up".into()));
+    let first_step_s = steps.take()?;
+    let count =
+        config.schedule.max_steps.filter(|steps| *steps > 0).map_or(DEFAULT_STEPS, |steps| steps as usize);
+    events(Event::Notice(format!("timing {count} steps")));
+    let step_s = (0..count).map(|_| steps.take()).collect::<Result<Vec<_>>>()?;
+    let peak_memory_bytes = if device == Device::Cpu { memory::peak_bytes() } else { device.memory_in_use() };
+    let (profiled, times) = profile::profile(|| steps.take());
+    let kernels = kernel_times(times, profiled?);
+    let gradient_checkpointing = steps.pass.recompute;
+    drop(steps);
+
+    events(Event::Notice("timing the device's products".into()));
+    let pass_tokens = config.per_device_train_batch_size * config.data.max_length;
+    let matmuls = matmul_rates(device, dtype, pass_tokens, layers)?;
+    let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
+    let tokens_per_step = pass_tokens * config.gradient_accumulation_steps;
+    let tokens_per_s = tokens_per_step as f64 / median(&step_s);
+    let tflops = tokens_per_s * flops_per_token / 1e12;
+    Ok(Benchmark {
+        device: description,
+        random_weights,
+        parameters,
+        quantization,
+        dtype,
+        gradient_checkpointing,
+        sequence_length: config.data.max_length,
+        tokens_per_step,
+        first_step_s,
+        step_s,
+        tokens_per_s,
+        peak_memory_bytes,
+        tflops,
+        matmul_peak_tflops,
+        share_of_peak: tflops / matmul_peak_tflops,
+        matmuls,
+        kernels,
+    })
+}
+
+fn warn_of_idle_options(config: &TrainConfig, events: Events<'_>) {
+    let [Value::Object(given), defaults] =
+        [config, &TrainConfig::default()].map(|config| serde_json::json!(config))
+    else {
+        return;
+    };
+    for (name, value) in given {
+        let shapes_adapter = name.contains("lora") && config.model.adapter.is_none();
+        if value != defaults[&name] && !shapes_adapter && !USED.contains(&name.as_str()) {
+            events(Event::Warning(format!("--{} has no effect on a benchmark", name.replace('_', "-"))));
+        }
+    }
+}
+
+/// The model's folder or config, and whether it lacks weights.
+fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
+    let missing = || Error::option("model", "is needed; give a folder, a config.json or a Hub name");
+    let name = config.model.model.as_ref().ok_or_else(missing)?;
+    let path = Path::new(name);
+    if path.exists() {
+        let is_weights =
+            |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|it| it == "safetensors");
+        return Ok((path.into(), !path.read_dir().into_iter().flatten().flatten().any(is_weights)));
+    }
+    let mut hub = HubOptions::from_env()?;
+    hub.local_files_only |= config.model.local_files_only;
+    hub.revision = config.model.revision.clone();
+    Ok((fetch(name, Needs::Weights, &hub, events)?, false))
+}
+
+/// A frozen weight takes part in two products and a trained one in three. Attention has two forward
+/// and four backward, over half of all pairs of tokens.
+fn flops_per_token(engine: &dyn Engine, model: &ModelConfig, config: &TrainConfig) -> f64 {
+    let layer: usize = model.product_shapes().iter().map(|[outputs, inputs]| outputs * inputs).sum();
+    let frozen = model.layers * layer + model.vocabulary * model.hidden;
+    let trained = engine.adapter().map_or(0, |adapter| adapter.parameters);
+    (4 * frozen + 6 * trained + 6 * model.layers * config.data.max_length * model.attention_width()) as f64
+}
+
+struct Steps<'a> {
+    engine: Box<dyn Engine>,
+    config: &'a TrainConfig,
+    vocabulary: u32,
+    generator: StdRng,
+    pass: TrainingPass,
+    loss_scale: LossScale,
+}
+
+impl<'a> Steps<'a> {
+    fn new(engine: Box<dyn Engine>, model: &ModelConfig, config: &'a TrainConfig, dtype: Precision) -> Self {
+        let (generator, mut pass) = (StdRng::seed_from_u64(config.seed), TrainingPass::new(config.seed, 0));
+        pass.recompute = config.gradient_checkpointing.unwrap_or(true);
+        Self {
+            engine,
+            config,
+            vocabulary: model.vocabulary as u32,
+            generator,
+            pass,
+            loss_scale: LossScale::new(dtype),
+        }
+    }
+
+    /// Takes a step, and returns its seconds. The update runs on into the next step, as in training.
+    fn take(&mut self) -> Result<f64> {
+        let (start, config) = (Instant::now(), self.config);
+        let spans = Spans::from_lengths(vec![config.data.max_length; config.per_device_train_batch_size]);
+        let count = spans.tokens();
+        for _ in 0..config.gradient_accumulation_steps {
+            let mut draw = || (0..count).map(|_| self.generator.random_range(0..self.vocabulary)).collect();
+            let tokens = Tokens::new(draw(), spans.clone()).predicting((0..count as u32).collect(), draw());
+            let mut slope = [-1.0];
+            self.loss_scale.apply(&mut slope);
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]))?;
+        }
+        let totals = self.engine.totals()?;
+        let (factor, overflowed) = self.loss_scale.finish(totals.loss, totals.gradient_norm);
+        if !overflowed && !(totals.loss + totals.gradient_norm).is_finite() {
+            return Err(Error::NotFinite);
+        }
+        self.pass.step += 1;
+        let mut settings = AdamW::new(self.pass.step, config.learning_rate());
+        settings.gradient_scale = 1.0 / (factor * (count * config.gradient_accumulation_steps) as f64);
+        self.engine.finish_step((!overflowed).then_some(&settings))?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+}
+
+fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+}
+
+fn kernel_times(mut times: profile::Times, step_s: f64) -> Vec<KernelTime> {
+    times.insert("other", (1, step_s - times.values().map(|(_, seconds)| seconds).sum::<f64>()));
+    let time = |(name, (calls, seconds))| KernelTime { name, calls, seconds, share: seconds / step_s };
+    let mut kernels: Vec<_> = times.into_iter().map(time).collect();
+    kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    kernels
+}
+
+/// The model's own products, and then a square one that takes the device a few milliseconds or more.
+fn matmul_rates(
+    device: Device,
+    dtype: Precision,
+    rows: usize,
+    layers: BTreeSet<[usize; 2]>,
+) -> Result<Vec<MatmulRate>> {
+    let time = |rows, [outputs, inputs]: [usize; 2]| {
+        let flops = device.run(matmul::Rate { rows, inputs, outputs, dtype: dtype.dtype() })?;
+        Ok(MatmulRate { rows, inputs, outputs, tflops: flops / 1e12 })
+    };
+    let mut rates = layers.into_iter().map(|shape| time(rows, shape)).collect::<Result<Vec<_>>>()?;
+    let best = rates.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
+    let side = ((best * 1e12 * 0.02).cbrt() as usize).next_power_of_two().clamp(256, 8192);
+    rates.push(time(side, [side, side])?);
+    Ok(rates)
+}

@@ -1,0 +1,146 @@
+//! An engine on a GPU, whose faults become errors.
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use burn::tensor::TensorData;
+use kernels::AdamW;
+use lora::{LinearShape, LoraConfig};
+use models::{Tokens, TrainingPass, WeightSummary};
+use tensor_file::TensorFile;
+
+use super::faults;
+use crate::engine::{AdapterInfo, Decoder, Engine, Policy, Slopes, Totals};
+use crate::{Error, Result};
+
+/// What a [`Guarded`] engine needs of its device.
+pub(super) trait Watched {
+    /// Returns when all queued work is done.
+    fn wait(&self);
+    fn explain(&self, fault: &str) -> Error;
+}
+
+struct Guard {
+    device: Box<dyn Watched>,
+    /// After a fault the device's memory holds anything, so nothing more is computed or saved until
+    /// the adapter, and with it all that a step changes, is replaced.
+    fault: OnceCell<String>,
+}
+
+impl Guard {
+    fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.fault.get().cloned().map_or_else(|| faults::catch(work), Err);
+        result.unwrap_or_else(|fault| Err(self.device.explain(self.fault.get_or_init(|| fault))))
+    }
+
+    /// For work that writes files: a fault in anything before it must show first.
+    fn run_when_sound<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.run(|| {
+            self.device.wait();
+            Ok(())
+        })?;
+        self.run(work)
+    }
+}
+
+/// Every method that touches the device goes through the guard.
+pub(super) struct Guarded {
+    inner: Box<dyn Engine>,
+    guard: Guard,
+}
+
+impl Guarded {
+    pub fn new(inner: Box<dyn Engine>, device: Box<dyn Watched>) -> Self {
+        Self { inner, guard: Guard { device, fault: OnceCell::new() } }
+    }
+}
+
+impl Engine for Guarded {
+    fn linear_layers(&self) -> &[LinearShape] {
+        self.inner.linear_layers()
+    }
+
+    fn weights(&self) -> WeightSummary {
+        self.inner.weights()
+    }
+
+    fn adapter(&self) -> Option<AdapterInfo> {
+        self.inner.adapter()
+    }
+
+    fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.guard.fault.take();
+        self.guard.run(|| self.inner.new_adapter(config, seed))
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.guard.fault.take();
+        self.guard.run(|| self.inner.load_adapter(folder))
+    }
+
+    fn set_dropout(&mut self, dropout: f64) -> Result<()> {
+        self.guard.run(|| self.inner.set_dropout(dropout))
+    }
+
+    fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
+        self.guard.run_when_sound(|| self.inner.save_adapter(folder, base_model))
+    }
+
+    fn set_reference(&mut self, is_adapted: bool) {
+        // The guard keeps a fault, and the next call that can fail reports it.
+        drop(self.guard.run(|| {
+            self.inner.set_reference(is_adapted);
+            Ok(())
+        }));
+    }
+
+    fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>> {
+        self.guard.run(|| self.inner.optimizer_state())
+    }
+
+    fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()> {
+        self.guard.run(|| self.inner.restore_optimizer(file))
+    }
+
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>> {
+        self.guard.run(|| self.inner.log_probs(tokens, policy, temperature))
+    }
+
+    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()> {
+        self.guard.run(|| match slopes {
+            Slopes::Computed(compute) => {
+                let mut compute = |log_probs: &[f32]| faults::let_through(|| compute(log_probs));
+                self.inner.forward_backward(tokens, pass, Slopes::Computed(&mut compute))
+            }
+            constant => self.inner.forward_backward(tokens, pass, constant),
+        })
+    }
+
+    fn totals(&mut self) -> Result<Totals> {
+        self.guard.run(|| self.inner.totals())
+    }
+
+    fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {
+        self.guard.run(|| self.inner.finish_step(settings))
+    }
+
+    fn cache_bytes_per_token(&self) -> usize {
+        self.inner.cache_bytes_per_token()
+    }
+
+    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
+        let inner = self.guard.run(|| self.inner.decoder(cache_rows))?;
+        Ok(Box::new(GuardedDecoder { inner, guard: &self.guard }))
+    }
+}
+
+struct GuardedDecoder<'a> {
+    inner: Box<dyn Decoder + 'a>,
+    guard: &'a Guard,
+}
+
+impl Decoder for GuardedDecoder<'_> {
+    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
+        self.guard.run(|| self.inner.next_logits(tokens))
+    }
+}

@@ -1,0 +1,160 @@
+//! Choosing a device. Each backend is instantiated here, and nowhere else.
+
+#[cfg(feature = "gpu")]
+mod caches;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod doctor;
+// These two are always compiled, so that any build holds `Guarded` to the `Engine` trait.
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod faults;
+#[cfg(feature = "gpu")]
+mod gpu;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod guarded;
+mod loss_scale;
+#[cfg(feature = "gpu")]
+mod self_check;
+#[cfg(feature = "cuda")]
+mod toolkit;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+use std::path::Path;
+
+use kernels::check::{Depth, Outcome};
+use kernels::cpu::Isa;
+use models::LoadOptions;
+use nf4_quant::Nf4Backend;
+
+use crate::engine::{BurnEngine, Engine};
+use crate::event::Events;
+use crate::{DeviceChoice, Error, Precision, Result, memory};
+pub use doctor::{Diagnosis, DoctorConfig, Finding, KernelVerdict, doctor};
+pub(crate) use loss_scale::LossScale;
+
+/// A device that is there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Device {
+    Cpu,
+    #[cfg(feature = "gpu")]
+    Gpu(gpu::Gpu),
+}
+
+/// Work that any backend can do.
+pub(crate) trait OnBackend {
+    type Output;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Self::Output;
+}
+
+impl Device {
+    /// The device, and a line that says what was chosen.
+    pub fn choose(choice: DeviceChoice) -> Result<(Self, String)> {
+        let refused = |why| Error::Device(format!("--device {choice}: {why}; --device cpu needs no GPU"));
+        match choice {
+            DeviceChoice::Cpu => Ok((Self::Cpu, describe_cpu())),
+            DeviceChoice::Auto => {
+                Ok(Self::cuda(0)
+                    .unwrap_or_else(|why| (Self::Cpu, format!("{}, because {why}", describe_cpu()))))
+            }
+            DeviceChoice::Cuda(number) => Self::cuda(number).map_err(refused),
+            DeviceChoice::Wgpu => Self::wgpu().map_err(refused),
+        }
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn cuda(_number: usize) -> Result<(Self, String), String> {
+        Err("this build has no CUDA backend".into())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda(number: usize) -> Result<(Self, String), String> {
+        cuda::open(number).map(|(gpu, description)| (Self::Gpu(gpu), description))
+    }
+
+    #[cfg(not(feature = "wgpu"))]
+    fn wgpu() -> Result<(Self, String), String> {
+        Err("this build has no wgpu backend (build with `--features wgpu`)".into())
+    }
+
+    #[cfg(feature = "wgpu")]
+    fn wgpu() -> Result<(Self, String), String> {
+        wgpu::open().map(|(gpu, description)| (Self::Gpu(gpu), description))
+    }
+
+    /// The type that was asked for, if the device has it, or else the best that it has.
+    pub fn precision(self, asked: Option<Precision>) -> Result<Precision> {
+        match self {
+            Self::Cpu => Ok(asked.unwrap_or(Precision::Bf16)),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.precision(asked),
+        }
+    }
+
+    /// Does `task` here. A GPU's faults become errors.
+    pub fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
+        match self {
+            Self::Cpu => Ok(task.run::<kernels::Cpu>(&Default::default())),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.run(task),
+        }
+    }
+
+    /// Loads the model at `path`. A GPU's kernels are checked first, once for each device and version.
+    pub fn load(self, path: &Path, options: &LoadOptions, events: Events<'_>) -> Result<Box<dyn Engine>> {
+        match self {
+            Self::Cpu => {
+                memory::keep_freed_memory();
+                self.run(Load { path, options, events })?
+            }
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.load(Load { path, options, events }),
+        }
+    }
+
+    /// The process's resident memory, or all that it has reserved on a GPU, which never falls.
+    pub fn memory_in_use(self) -> Option<u64> {
+        match self {
+            Self::Cpu => memory::resident_bytes(),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.reserved_bytes(),
+        }
+    }
+}
+
+fn describe_cpu() -> String {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    format!("cpu ({}, {threads} cores)", Isa::current())
+}
+
+struct Load<'a> {
+    path: &'a Path,
+    options: &'a LoadOptions,
+    events: Events<'a>,
+}
+
+impl OnBackend for Load<'_> {
+    type Output = Result<Box<dyn Engine>>;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Self::Output {
+        BurnEngine::<B>::load(self.path, self.options, device, self.events)
+    }
+}
+
+/// Every kernel against its reference.
+#[derive(Clone, Copy)]
+struct Check {
+    depth: Depth,
+    dtype: burn::tensor::DType,
+}
+
+impl OnBackend for Check {
+    type Output = Vec<Outcome>;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Vec<Outcome> {
+        let mut outcomes = kernels::check::kernels_to::<B>(self.depth, device, self.dtype);
+        outcomes.extend(nf4_quant::check::<B>(self.depth, device, self.dtype));
+        outcomes
+    }
+}
