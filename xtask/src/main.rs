@@ -2,6 +2,7 @@
 
 mod bench;
 mod fixtures;
+mod gpu;
 mod gsm8k;
 mod methods;
 mod parity;
@@ -29,6 +30,10 @@ enum Task {
     Parity(parity::Args),
     /// Compares temper's training speed and memory with theirs.
     Bench(bench::Args),
+    /// Runs the GPU kernels on lavapipe and on a simulated CUDA card, and looks for register spills.
+    GpuCheck(gpu::check::Args),
+    /// Makes a folder that checks and measures temper on a GPU host with no Rust and no network.
+    GpuBundle(gpu::bundle::Args),
     /// Checks that DPO, GRPO and 8-bit AdamW learn on a real model, and times the first two.
     Methods(methods::Args),
     /// Writes the test fixtures again.
@@ -40,6 +45,8 @@ fn main() -> ExitCode {
         Task::Smoke(args) => smoke::run(&args),
         Task::Parity(args) => parity::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::GpuCheck(args) => gpu::check::run(&args),
+        Task::GpuBundle(args) => gpu::bundle::run(&args),
         Task::Methods(args) => methods::run(&args),
         Task::Fixtures(binary) => fixtures::run(&binary),
     };

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 /// What a successful process left.
 pub struct Finished {
     pub stdout: String,
+    pub stderr: String,
     /// Peak resident memory, where the system reports it.
     pub peak_bytes: Option<u64>,
 }
@@ -27,7 +28,7 @@ pub fn run(command: &mut Command) -> Result<Finished> {
     let child = command.spawn().with_context(|| format!("cannot start `{}`", describe(command)))?;
     let (status, peak_bytes) = wait(child)?;
     ensure!(status.success(), "`{}` failed ({status}):\n{}", describe(command), contents(stderr)?.trim_end());
-    Ok(Finished { stdout: contents(stdout)?, peak_bytes })
+    Ok(Finished { stdout: contents(stdout)?, stderr: contents(stderr)?, peak_bytes })
 }
 
 /// Runs a command on this process's terminal.

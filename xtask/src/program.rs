@@ -16,18 +16,35 @@ use crate::python::Python;
 pub struct Options {
     words: Vec<OsString>,
     folder: Option<PathBuf>,
+    environment: Vec<(&'static str, OsString)>,
 }
 
 impl Options {
     /// Options whose relative paths start from `folder`.
     pub fn within(folder: &Path, words: &[String]) -> Self {
-        Self { words: words.iter().map(OsString::from).collect(), folder: Some(folder.to_owned()) }
+        Self {
+            words: words.iter().map(OsString::from).collect(),
+            folder: Some(folder.to_owned()),
+            ..Self::default()
+        }
     }
 
     /// Adds the words of `line`.
     pub fn and(&self, line: &str) -> Self {
         let mut options = self.clone();
         options.words.extend(line.split_whitespace().map(OsString::from));
+        options
+    }
+
+    /// Adds the words of `other`.
+    pub fn then(&self, other: &Self) -> Self {
+        Self { words: [&self.words[..], &other.words].concat(), ..self.clone() }
+    }
+
+    /// Sets a variable of the program's environment.
+    pub fn env(&self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
+        let mut options = self.clone();
+        options.environment.push((name, value.as_ref().to_owned()));
         options
     }
 
@@ -54,6 +71,7 @@ pub struct Step {
 pub struct Training {
     pub steps: Vec<Step>,
     pub adapter: PathBuf,
+    pub stderr: String,
     pub peak_bytes: Option<u64>,
 }
 
@@ -77,7 +95,12 @@ impl Program<'_> {
         let logged =
             fs::read_to_string(&path).map_err(Into::into).and_then(|text| parse_metrics(&text, steps));
         let steps = logged.with_context(|| format!("reading {}", path.display()))?;
-        Ok(Training { steps, adapter: out.join("adapter"), peak_bytes: finished.peak_bytes })
+        Ok(Training {
+            steps,
+            adapter: out.join("adapter"),
+            stderr: finished.stderr,
+            peak_bytes: finished.peak_bytes,
+        })
     }
 
     pub fn eval(&self, options: &Options) -> Result<Evaluation> {
@@ -93,7 +116,7 @@ impl Program<'_> {
             command.current_dir(folder);
         }
         eprintln!("running {name} {subcommand}");
-        process::run(command.arg(subcommand).args(&options.words))
+        process::run(command.arg(subcommand).args(&options.words).envs(options.environment.clone()))
     }
 }
 

@@ -1,6 +1,5 @@
 //! The Python stack, in a virtual environment of its own.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -15,9 +14,7 @@ pub struct Python {
 impl Python {
     /// Creates `~/.cache/temper/peer` if need be, and installs whatever it lacks.
     pub fn set_up() -> Result<Self> {
-        let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
-        let venv = caches.context("this user has no home folder; set XDG_CACHE_HOME")?.join("temper/peer");
+        let venv = workspace::cache("peer")?;
         let programs = venv.join(if cfg!(windows) { "Scripts" } else { "bin" });
         if !programs.join(workspace::executable("pip")).exists() {
             eprintln!("installing the Python peer, several gigabytes, in {}", venv.display());

@@ -27,6 +27,12 @@ impl Verdict {
     }
 }
 
+impl std::iter::Sum for Verdict {
+    fn sum<I: Iterator<Item = Self>>(verdicts: I) -> Self {
+        Self { failures: verdicts.map(|verdict| verdict.failures).sum() }
+    }
+}
+
 /// NaN, which meets no limit, if any value is NaN or there are no pairs.
 fn worst_difference(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
     let relative =

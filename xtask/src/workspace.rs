@@ -15,6 +15,13 @@ pub fn path(relative: &str) -> PathBuf {
     Path::new(&xtask).with_file_name(relative)
 }
 
+/// A folder in `~/.cache/temper`.
+pub fn cache(name: &str) -> Result<PathBuf> {
+    let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(caches.context("this user has no home folder; set XDG_CACHE_HOME")?.join("temper").join(name))
+}
+
 /// Which `temper` a task runs.
 #[derive(clap::Args)]
 pub struct Binary {

@@ -1,0 +1,304 @@
+//! `cargo xtask gpu-check`: the GPU backends, on a machine that has no GPU.
+//!
+//! wgpu runs on lavapipe. CUDA runs through the real NVRTC, on the driver in `xtask/simulated-cuda`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{FEATURES, spills, tools};
+use crate::program::{Options, Program, Training};
+use crate::verdict::Verdict;
+use crate::workspace::{self, Binary};
+
+const STEPS: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Runs only the checks whose names hold this.
+    #[arg(long, default_value = "")]
+    only: String,
+    #[command(flatten)]
+    binary: Binary,
+}
+
+struct Rig<'a> {
+    temper: Program<'a>,
+    tools: PathBuf,
+    scratch: &'a Path,
+    /// Holds the simulated `libcuda.so`.
+    driver: PathBuf,
+}
+
+type Check = fn(&Rig<'_>, &mut Verdict) -> Result<()>;
+
+/// The slowest come first, as they run side by side.
+const CHECKS: [(&str, Check); 11] = [
+    ("lavapipe-suite", |rig, verdict| {
+        rig.suite(verdict, "lavapipe", &rig.lavapipe().and("--dtype f16"), "f16", "cmma")
+    }),
+    ("sm_86-suite", |rig, verdict| rig.suite(verdict, "sm_86", &rig.card(86), "bf16", "mma")),
+    ("lavapipe-training", |rig, verdict| rig.training(verdict, "lavapipe", &rig.lavapipe(), "f32", 1e-4)),
+    ("sm_75-suite", |rig, verdict| rig.suite(verdict, "sm_75", &rig.card(75).and("--quick"), "f16", "cmma")),
+    ("sm_75-training", |rig, verdict| rig.training(verdict, "sm_75", &rig.card(75), "f16", 5e-3)),
+    ("sm_90-training", |rig, verdict| rig.training(verdict, "sm_90", &rig.card(90), "f32", 1e-4)),
+    ("sm_75-registers", |rig, verdict| rig.registers(verdict, 75)),
+    ("sm_86-registers", |rig, verdict| rig.registers(verdict, 86)),
+    ("sm_90-registers", |rig, verdict| rig.registers(verdict, 90)),
+    ("faulty-card", |rig, verdict| rig.faulty_card(verdict)),
+    ("small-card", |rig, verdict| rig.small_card(verdict)),
+];
+
+pub fn run(args: &Args) -> Result<()> {
+    let checks: Vec<_> = CHECKS.into_iter().filter(|(name, _)| name.contains(&args.only)).collect();
+    ensure!(!checks.is_empty(), "--only {}: the checks are {:?}", args.only, CHECKS.map(|(name, _)| name));
+    let (tools, temper, scratch) = (tools::set_up()?, args.binary.build(&FEATURES)?, tempfile::tempdir()?);
+    let (simulator, driver) = (temper.with_file_name("libsimulated_cuda.so"), scratch.path().join("driver"));
+    fs::create_dir(&driver)?;
+    fs::copy(&simulator, driver.join("libcuda.so"))
+        .with_context(|| format!("{}: build the whole workspace to get it", simulator.display()))?;
+    let rig = Rig { temper: Program::Temper(&temper), tools, scratch: scratch.path(), driver };
+
+    let (workers, queue) =
+        (thread::available_parallelism()?.get().min(checks.len()), Mutex::new(checks.iter()));
+    let work = || {
+        let mut verdict = Verdict::default();
+        while let Some((name, check)) = { || queue.lock().ok()?.next() }() {
+            if let Err(error) = check(&rig, &mut verdict) {
+                verdict.check(false, format!("{name}: {error:#}"));
+            }
+        }
+        verdict
+    };
+    let verdicts: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a check panicked")).collect()
+    });
+    verdicts.into_iter().sum::<Verdict>().finish()
+}
+
+/// What `temper doctor --json` prints.
+#[derive(Deserialize)]
+struct Diagnosis {
+    dtype: String,
+    tensor_cores: Option<String>,
+    kernels: Vec<KernelVerdict>,
+}
+
+#[derive(Deserialize)]
+struct KernelVerdict {
+    comparisons: usize,
+    error: f64,
+    tolerance: f64,
+}
+
+fn fixture(name: &str) -> PathBuf {
+    workspace::path("crates/trainer/tests/fixtures").join(name)
+}
+
+/// The bias of Qwen2 and the head norms of Qwen3, with recomputation, accumulation and dropout.
+fn training_options(model: &str) -> Options {
+    Options::default()
+        .with("--model", fixture(model))
+        .with("--adapter", fixture(model).join("adapter"))
+        .with("--dataset", fixture("chats.jsonl"))
+        .and("--per-device-train-batch-size 2 --gradient-accumulation-steps 2")
+        .and("--learning-rate 1e-3 --lora-dropout 0.1 --quantization nf4")
+}
+
+impl Rig<'_> {
+    fn environment(&self) -> Options {
+        let cache =
+            env::var_os("TEMPER_KERNEL_CACHE").map_or_else(|| self.scratch.join("cache"), PathBuf::from);
+        Options::default().env("TEMPER_KERNEL_CACHE", cache)
+    }
+
+    fn lavapipe(&self) -> Options {
+        let driver = self.tools.join("share/vulkan/icd.d/lvp_icd.x86_64.json");
+        let options = self.environment().and("--device wgpu").env("VK_DRIVER_FILES", driver);
+        options.env("LD_LIBRARY_PATH", self.tools.join("lib"))
+    }
+
+    /// Only the prefix is named, so that temper must find the compiler and its headers as in conda.
+    /// Tuning is off because a simulation has no timings to compare.
+    fn card(&self, capability: u32) -> Options {
+        (self.environment().and("--device cuda"))
+            .env("LD_LIBRARY_PATH", &self.driver)
+            .env("CUDA_PATH", &self.tools)
+            .env("SIMULATED_CUDA_CAPABILITY", capability.to_string())
+            .env("TEMPER_GPU_DISABLE", "autotune")
+    }
+
+    /// A card that compiles and allocates, but runs nothing, and so can take a real model's shape.
+    fn idle_card(&self, capability: u32, mebibytes: u32) -> Options {
+        (self.card(capability).env("SIMULATED_CUDA_SKIP", "all"))
+            .env("SIMULATED_CUDA_MIB", mebibytes.to_string())
+            .env("TEMPER_GPU_DISABLE", "autotune,self-check")
+    }
+
+    fn folder(&self) -> Result<PathBuf> {
+        Ok(tempfile::tempdir_in(self.scratch)?.keep())
+    }
+
+    fn suite(
+        &self,
+        verdict: &mut Verdict,
+        name: &str,
+        device: &Options,
+        dtype: &str,
+        cores: &str,
+    ) -> Result<()> {
+        let found: Diagnosis = self.temper.run("doctor", &device.and("--json"))?.json()?;
+        let comparisons: usize = found.kernels.iter().map(|kernel| kernel.comparisons).sum();
+        let worst = found.kernels.iter().map(|kernel| kernel.error / kernel.tolerance).fold(0.0, f64::max);
+        verdict.check(
+            comparisons > 30 && worst <= 1.0 && found.dtype == dtype && found.tensor_cores.as_deref() == Some(cores),
+            format!(
+                "{name}: {comparisons} comparisons of {} kernels in {}, tensor cores by {}; the worst uses {:.0}% of its tolerance",
+                found.kernels.len(),
+                found.dtype,
+                found.tensor_cores.as_deref().unwrap_or("nothing"),
+                100.0 * worst
+            ),
+        );
+        Ok(())
+    }
+
+    fn train(&self, device: &Options, model: &str, steps: usize) -> Result<Training> {
+        let options = device.then(&training_options(model)).and(&format!("--max-steps {steps}"));
+        self.temper.train(&options, &self.folder()?.join("run"), steps)
+    }
+
+    /// Holds a run, and what its adapter then generates, to the CPU's in f32.
+    fn training(
+        &self,
+        verdict: &mut Verdict,
+        name: &str,
+        device: &Options,
+        dtype: &str,
+        limit: f64,
+    ) -> Result<()> {
+        let (device, cpu) =
+            (device.with("--dtype", dtype), Options::default().and("--device cpu --dtype f32"));
+        for model in ["qwen2", "qwen3"] {
+            let (found, expected) = (self.train(&device, model, STEPS)?, self.train(&cpu, model, STEPS)?);
+            let (pairs, name) =
+                (|| found.steps.iter().zip(&expected.steps), format!("{name}, {model} in {dtype}"));
+            verdict.check(
+                !found.stderr.contains("gives way"),
+                format!("{name}: no kernel gave way to its reference"),
+            );
+            verdict.close(&format!("{name}: {STEPS} losses"), pairs().map(|(a, b)| (a.loss, b.loss)), limit);
+            verdict.close(
+                &format!("{name}: gradient norms"),
+                pairs().map(|(a, b)| (a.grad_norm, b.grad_norm)),
+                limit,
+            );
+            if dtype == "f32" {
+                let ask = Options::default()
+                    .with("--adapter", &found.adapter)
+                    .with("--prompt", "Why is the sky blue?");
+                let ask = ask.and("--temperature 0 --max-new-tokens 12");
+                let [found, expected] =
+                    [&device, &cpu].map(|device| self.temper.run("generate", &device.then(&ask)));
+                let (found, expected) = (found?.stdout, expected?.stdout);
+                verdict.check(
+                    found == expected && !found.trim().is_empty(),
+                    format!("{name}: greedy text equals the CPU's"),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Two layers of a model with each size of head, as bare configs.
+    fn shapes(&self) -> Result<Vec<PathBuf>> {
+        let shapes = [
+            ("qwen3", 2048, 6144, [16, 8, 128]),
+            ("qwen2", 896, 4864, [14, 2, 64]),
+            ("qwen3", 2048, 6144, [8, 2, 256]),
+        ];
+        let write = |(kind, hidden, width, [heads, keys, size]): (&str, u32, u32, [u32; 3])| {
+            let config = json!({
+                "model_type": kind, "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": 2,
+                "num_attention_heads": heads, "num_key_value_heads": keys, "head_dim": size,
+                "vocab_size": 32_768, "tie_word_embeddings": true,
+            });
+            let path = self.folder()?.join("config.json");
+            fs::write(&path, config.to_string())?;
+            Ok(path)
+        };
+        shapes.into_iter().map(write).collect()
+    }
+
+    /// Assembles every kernel that training at real shapes and the short check launch.
+    fn registers(&self, verdict: &mut Verdict, capability: u32) -> Result<()> {
+        let folder = self.folder()?;
+        let card = self.idle_card(capability, 16_384).env("SIMULATED_CUDA_PTX", &folder);
+        for (shape, dropout) in self.shapes()?.iter().zip(["0", "0.1", "0"]) {
+            let options = card.with("--model", shape).with("--lora-dropout", dropout);
+            self.temper.run("bench", &options.and("--per-device-train-batch-size 1 --max-steps 1"))?;
+        }
+        // This reaches the kernels of generation and loading. Its verdict on an idle card means nothing.
+        drop(self.temper.run("doctor", &card.and("--quick")));
+
+        let usages = spills::assemble(&self.tools.join("bin/ptxas"), &folder)?;
+        let most = |start: &str| {
+            usages.iter().filter(|it| it.kernel.starts_with(start)).map(|it| it.registers).max()
+        };
+        let hot = [
+            "attend_kernel",
+            "attend_backward",
+            "low_rank",
+            "nf4_decode",
+            "nf4_matvec",
+            "log_probs",
+            "rms_norm",
+            "rope",
+            "swiglu",
+            "adamw",
+            "matmul",
+        ];
+        let counts = hot.iter().map(|start| {
+            Ok(format!("{start} {}", most(start).with_context(|| format!("no {start} kernel"))?))
+        });
+        let counts = counts.collect::<Result<Vec<_>>>()?.join(", ");
+        let is_hot = |usage: &&spills::Usage| hot.iter().any(|start| usage.kernel.starts_with(start));
+        let spilling: Vec<_> = usages.iter().filter(is_hot).filter(|usage| usage.local_bytes > 0).collect();
+        verdict.check(
+            spilling.is_empty(),
+            format!("sm_{capability}: {} kernels assemble; hot ones that spill: {spilling:?}; most registers: {counts}", usages.len()),
+        );
+        Ok(())
+    }
+
+    /// A card whose `ldmatrix` does nothing must still train, and say what it avoids.
+    fn faulty_card(&self, verdict: &mut Verdict) -> Result<()> {
+        // Its own size gives it its own cache, and so its own verdict.
+        let card = self.card(86).env("SIMULATED_CUDA_SKIP", "ldmatrix").env("SIMULATED_CUDA_MIB", "1000");
+        let found = self.train(&card, "qwen3", 2)?;
+        let expected = self.train(&Options::default().and("--device cpu --dtype f32"), "qwen3", 2)?;
+        verdict
+            .check(found.stderr.contains("`mma` failed its check"), "a faulty card: the warning names `mma`");
+        let pairs = found.steps.iter().zip(&expected.steps).map(|(a, b)| (a.loss, b.loss));
+        verdict.close("a faulty card: losses in bf16", pairs, 2e-2);
+        Ok(())
+    }
+
+    fn small_card(&self, verdict: &mut Verdict) -> Result<()> {
+        for (mebibytes, remedy) in [(128, "--quantization"), (1024, "--per-device-train-batch-size")] {
+            let options = self.idle_card(86, mebibytes).with("--model", &self.shapes()?[0]);
+            let message =
+                self.temper.run("bench", &options).err().map(|error| error.to_string()).unwrap_or_default();
+            let last = message.lines().last().unwrap_or("no error");
+            let clear = last.contains("MiB more was needed") && last.contains(remedy);
+            let clean = message.contains("exit status: 1)") && !message.contains("panicked");
+            verdict.check(clear && clean, format!("a card of {mebibytes} MiB: {last}"));
+        }
+        Ok(())
+    }
+}

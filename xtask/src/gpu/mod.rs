@@ -1,0 +1,9 @@
+//! The GPU tasks: checking the kernels with no card, and packing them for a host that has one.
+
+pub mod bundle;
+pub mod check;
+mod spills;
+mod tools;
+
+/// The program that both tasks need has every backend.
+const FEATURES: [&str; 2] = ["--features", "wgpu"];
