@@ -97,9 +97,15 @@ impl Encoder<'_> {
             if answer.len() > 1 || turns.is_empty() || this.options.loss_on == LossOn::All {
                 return Ok(sequence);
             }
-            let prompt = text.prompt(first)?;
             // Where the template rewrites the prompt, TRL's rule would train on it.
-            if text.text.starts_with(&prompt) {
+            let prompt = text.prompt(first)?;
+            let before_answer = match text.text.starts_with(&prompt) {
+                true => "",
+                false => &text.text[..text.spans(&turns, &this.tokenizer.closers)?[0].start],
+            };
+            let before_answer = before_answer.rsplit_once("<think>").map_or(before_answer, |split| split.0);
+            if prompt.starts_with(before_answer) {
+                this.warnings.retain(|kind| *kind != WarningKind::ReasoningMasked);
                 Ok(this.completion(&this.ids(&prompt)?, sequence.tokens))
             } else {
                 Ok(sequence)
@@ -198,7 +204,7 @@ impl Encoder<'_> {
         self.check_context(chat, text);
         for (index, &turn) in turns.iter().enumerate() {
             let shown = if spans.len() == turns.len() { &text[spans[index].clone()] } else { text };
-            self.check_answer(&messages[turn], turn + 1 == messages.len(), shown);
+            self.check_answer(&messages[turn], turn + 1 == messages.len(), shown, text);
         }
         Ok(sequence)
     }
@@ -213,13 +219,16 @@ impl Encoder<'_> {
         }
     }
 
-    fn check_answer(&mut self, message: &Message, is_last: bool, shown: &str) {
+    /// `shown` is the supervised part of `text`.
+    fn check_answer(&mut self, message: &Message, is_last: bool, shown: &str, text: &str) {
         let (reasoning, answer) = message.reasoning_and_answer();
         let calls = message.tool_calls();
         if !shows(shown, answer) || !calls.iter().all(|call| shows(shown, function_name(call))) {
             self.warnings.push(WarningKind::AnswerDiscarded);
         } else if !shows(shown, reasoning) {
-            self.warnings.push(if is_last {
+            self.warnings.push(if is_last && shows(text, reasoning) {
+                WarningKind::ReasoningMasked
+            } else if is_last {
                 WarningKind::AnswerDiscarded
             } else {
                 WarningKind::EarlierReasoningDiscarded

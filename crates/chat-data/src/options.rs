@@ -169,17 +169,23 @@ impl DataOptions {
     }
 }
 
-/// What the examples are for, which decides what is taken from a row.
+/// What the examples are for, which decides what is taken from a row. Options name each by its method.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Task {
-    /// Sequences to imitate (SFT).
+    /// Sequences to imitate
     #[default]
+    #[cfg_attr(feature = "clap", value(name = "sft"))]
+    #[serde(rename = "sft")]
     Supervised,
-    /// A chosen and a rejected answer to one prompt (DPO).
+    /// A chosen and a rejected answer to one prompt
+    #[cfg_attr(feature = "clap", value(name = "dpo"))]
+    #[serde(rename = "dpo")]
     Preference,
-    /// Prompts to sample from, with the row's other columns for the rewards (GRPO).
+    /// Prompts to sample from, with the row's other columns for the rewards
+    #[cfg_attr(feature = "clap", value(name = "grpo"))]
+    #[serde(rename = "grpo")]
     Prompts,
 }
 

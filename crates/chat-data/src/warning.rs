@@ -36,6 +36,8 @@ pub enum WarningKind {
     EmptyAnswer,
     /// The template drops the reasoning of earlier turns.
     EarlierReasoningDiscarded,
+    /// Has reasoning that is not supervised, as the generation prompt turns thinking off.
+    ReasoningMasked,
     /// The template drops an answer, a tool call or the last turn's reasoning.
     AnswerDiscarded,
     /// The template drops the system prompt or the tools.
@@ -71,6 +73,9 @@ impl WarningKind {
             Self::EmptyAnswer => "with an empty answer, which teaches the model to say nothing",
             Self::EarlierReasoningDiscarded => {
                 "whose earlier turns lose their reasoning in the chat template; --split-turns trains on all of it"
+            }
+            Self::ReasoningMasked => {
+                "with reasoning that is not trained on, as thinking is off; --enable-thinking turns it on"
             }
             Self::AnswerDiscarded => {
                 "with reasoning, tool calls or answers that the chat template discards; give a --chat-template \

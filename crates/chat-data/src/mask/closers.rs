@@ -14,6 +14,8 @@ pub(crate) struct Closers {
     pub earlier: String,
     /// In a turn that calls a tool.
     tool_call: String,
+    /// A generation prompt that the template prints even unasked, as Llama 3's first one did.
+    trailer: String,
     /// A whole rendering. It holds today's date, if the template prints that.
     pub sample: String,
 }
@@ -35,16 +37,37 @@ impl Closers {
 
         let sample = render(&[&question, &answer]);
         let last = sample.rsplit_once("ANSWER").map_or("", |(_, after)| after);
+        let (last, trailer) =
+            if last.contains("assistant") { last.split_at(first_marker(last).len()) } else { (last, "") };
         let longer = render(&[&question, &answer, &question]);
         let between = longer.split_once("ANSWER").and_then(|(_, after)| after.split_once("QUESTION"));
         let between = between.map_or("", |(between, _)| between);
         // Phi-3 adds EOS to the last turn, and gpt-oss ends it with another token altogether.
         let earlier = match &last[..agreement(last, between)] {
-            "" if !last.trim().is_empty() => between.find('>').map_or("", |end| &between[..=end]),
+            "" if !last.trim().is_empty() => first_marker(between),
             shared => shared,
         };
-        let tool_call = final_marker(&render(&[&question, &call])).to_owned();
-        Self { last: last.into(), earlier: earlier.into(), tool_call, sample }
+        let tool_call = final_marker(render(&[&question, &call]).trim_end_matches(trailer)).to_owned();
+        Self { last: last.into(), earlier: earlier.into(), tool_call, trailer: trailer.into(), sample }
+    }
+
+    /// Whether the template printed the probe's answer, without which nothing is known.
+    pub fn known(&self) -> bool {
+        self.sample.contains("ANSWER")
+    }
+
+    pub(super) fn without_trailer<'a>(&self, text: &'a str) -> &'a str {
+        text.strip_suffix(&self.trailer).unwrap_or(text)
+    }
+
+    /// How many bytes of what follows an earlier turn belong to it: a line feed that a last turn lacks or,
+    /// where turns have no closer, the next one's marker, with which the model stops.
+    pub(super) fn overhang(&self, after: &str) -> usize {
+        if self.known() && self.last.is_empty() && after.starts_with('<') {
+            first_marker(after).trim_end().len()
+        } else {
+            usize::from(self.last.ends_with('>') && after.starts_with('\n'))
+        }
     }
 
     /// Those that end what the model generates.
@@ -55,6 +78,11 @@ impl Closers {
     pub fn ends_with_marker(&self) -> bool {
         self.last.trim_end().ends_with(['>', ']'])
     }
+}
+
+/// `text` up to the end of its first `<marker>`, with any white space after it.
+fn first_marker(text: &str) -> &str {
+    text.split_once('>').map_or("", |(_, rest)| &text[..text.len() - rest.trim_start().len()])
 }
 
 /// The `<marker>` that ends `text`, with any white space after it.

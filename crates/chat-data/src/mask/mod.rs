@@ -8,7 +8,7 @@
 
 mod closers;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::message::Message;
@@ -62,7 +62,9 @@ impl<'a> Rendered<'a> {
             [turn] if turn + 1 == self.turns.len() && turn > 0 => {
                 let prompt = self.prompt(turn)?;
                 if self.text.starts_with(&prompt) {
-                    return Ok(std::iter::once(prompt.len()..self.text.len()).collect());
+                    let start = after_prompt(&prompt, &self.text);
+                    let span = start..start + closers.without_trailer(&self.text[start..]).len();
+                    return Ok(std::iter::once(span).collect());
                 }
             }
             _ => {}
@@ -82,6 +84,8 @@ struct Anchored<'a> {
     turns: Vec<Turn>,
     /// Each message's anchor, and where it fell in the text.
     anchors: HashMap<usize, (String, usize)>,
+    /// The messages that the template does not print.
+    unprinted: HashSet<usize>,
 }
 
 impl<'a> Anchored<'a> {
@@ -107,60 +111,65 @@ impl<'a> Anchored<'a> {
         for (label, at) in marks {
             places.entry(label).or_default().push(at);
         }
-        let mut anchors = HashMap::new();
+        let (mut anchors, mut unprinted) = (HashMap::new(), HashSet::new());
         for equals in labelled.into_values() {
-            let places =
-                places.get(equals[0].to_string().as_str()).filter(|found| found.len() == equals.len());
-            let anchor = |at: &usize| (mark(equals[0]), *at);
-            anchors.extend(equals.iter().copied().zip(places.into_iter().flatten().map(anchor)));
+            match places.get(equals[0].to_string().as_str()) {
+                None => unprinted.extend(equals),
+                Some(places) if places.len() == equals.len() => {
+                    anchors.extend(
+                        equals.iter().zip(places).map(|(index, at)| (*index, (mark(equals[0]), *at))),
+                    );
+                }
+                Some(_) => {}
+            }
         }
-        (text == chat.text).then_some(Self { chat, turns, anchors })
+        (text == chat.text).then_some(Self { chat, turns, anchors, unprinted })
     }
 
     /// For a chat that happens to hold the text of a mark.
     fn bare(chat: &'a Rendered<'a>) -> Self {
-        Self { chat, turns: chat.turns.clone(), anchors: HashMap::new() }
+        Self { chat, turns: chat.turns.clone(), anchors: HashMap::new(), unprinted: HashSet::new() }
     }
 
     fn span(&self, turn: usize, closers: &Closers) -> Result<Range<usize>, String> {
-        let text = &self.chat.text;
+        let Rendered { text, messages, .. } = self.chat;
         let (base, start) = self.start(turn)?;
-        if turn + 1 == self.turns.len() {
-            return Ok(start..text.len());
-        }
+        let printed = |next: &usize| messages[*next].is_assistant() || !self.unprinted.contains(next);
+        let Some(next) = (turn + 1..messages.len()).find(printed) else {
+            return Ok(start..start + closers.without_trailer(&text[start..]).len());
+        };
         let as_last = self.render_from_anchor(turn, turn + 1, Then::Nothing)?.1;
-        if text[base..].starts_with(&as_last) {
-            return Ok(start..start.max(base + as_last.len()));
-        }
-
-        // The template rewrote this turn. It ends with the last closer before the next message's content.
-        let lost = || {
-            format!(
-                "cannot tell where turn {} ends, as the chat template rewrites it; use --split-turns",
-                turn + 1
-            )
-        };
-        let next = &self.chat.messages[turn + 1];
-        let limit = if next.is_assistant() {
-            Some(self.start(turn + 1)?.1)
+        let as_last = closers.without_trailer(&as_last);
+        let end = if text[base..].starts_with(as_last) {
+            start.max(base + as_last.len())
         } else {
-            self.anchors.get(&(turn + 1)).map(|anchor| anchor.1)
+            self.rewritten_end(start, next, [&closers.earlier, final_marker(as_last)])?.ok_or_else(|| {
+                format!(
+                    "cannot tell where turn {} ends, as the chat template rewrites it; use --split-turns",
+                    turn + 1
+                )
+            })?
         };
-        let gap = limit.and_then(|limit| text.get(start..limit)).ok_or_else(lost)?;
-        let gap = gap.strip_suffix(next.content()[..anchor_offset(next)].trim_start()).unwrap_or(gap);
-        let ends = [closers.earlier.as_str(), final_marker(&as_last)]
-            .into_iter()
-            .filter(|closer| !closer.is_empty())
-            .filter_map(|closer| Some(gap.rfind(closer)? + closer.len()));
+        Ok(start..end + closers.overhang(&text[end..]))
+    }
+
+    /// A turn that the template rewrote ends with the last closer before the content of the message `next`.
+    fn rewritten_end(&self, start: usize, next: usize, closers: [&str; 2]) -> Result<Option<usize>, String> {
+        let message = &self.chat.messages[next];
+        let anchor = self.anchors.get(&next).map(|anchor| anchor.1);
+        let limit = if message.is_assistant() { Some(self.start(next)?.1) } else { anchor };
+        let Some(gap) = limit.and_then(|limit| self.chat.text.get(start..limit)) else { return Ok(None) };
+        let gap = gap.strip_suffix(message.content()[..anchor_offset(message)].trim_start()).unwrap_or(gap);
+        let closers = closers.into_iter().filter(|closer| !closer.is_empty());
+        let ends = closers.filter_map(|closer| Some(gap.rfind(closer)? + closer.len()));
         // Where turns have no closer, the next one's marker ends them.
-        let end = ends.max().or_else(|| gap.rfind('<')).ok_or_else(lost)?;
-        Ok(start..start + end)
+        Ok(ends.max().or_else(|| gap.rfind('<')).map(|end| start + end))
     }
 
     /// Where in the text the anchor before `turn` is, and where the turn starts.
     fn start(&self, turn: usize) -> Result<(usize, usize), String> {
         let (base, prompt) = self.render_from_anchor(turn, turn, Then::GenerationPrompt)?;
-        Ok((base, base + agreement(&prompt, &self.chat.text[base..])))
+        Ok((base, base + after_prompt(&prompt, &self.chat.text[base..])))
     }
 
     /// Renders the turns before `end`. Returns where in the text the anchor before `turn` is, and all that
@@ -180,6 +189,25 @@ impl<'a> Anchored<'a> {
             }
         }
         Ok((0, renderer.render(&turns[..end], then)?))
+    }
+}
+
+/// Where in `text` the model's own part starts, given the generation `prompt`.
+///
+/// A think block that the prompt opens is counted as TRL counts it.
+fn after_prompt(prompt: &str, text: &str) -> usize {
+    let agreed = agreement(prompt, text);
+    let (shared, rest) = text.split_at(agreed);
+    if !shared.ends_with("<think>\n") {
+        return agreed;
+    }
+    match prompt[agreed..].strip_prefix('\n') {
+        // Thinking is off, so the model never writes the reasoning that this turn has.
+        Some(close) if close.starts_with("</think>") => {
+            agreed + rest.find(close).map_or(0, |at| at + close.len())
+        }
+        // An empty block's two line feeds are one token, which cannot follow the prompt's single one.
+        _ => agreed + usize::from(rest.starts_with("\n</think>")),
     }
 }
 

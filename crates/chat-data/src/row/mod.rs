@@ -135,7 +135,14 @@ impl Reader<'_> {
         if prompt.is_some()
             && let Some(answer) = self.part(Field::Output)?
         {
-            return self.exchange(prompt, vec![answer]).map(Content::Exchange);
+            return Ok(match self.exchange(prompt, vec![answer])? {
+                // Only a `prompt` is closed to supervision. A question and its answer are a chat like any other.
+                Exchange::Templated { mut prompt, answers } if lead != Some(Field::Prompt) => {
+                    prompt.messages.extend(answers.into_iter().flatten());
+                    Content::Chat(prompt)
+                }
+                exchange => Content::Exchange(exchange),
+            });
         }
         let chosen = self.part(Field::Chosen)?.ok_or_else(|| self.missing("answer, output or completion"))?;
         let answers = [Some(chosen), self.part(Field::Rejected)?].into_iter().flatten().collect();

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::text::Text;
-use super::{Body, MAX_DEPTH, MAX_ROW_BYTES, NOT_UTF8, RawRow, Reader};
+use super::{Body, MAX_DEPTH, MAX_ROW_BYTES, NOT_UTF8, RawRow, Reader, extension};
 use crate::row::{Field, holds_turns};
 use crate::{DataError, Result};
 
@@ -36,7 +36,8 @@ impl Rows {
         let (first_line, second_line) = (lines.next().unwrap_or_default(), lines.next().unwrap_or_default());
         let is_chat = serde_json::from_slice(first_line).is_ok_and(|value| holds_turns(&value));
         let is_open = serde_json::from_slice::<Value>(first_line).is_err_and(|error| error.is_eof());
-        let spans_lines = is_open && (second_line.starts_with(b"\"") || first_line.ends_with(b"["));
+        let goes_on = extension(&text.path) == "json" && matches!(first_line.last(), Some(b'[' | b','));
+        let spans_lines = is_open && (goes_on || second_line.starts_with(b"\""));
 
         let layout = match first {
             Some(b'[') if !is_chat => Layout::Array { wrapped: false },

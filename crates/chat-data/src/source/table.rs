@@ -22,12 +22,14 @@ pub(super) struct Rows {
     header: Vec<String>,
     /// Whether the header's line ends with a return, as a line break in a cell then does too.
     returns: bool,
+    /// Whether the header has a space after each delimiter, which is then no part of a cell.
+    spaced: bool,
 }
 
 impl Rows {
     pub fn new(text: Text, columns: Option<&Columns>) -> Result<Self> {
         let (delimiter, title_lines) = find_header(&text, columns);
-        let mut rows = Self { text, delimiter, header: Vec::new(), returns: false };
+        let mut rows = Self { text, delimiter, header: Vec::new(), returns: false, spaced: false };
         for _ in 0..title_lines {
             rows.text.skip_space()?;
             rows.text.take_until(&mut Vec::new(), |_| false)?;
@@ -35,6 +37,7 @@ impl Rows {
         let Some((line, cells)) = rows.record()? else { return Ok(rows) };
         rows.header = cells.map_err(|cause| rows.text.error(line, cause))?;
         rows.returns = rows.text.peek()? == Some(b'\r');
+        rows.spaced = rows.header.len() > 1 && rows.header[1..].iter().all(|name| name.starts_with(' '));
         for (index, name) in rows.header.iter().enumerate().filter(|(_, name)| !name.trim().is_empty()) {
             if rows.header[..index].iter().any(|earlier| same_name(earlier, name)) {
                 return Err(rows.text.error(line, format!("two columns are named `{name}`; rename one")));
@@ -52,6 +55,9 @@ impl Rows {
             }
             let (line, mut cells, mut size) = (self.text.line, Vec::new(), 0);
             while cells.is_empty() || self.text.eat(self.delimiter)? {
+                if self.spaced && !cells.is_empty() {
+                    self.text.eat(b' ')?;
+                }
                 let cell = self.cell()?;
                 size += cell.len() + size_of::<String>();
                 if size > MAX_ROW_BYTES {
@@ -126,9 +132,9 @@ impl Reader for Rows {
         let named = self.header.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         let body = cells.and_then(|cells| {
             if cells.len() < named || cells[named..].iter().any(|cell| !cell.trim().is_empty()) {
-                let delimiter = char::from(self.delimiter);
+                let (delimiter, plural) = (char::from(self.delimiter), if cells.len() == 1 { "" } else { "s" });
                 return Err(format!(
-                    "the row has {} cells and the header {named}; put quotes around a cell with {delimiter:?} or a \
+                    "the row has {} cell{plural} and the header {named}; put quotes around a cell with {delimiter:?} or a \
                      line break in it",
                     cells.len()
                 ));

@@ -76,7 +76,7 @@ impl ChatTokenizer {
             fingerprint: xxh3_128(format!("{settings}{}", files.tokenizer_json).as_bytes()),
             encoder: Encoder::new(tokenizer).map_err(unusable)?,
             options: TemplateOptions { chat_template: None, ..options.clone() },
-            needs_eos: !has_end_token && !foreign,
+            needs_eos: closers.known() && !has_end_token && !foreign,
             files,
             special,
             stop_tokens,

@@ -1,0 +1,80 @@
+//! Rows longer than the limit. In the fixture tokenizer each capital letter here is one token.
+
+use chat_data::{Task, Truncation, WarningKind};
+use serde_json::{Value, json};
+
+use crate::support::{Bench, assert_says, warnings};
+
+fn limited(task: Task, truncation: Truncation) -> Bench {
+    let mut bench = Bench { task, ..Bench::new() };
+    (bench.options.max_length, bench.options.truncation) = (6, truncation);
+    bench
+}
+
+fn rows() -> [Value; 3] {
+    [
+        json!({"prompt": "JK", "completion": "XZ"}),
+        json!({"prompt": "JKJ", "completion": "XZX"}),
+        json!({"prompt": "JKJKJ", "completion": "X", "id": "long-one"}),
+    ]
+}
+
+#[test]
+fn right_cuts_the_end_and_names_a_row_that_loses_its_whole_answer() {
+    let bench = limited(Task::Supervised, Truncation::Right);
+    let dataset = bench.load(&rows()).unwrap();
+    assert_eq!(bench.show_all(&dataset), ["<s>JK«XZ</s>»", "<s>JKJ«XZ»"]);
+    assert_eq!(warnings(&dataset), [(WarningKind::AnswerCutOff, vec![3]), (WarningKind::Truncated, vec![2])]);
+    assert_says(&dataset.summary().warnings[0].to_string(), &["rows.jsonl:3 (id long-one)"]);
+    assert_says(
+        &bench.refusal(&rows()[2..]),
+        &["the dataset is empty", "rows.jsonl:1 (id long-one)", "--max-length"],
+    );
+}
+
+#[test]
+fn left_drop_and_error_do_as_they_say() {
+    let bench = limited(Task::Supervised, Truncation::Left);
+    assert_eq!(
+        bench.show_all(&bench.load(&rows()).unwrap()),
+        ["<s>JK«XZ</s>»", "KJ«XZX</s>»", "KJKJ«X</s>»"]
+    );
+
+    let dataset = limited(Task::Supervised, Truncation::Drop).load(&rows()).unwrap();
+    assert_eq!((dataset.len(), warnings(&dataset)), (1, vec![(WarningKind::TooLong, vec![2, 3])]));
+
+    let mut bench = limited(Task::Supervised, Truncation::Error);
+    bench.options.skip_invalid = true;
+    assert_says(&bench.refusal(&rows()), &["/rows.jsonl:2:", "takes 8 tokens and the limit is 6"]);
+}
+
+#[test]
+fn raw_text_is_split_into_chunks_that_each_predict_something() {
+    let bench = limited(Task::Supervised, Truncation::Error);
+    let dataset = bench.load(&[json!({"text": "JKXZJKXZ"}), json!({"text": "JKXZK"})]).unwrap();
+    assert_eq!(bench.show_all(&dataset), ["«<s>JKXZJ»", "«KXZ</s>»", "«<s>JKXZK»", "«K</s>»"]);
+    assert_eq!(warnings(&dataset), [(WarningKind::Chunked, vec![1, 2])]);
+}
+
+#[test]
+fn a_pair_keeps_one_prompt_and_two_different_answers() {
+    let pair = |prompt, chosen, rejected| json!({"prompt": prompt, "chosen": chosen, "rejected": rejected});
+    let rows = [pair("JKJ", "X", "ZZZ"), pair("JKJ", "XXZ", "XXK")];
+    let bench = limited(Task::Preference, Truncation::Right);
+    let dataset = bench.load(&rows).unwrap();
+    assert_eq!(bench.show_all(&dataset), ["<s>JKJ«X</s>»", "<s>JKJ«ZZ»"]);
+    assert_eq!(warnings(&dataset), [(WarningKind::AnswerCutOff, vec![2]), (WarningKind::Truncated, vec![1])]);
+    assert_eq!(dataset.batch(&[0]).lengths, [6, 6]);
+
+    let bench = limited(Task::Preference, Truncation::Left);
+    assert_eq!(bench.shown(rows[0].clone()), ["KJ«X</s>»", "KJ«ZZZ</s>»"]);
+    assert_eq!(bench.shown(pair("JKJ", "X", "ZZZZZZZ")), ["J«X</s>»", "J«ZZZZZ»"]);
+}
+
+#[test]
+fn a_bare_prompt_keeps_its_end() {
+    let bench = limited(Task::Prompts, Truncation::Right);
+    let dataset = bench.load(&[json!({"prompt": "JKJKJKXZ"})]).unwrap();
+    assert_eq!(bench.show_all(&dataset), ["JKJKXZ"]);
+    assert_eq!(warnings(&dataset), [(WarningKind::PromptTruncated, vec![1])]);
+}
