@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use trainer::{DoctorConfig, EvalConfig, Event};
 
+use crate::data::DataArgs;
 use crate::generate::GenerateArgs;
 use crate::train::{Sources, SweepArgs};
 
@@ -24,6 +25,8 @@ pub enum Command {
     Report(ReportArgs),
     /// Measure the loss, the preferences or the rewards on a dataset
     Eval(Box<WithJson<EvalConfig>>),
+    /// Show what the model will see of a dataset
+    Data(Box<DataArgs>),
     /// Answer a prompt, or chat
     Generate(Box<GenerateArgs>),
     /// Time training steps, for a model or a bare config.json

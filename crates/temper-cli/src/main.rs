@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod data;
 mod generate;
 mod progress;
 mod train;
@@ -45,6 +46,7 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
             let evaluation = trainer::evaluate(&args.config, |event| progress.show(event))?;
             print(&evaluation, args.json, progress)
         }
+        Command::Data(args) => data::run(&args, progress),
         Command::Generate(args) => generate::run(&args, progress),
         Command::Bench(args) => {
             let config = args.config.layers(&matches, progress)?.config()?;

@@ -1,16 +1,51 @@
-//! Datasets for a model.
+//! Datasets for a model, from files or from the Hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use chat_data::{DataOptions, Dataset, Loader, Splits, Task};
+use chat_data::{ChatTokenizer, DataOptions, Dataset, Loader, Splits, Task, printable};
+use hub::{HubError, HubOptions};
+use models::ModelConfig;
 
 use crate::event::Events;
-use crate::source::Source;
-use crate::{Event, Phase, Result};
+use crate::source::{Source, hub_event};
+use crate::{DataConfig, Event, Phase, Result};
+
+/// The examples that a run would get, and the tokenizer to read them with.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Prepared {
+    /// The model's tokenizer and chat template.
+    pub tokenizer: ChatTokenizer,
+    /// The examples. What happened to their rows is in each set's summary.
+    pub splits: Splits,
+}
+
+/// Tokenises data exactly as a run does. No weights are downloaded or read.
+///
+/// ```
+/// use trainer::{DataConfig, ModelOptions};
+///
+/// # let (model, chats) = ("tests/fixtures/qwen3", "tests/fixtures/chats.jsonl");
+/// # let cache = tempfile::tempdir()?;
+/// let mut config = DataConfig::new(ModelOptions::new(model), chats);
+/// # config.data.dataset_cache_dir = Some(cache.path().into());
+/// config.data.eval_split = Some(4.0);
+/// let splits = trainer::prepare(&config, |event| eprintln!("{event}"))?.splits;
+/// assert_eq!(splits.eval.map(|eval| eval.len()), Some(4));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn prepare(config: &DataConfig, mut on_event: impl FnMut(Event)) -> Result<Prepared> {
+    let events: Events<'_> = &mut on_event;
+    config.data.validate(config.method)?;
+    let source = Source::open_with(&config.model, events, |_| Ok(()))?;
+    let reader = Reader { source: &source, options: &config.data, task: config.method, seed: config.seed };
+    let splits = reader.splits(&config.dataset, &config.eval_dataset, events)?;
+    Ok(Prepared { tokenizer: source.tokenizer, splits })
+}
 
 /// How to read datasets for one model.
-pub(crate) struct Reader<'a> {
-    pub source: &'a Source,
+pub(crate) struct Reader<'a, Config = ModelConfig> {
+    pub source: &'a Source<Config>,
     pub options: &'a DataOptions,
     pub task: Task,
     pub seed: u64,
@@ -18,7 +53,7 @@ pub(crate) struct Reader<'a> {
 
 impl Reader<'_> {
     pub fn for_training(&self, train: &[PathBuf], eval: &[PathBuf], events: Events<'_>) -> Result<Splits> {
-        let splits = self.loader(events).for_training(train, eval)?;
+        let splits = self.splits(train, eval, events)?;
         [&splits.train]
             .into_iter()
             .chain(&splits.eval)
@@ -27,9 +62,36 @@ impl Reader<'_> {
     }
 
     pub fn for_evaluation(&self, paths: &[PathBuf], events: Events<'_>) -> Result<Dataset> {
-        let dataset = self.loader(events).for_evaluation(paths)?;
+        let splits = if self.options.eval_split.is_some() { TRAIN_SPLITS } else { EVAL_SPLITS };
+        let paths = self.fetch(paths, splits, events)?;
+        let dataset = self.loader(events).for_evaluation(&paths)?;
         self.check(&dataset, events)?;
         Ok(dataset)
+    }
+
+    fn check(&self, dataset: &Dataset, events: Events<'_>) -> Result<()> {
+        let summary = dataset.summary();
+        summary.warnings.iter().for_each(|warning| events(Event::Warning(warning.to_string())));
+        if summary.shapes.len() > 1 {
+            let shapes = summary.shapes.iter().map(|(shape, rows)| format!("{rows} {}", printable(shape)));
+            let shapes = shapes.collect::<Vec<_>>().join(", ");
+            events(Event::Warning(format!("the rows are of several shapes: {shapes}; --columns picks one")));
+        }
+        if let Some(context) = self.source.config.context.filter(|context| summary.longest > *context) {
+            let longest = summary.longest;
+            events(Event::Warning(format!(
+                "the longest example has {longest} tokens, and the model states a context of {context}"
+            )));
+        }
+        self.source.check_token(dataset.max_token())
+    }
+}
+
+impl<Config> Reader<'_, Config> {
+    fn splits(&self, train: &[PathBuf], eval: &[PathBuf], events: Events<'_>) -> Result<Splits> {
+        let (train, eval) =
+            (self.fetch(train, TRAIN_SPLITS, events)?, self.fetch(eval, EVAL_SPLITS, events)?);
+        Ok(self.loader(events).for_training(&train, &eval)?)
     }
 
     fn loader<'a>(&'a self, events: Events<'a>) -> Loader<'a> {
@@ -45,15 +107,80 @@ impl Reader<'_> {
             })
     }
 
-    fn check(&self, dataset: &Dataset, events: Events<'_>) -> Result<()> {
-        let summary = dataset.summary();
-        summary.warnings.iter().for_each(|warning| events(Event::Warning(warning.to_string())));
-        if let Some(context) = self.source.config.context.filter(|context| summary.longest > *context) {
-            let longest = summary.longest;
-            events(Event::Warning(format!(
-                "the longest example has {longest} tokens, and the model states a context of {context}"
-            )));
+    /// `paths`, with each Hub dataset replaced by its files.
+    fn fetch(&self, paths: &[PathBuf], splits: &[&str], events: Events<'_>) -> Result<Vec<PathBuf>> {
+        // `--revision` is the model's.
+        let mut options = self.source.hub.clone();
+        options.revision = None;
+        let mut files = Vec::new();
+        for path in paths {
+            match HubDataset::named_by(path) {
+                Some(dataset) => files.extend(dataset.fetch(splits, &options, events)?),
+                None => files.push(path.clone()),
+            }
         }
-        self.source.check_token(dataset.max_token())
+        Ok(files)
+    }
+}
+
+/// The splits to try, in order, where a Hub dataset's name has none.
+const TRAIN_SPLITS: &[&str] = &["train"];
+const EVAL_SPLITS: &[&str] = &["validation", "test"];
+
+/// `OWNER/NAME[/SUBSET][:SPLIT]`.
+#[derive(Debug, PartialEq)]
+struct HubDataset<'a> {
+    name: &'a str,
+    subset: Option<&'a str>,
+    split: Option<&'a str>,
+}
+
+impl<'a> HubDataset<'a> {
+    /// A mistyped path must fail as a path, and is not sent to a server.
+    fn named_by(path: &'a Path) -> Option<Self> {
+        const FILE_ENDINGS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "gz", "txt"];
+        let text = path.to_str()?;
+        let (place, split) = text.split_once(':').map_or((text, None), |(place, split)| (place, Some(split)));
+        let is_name = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let is_file =
+            place.rsplit_once('.').is_some_and(|(_, ending)| FILE_ENDINGS.contains(&&*ending.to_lowercase()));
+        let (owner, rest) = place.split_once('/')?;
+        let subset = rest.split_once('/').map(|(_, subset)| subset);
+        let name = &place[..place.len() - subset.map_or(0, |subset| subset.len() + 1)];
+        let is_local = is_file || Path::new(owner).exists();
+        (!is_local && place.split('/').all(is_name)).then_some(Self { name, subset, split })
+    }
+
+    fn fetch(&self, splits: &[&str], options: &HubOptions, events: Events<'_>) -> Result<Vec<PathBuf>> {
+        let mut fetch = |split| {
+            hub::dataset(self.name, self.subset, split, options, |progress| events(hub_event(progress)))
+        };
+        let first = fetch(self.split.unwrap_or(splits[0]));
+        let may_be_another =
+            |error: &HubError| matches!(error, HubError::NoSuchSplit { .. }) || options.local_files_only;
+        Ok(match (first, splits.get(1)) {
+            (Err(error), Some(second)) if self.split.is_none() && may_be_another(&error) => fetch(second)?,
+            (files, _) => files?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_cannot_be_a_path_is_a_hub_name() {
+        let named = |text| HubDataset::named_by(Path::new(text)).map(|hub| (hub.name, hub.subset, hub.split));
+        assert_eq!(named("owner/set-1.5"), Some(("owner/set-1.5", None, None)));
+        assert_eq!(named("owner/set/data/main:test"), Some(("owner/set", Some("data/main"), Some("test"))));
+        for path in
+            ["train", "data/Train.JSONL", "src/absent", "./a/b", "/a/b", "a/b/", "a/*", "~/a", r"C:\a/b"]
+        {
+            assert_eq!(named(path), None, "{path}");
+        }
     }
 }

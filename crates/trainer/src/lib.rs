@@ -47,6 +47,7 @@ pub use batch::Batch;
 pub use bench::{Benchmark, KernelTime, MatmulRate, bench};
 pub use chat_data::{self, Message, Sequence};
 pub use config::*;
+pub use data::{Prepared, prepare};
 pub use device::{Diagnosis, DoctorConfig, Finding, KernelVerdict, doctor};
 pub use error::{Error, Result};
 pub use evaluate::{Evaluation, evaluate};

@@ -10,17 +10,22 @@ use crate::event::Events;
 use crate::record::{self, Record};
 use crate::{Error, Event, ModelOptions, Phase, Quantization, Result};
 
-pub(crate) struct Source {
+pub(crate) struct Source<Config = ModelConfig> {
     /// A Hub name or an absolute path, so that an adapter can find its base from anywhere.
     pub name: String,
     pub hub: HubOptions,
-    pub config: ModelConfig,
+    pub config: Config,
     pub tokenizer: ChatTokenizer,
     pub quantization: Quantization,
 }
 
-impl Source {
-    pub fn open(options: &ModelOptions, events: Events<'_>) -> Result<Self> {
+impl<Config> Source<Config> {
+    /// `configure` reads what is wanted from the model's folder. Looking at data needs nothing.
+    pub fn open_with(
+        options: &ModelOptions,
+        events: Events<'_>,
+        configure: fn(&Path) -> Result<Config>,
+    ) -> Result<Self> {
         let adapter = options.adapter.as_deref();
         let base = adapter.map(record::base_model).transpose()?.flatten();
         let record = adapter.map(Record::read).transpose()?.flatten();
@@ -33,7 +38,7 @@ impl Source {
         hub.revision =
             options.revision.clone().or(recorded_revision.filter(|_| base.as_ref() == Some(&name)));
         let folder = fetch(&name, Needs::Tokenizer, &hub, events)?;
-        let config = ModelConfig::load(&folder)?;
+        let config = configure(&folder)?;
 
         let tokenizer = match adapter.zip(record.as_ref()) {
             Some((adapter, record)) => {
@@ -48,6 +53,12 @@ impl Source {
             .is_dir()
             .then(|| std::path::absolute(&name).ok()?.into_os_string().into_string().ok());
         Ok(Self { name: absolute.flatten().unwrap_or(name), hub, config, tokenizer, quantization })
+    }
+}
+
+impl Source {
+    pub fn open(options: &ModelOptions, events: Events<'_>) -> Result<Self> {
+        Self::open_with(options, events, |folder| Ok(ModelConfig::load(folder)?))
     }
 
     /// The folder with the weights, which are downloaded if need be.

@@ -1,6 +1,7 @@
 //! The settings. They are the program's flags too, and their comments are its help.
 
 mod adapter;
+mod data;
 mod method;
 mod model;
 mod monitor;
@@ -10,6 +11,7 @@ mod schedule;
 mod train;
 
 pub use adapter::LoraOptions;
+pub use data::DataConfig;
 pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
 pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};
 pub(crate) use monitor::Every;
@@ -40,6 +42,7 @@ default_from_flags!(
     GrpoOptions,
     LoggingOptions,
     MethodOptions,
+    DataConfig,
     EvalConfig,
     LoraOptions,
     ModelOptions,

@@ -23,7 +23,7 @@ pub struct TrainConfig {
     #[arg(long, value_enum, default_value_t)]
     pub method: Method,
 
-    /// The training data
+    /// The training data: files, globs, a folder, or `OWNER/NAME[/SUBSET][:SPLIT]` on the Hub
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 

@@ -1,0 +1,135 @@
+//! `temper data`, and what the data options do to a run.
+
+mod common;
+
+use std::fs;
+
+use common::{Scratch, assert_near, fixtures};
+use serde_json::{Value, json};
+
+const CHATS: &str = "--model qwen3 --dataset chats.jsonl";
+
+fn examples(scratch: &Scratch, args: &str) -> Vec<Value> {
+    let (out, _) = scratch.succeed(&format!("data --json {args}"));
+    out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn numbers(list: &Value) -> Vec<i64> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+fn write(scratch: &Scratch, name: &str, content: impl AsRef<[u8]>) {
+    fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
+    fs::write(scratch.path(name), content).unwrap();
+}
+
+#[test]
+fn packed_and_unpacked_loss_agree() {
+    let scratch = Scratch::new();
+    for model in ["llama", "qwen2", "qwen3"] {
+        let shared =
+            format!("--model {model} --dataset chats.jsonl --device cpu --dtype f32 --max-length 400");
+        let alone = scratch.json(&format!("eval --json {shared} --batch-size 1"));
+        let packed = scratch.json(&format!("eval --json {shared} --batch-size 1 --packing"));
+        assert_near(&packed["loss"], &alone["loss"], 1e-5);
+        assert_eq!(packed["num_tokens"], alone["num_tokens"]);
+
+        // One step over all the examples: one at a time, and in packs.
+        let packs = examples(&scratch, &format!("{shared} --packing"));
+        let (count, packs) =
+            (packs.len(), packs.iter().filter_map(|line| line["pack"].as_u64()).max().unwrap() + 1);
+        assert!(packs > 1 && packs * 3 < count as u64, "{packs} packs of {count} examples");
+        let [alone, packed] = [format!("{count}"), format!("{packs} --packing")].map(|passes| {
+            let out = format!("{model}-{}", passes.len());
+            let step = format!("--adapter {model}/adapter --max-steps 1 --batch-size 1 --grad-acc {passes}");
+            scratch.succeed(&format!("train {shared} {step} --output-dir @{out}"));
+            scratch.lines(&format!("{out}/metrics.jsonl")).remove(0)
+        });
+        assert_eq!(packed["num_tokens"], alone["num_tokens"]);
+        assert_near(&packed["loss"], &alone["loss"], 1e-5);
+        assert_near(&packed["grad_norm"], &alone["grad_norm"], 1e-5);
+    }
+}
+
+#[test]
+fn json_labels_are_the_tokens_that_eval_counts() {
+    let scratch = Scratch::new();
+    let lines = examples(&scratch, CHATS);
+    let mut supervised = 0;
+    for (number, line) in (1..).zip(&lines) {
+        let (ids, labels) = (numbers(&line["input_ids"]), numbers(&line["labels"]));
+        let prompt = labels.iter().take_while(|label| **label == -100).count();
+        assert!(prompt > 0 && labels[prompt..] == ids[prompt..] && line["line"] == number, "{line}");
+        supervised += ids.len() - prompt;
+    }
+    assert_eq!(scratch.json(&format!("eval --json {CHATS} --device cpu"))["num_tokens"], supervised);
+    assert_eq!(examples(&scratch, &format!("{CHATS} --eval_split 5 --show eval")).len(), 5);
+    scratch.fail(&format!("data {CHATS} --show eval"), 2, "no evaluation data");
+}
+
+#[test]
+fn the_report_needs_only_a_tokenizer_and_shows_text_as_text() {
+    let scratch = Scratch::new();
+    for file in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
+        write(&scratch, &format!("model/{file}"), fs::read(fixtures().join("qwen3").join(file)).unwrap());
+    }
+    write(
+        &scratch,
+        "set/train.csv",
+        format!("Question;Answer;id\nQ\x1b[2J;A;a\nQ;B;b\nQ;B;c\n{};C;long\n", "Q".repeat(99)),
+    );
+    write(&scratch, "set/val.csv", "question,answer\nQ,B\n");
+    let (report, _) = scratch.succeed("data --model @model --dataset @set --max-length 64 --examples 1");
+    let expected = [
+        "user↵\nQ\\u{1b}[2J<|im_end|>↵\n<|im_start|>assistant↵\n⟦A<|im_end|>↵⟧\n",
+        "shape       question/answer (3 rows)",
+        "supervised  9 (",
+        "over-long   0 cut to 64 tokens, 1 left out",
+        "duplicates  1",
+        "train.csv:5 (id long)",
+        "1 row also in the training data",
+        "█",
+    ];
+    expected.iter().for_each(|part| assert!(report.contains(part), "{part:?} is not in\n{report}"));
+    assert!(!report.contains('\x1b'));
+    let (coloured, _) = scratch.succeed("data --model @model --dataset @set --color always");
+    assert!(coloured.contains("\x1b[1;32mA<|im_end|>↵\x1b[0m"), "{coloured}");
+}
+
+#[test]
+fn the_method_decides_what_a_row_gives() {
+    let scratch = Scratch::new();
+    write(
+        &scratch,
+        "pairs.jsonl",
+        json!({"question": "Q", "chosen": "A", "rejected": "BB", "answer": 4}).to_string(),
+    );
+    let [pair, prompt] = ["dpo", "grpo"].map(|method| {
+        examples(&scratch, &format!("--model qwen3 --dataset @pairs.jsonl --method {method}")).remove(0)
+    });
+    let start = numbers(&prompt["input_ids"]);
+    for (side, answer_tokens) in [("", 3), ("rejected_", 4)] {
+        let (ids, labels) =
+            (numbers(&pair[format!("{side}input_ids")]), numbers(&pair[format!("{side}labels")]));
+        assert_eq!(ids[..start.len()], start);
+        assert_eq!(labels.iter().filter(|label| **label != -100).count(), answer_tokens);
+    }
+    assert_eq!(prompt["columns"]["answer"], 4);
+    scratch.fail(&format!("data {CHATS} --method dpo"), 1, "chats.jsonl:1: no `rejected`");
+}
+
+#[test]
+fn a_hub_dataset_is_named_with_its_subset_and_split() {
+    let scratch = Scratch::new();
+    let (repo, commit) = ("hub/hub/datasets--owner--sums", "1".repeat(40));
+    write(&scratch, &format!("{repo}/refs/main"), &commit);
+    for (file, rows) in [("easy/train", 3), ("easy/test", 2), ("hard/train", 1)] {
+        let row = "{\"question\": \"Q\", \"answer\": \"A\"}\n";
+        write(&scratch, &format!("{repo}/snapshots/{commit}/{file}.jsonl"), row.repeat(rows));
+    }
+    let count = |args: &str| examples(&scratch, &format!("--model qwen3 --dataset {args}")).len();
+    assert_eq!(count("owner/sums/easy owner/sums/hard"), 4);
+    assert_eq!(count("owner/sums/easy:test"), 2);
+    assert_eq!(count("owner/sums/hard --eval-dataset owner/sums/easy --show eval"), 2);
+    scratch.fail("data --model qwen3 --dataset owner/absent", 1, "owner/absent");
+}
