@@ -1,6 +1,7 @@
 //! Development tasks. They drive the release `temper` program through its command line, as a user would.
 
 mod bench;
+mod data;
 mod fixtures;
 mod gpu;
 mod gsm8k;
@@ -36,6 +37,8 @@ enum Task {
     GpuBundle(gpu::bundle::Args),
     /// Checks that DPO, GRPO and 8-bit AdamW learn on a real model, and times the first two.
     Methods(methods::Args),
+    /// Compares temper's tokens, masks and preparation time with those of transformers and TRL.
+    Data(data::Args),
     /// Writes the test fixtures again.
     Fixtures(workspace::Binary),
 }
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Task::GpuCheck(args) => gpu::check::run(&args),
         Task::GpuBundle(args) => gpu::bundle::run(&args),
         Task::Methods(args) => methods::run(&args),
+        Task::Data(args) => data::run(&args),
         Task::Fixtures(binary) => fixtures::run(&binary),
     };
     match result {
