@@ -115,6 +115,9 @@ fn the_method_decides_what_a_row_gives() {
         assert_eq!(labels.iter().filter(|label| **label != -100).count(), answer_tokens);
     }
     assert_eq!(prompt["columns"]["answer"], 4);
+    write(&scratch, "plain.jsonl", r#"{"text": "T"}"#);
+    let (_, warnings) = scratch.succeed(&format!("data --json {CHATS} @plain.jsonl"));
+    assert!(warnings.contains("several shapes: 24 messages, 1 text"), "{warnings}");
     scratch.fail(&format!("data {CHATS} --method dpo"), 1, "chats.jsonl:1: no `rejected`");
 }
 

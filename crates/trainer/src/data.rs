@@ -72,11 +72,6 @@ impl Reader<'_> {
     fn check(&self, dataset: &Dataset, events: Events<'_>) -> Result<()> {
         let summary = dataset.summary();
         summary.warnings.iter().for_each(|warning| events(Event::Warning(warning.to_string())));
-        if summary.shapes.len() > 1 {
-            let shapes = summary.shapes.iter().map(|(shape, rows)| format!("{rows} {}", printable(shape)));
-            let shapes = shapes.collect::<Vec<_>>().join(", ");
-            events(Event::Warning(format!("the rows are of several shapes: {shapes}; --columns picks one")));
-        }
         if let Some(context) = self.source.config.context.filter(|context| summary.longest > *context) {
             let longest = summary.longest;
             events(Event::Warning(format!(
@@ -91,7 +86,18 @@ impl<Config> Reader<'_, Config> {
     fn splits(&self, train: &[PathBuf], eval: &[PathBuf], events: Events<'_>) -> Result<Splits> {
         let (train, eval) =
             (self.fetch(train, TRAIN_SPLITS, events)?, self.fetch(eval, EVAL_SPLITS, events)?);
-        Ok(self.loader(events).for_training(&train, &eval)?)
+        let splits = self.loader(events).for_training(&train, &eval)?;
+        // A row that lacks a column may pass for one of another shape.
+        let shapes = &splits.train.summary().shapes;
+        if shapes.len() > 1 {
+            let shapes: Vec<_> =
+                shapes.iter().map(|(shape, rows)| format!("{rows} {}", printable(shape))).collect();
+            events(Event::Warning(format!(
+                "the rows are of several shapes: {}; --columns picks one",
+                shapes.join(", ")
+            )));
+        }
+        Ok(splits)
     }
 
     fn loader<'a>(&'a self, events: Events<'a>) -> Loader<'a> {

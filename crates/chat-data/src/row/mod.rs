@@ -80,6 +80,15 @@ impl Reader<'_> {
         }
         let has = |field| self.fields.get(field).is_some();
         let mut lead = Field::LEADING.into_iter().find(|field| has(*field));
+        let is_leading =
+            |name: &&String| Field::of_column(name).is_some_and(|field| Field::LEADING.contains(&field));
+        if let Some(name) = self.fields.row.keys().find(is_leading)
+            && lead.is_none()
+            && !has(Field::Chosen)
+            && self.options.columns.is_none()
+        {
+            return Err(format!("`{name}` is null; fill it in or remove the row"));
+        }
         let answered = has(Field::Output) || has(Field::Chosen);
         if task == Task::Supervised && !answered && has(Field::Text) && lead != Some(Field::Messages) {
             lead = Some(Field::Text);
@@ -223,13 +232,11 @@ impl Reader<'_> {
             Part::Text(text) if !matches!(lead, Field::Prompt | Field::Text) => text,
             as_given => return Ok(as_given),
         };
+        if text.trim().is_empty() {
+            return Err(format!("the {lead} is empty; fill it in or remove the row"));
+        }
         let input = if lead == Field::Input { None } else { self.fields.text(Field::Input)? };
-        let question = match (text.trim().is_empty(), input) {
-            (true, None) => return Err(format!("the {lead} is empty; fill it in or remove the row")),
-            (true, Some(input)) => input,
-            (false, None) => text,
-            (false, Some(input)) => format!("{text}\n\n{input}"),
-        };
+        let question = [Some(text), input].into_iter().flatten().collect::<Vec<_>>().join("\n\n");
         let mut turns = self.history()?;
         turns.push(Message::user(question));
         Ok(Part::Turns(turns))

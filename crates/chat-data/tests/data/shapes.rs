@@ -185,6 +185,7 @@ fn a_bad_row_is_named_or_skipped_and_listed() {
         (json!({"question": "Q", "answer": ["A"]}), "`answer` should be text"),
         (json!({"question": "Q", "answer": 1.2345e30}), "put it in quotes"),
         (json!({"question": " ", "answer": "A"}), "question is empty"),
+        (json!({"instruction": null, "input": "x", "output": "A"}), "`instruction` is null"),
         (json!(3), "must be a JSON object"),
     ];
     let mut bench = Bench::new();
@@ -194,11 +195,11 @@ fn a_bad_row_is_named_or_skipped_and_listed() {
 
     bench.options.skip_invalid = true;
     let mut rows: Vec<_> = cases.iter().map(|case| case.0.clone()).collect();
-    assert_says(&bench.refusal(&rows), &["the dataset is empty", "13 rows skipped as invalid", "and 3 more"]);
+    assert_says(&bench.refusal(&rows), &["the dataset is empty", "14 rows skipped as invalid", "and 4 more"]);
     rows.push(chat(&["Q", "A"]));
     let dataset = bench.load(&rows).unwrap();
     assert_eq!(bench.show_all(&dataset), [ANSWERED]);
-    assert_eq!(warnings(&dataset), [(WarningKind::Invalid, (1..=13).collect())]);
+    assert_eq!(warnings(&dataset), [(WarningKind::Invalid, (1..=14).collect())]);
     assert_says(&format!("{:#}", dataset.summary().warnings[0]), &cases.map(|case| case.1));
 }
 
