@@ -76,6 +76,8 @@ pub fn kernels_to<B: Kernels>(depth: Depth, device: &B::Device, dtype: DType) ->
         let expected = case.run::<Cpu, true>(&mut Inputs::new(seed, Default::default(), dtype));
         outcomes.extend(expected.iter().enumerate().map(|(index, (kernel, expected))| {
             let found = found.get(index).map_or(&[f32::NAN][..], |(_, found)| found);
+            // The optimiser works in f32 whatever the activations are.
+            let dtype = if matches!(case, Case::AdamW { .. }) { DType::F32 } else { dtype };
             Outcome::compare(kernel, format!("{case:?}"), found, expected, dtype)
         }));
     }

@@ -114,8 +114,11 @@ impl Gpu {
             self.wait();
             engine
         });
-        let engine =
-            loaded.map_err(|fault| self.describe(&fault, "use --quantization nf4, or a smaller model"));
+        let remedy = match load.options.quantization {
+            models::Quantization::Nf4 => "use a smaller model, or close other programs that use the card",
+            _ => "use --quantization nf4, or a smaller model",
+        };
+        let engine = loaded.map_err(|fault| self.describe(&fault, remedy));
         self.allocate(MemoryAllocationMode::Auto);
         Ok(Box::new(Guarded::new(engine??, Box::new(self))))
     }

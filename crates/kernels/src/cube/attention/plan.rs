@@ -31,7 +31,7 @@ impl Plan {
         let (tiling, width) = (Tiling::new(qkv.client(), qkv.dtype()), heads.size.next_multiple_of(16));
         let (columns, fewest) = match tiling.engine {
             Engine::Mma => (columns, 16),
-            Engine::Cmma => (32, 16),
+            Engine::Cmma => (if width <= 128 { 32 } else { 16 }, 16),
             Engine::Scalar => (32, 8),
         };
         let smaller = |plan: &Self| {
@@ -58,7 +58,9 @@ impl Plan {
 
     /// The columns of a head whose key and value gradients fit one cube's registers together.
     pub fn slice(&self) -> usize {
-        let fits = |slice: &usize| self.width.is_multiple_of(*slice) && slice * self.tiling.height() <= 256;
+        // The other engines need registers of their own to pass blocks through shared memory.
+        let most = if self.tiling.engine == Engine::Mma { 256 } else { 128 };
+        let fits = |slice: &usize| self.width.is_multiple_of(*slice) && slice * self.tiling.height() <= most;
         (16..=self.width).rev().filter(|slice| slice.is_multiple_of(16)).find(fits).unwrap_or(16)
     }
 }

@@ -216,19 +216,26 @@ pub(super) fn low_rank_gradient_kernel<E: Float, N: Size>(
     let share = comptime!(READ_COLUMNS / tiling.planes);
     let mut multiplier = Multiplier::<E>::new(tokens, tiling);
     let mut inputs = Tile::<E>::new(tokens, READ_COLUMNS, tiling);
+    let mut transposed = Tile::<E>::new(tiling.rows, tokens, tiling);
     let mut sums = Block::zeros(share, tiling);
     for first_row in range_stepped(split * span, min((split + 1) * span, rows), tokens) {
+        sync_cube();
+        #[unroll]
+        for step in 0..comptime!(tokens * tiling.rows / tiling.units()) {
+            let index = step * comptime!(tiling.units()) + UNIT_POS as usize;
+            let row = first_row + index / tiling.rows;
+            let rank = min(first_rank + index % tiling.rows, factor.rank - 1);
+            let value = narrow.get(min(row, rows - 1), factor.narrow_start + rank);
+            transposed.set(index % tiling.rows, index / tiling.rows, select(row < rows, value, E::new(0.0)));
+        }
+        load_wide(&mut inputs, wide, &factor, first_row, rows, first_column, tiling, dropout);
+        sync_cube();
         let mut weights = Block::zeros(tokens, tiling);
         #[unroll]
         for index in 0..weights.count {
-            let row = first_row + weights.column(index);
-            let rank = min(first_rank + weights.row(index), factor.rank - 1);
-            let value = f32::cast_from(narrow.get(min(row, rows - 1), factor.narrow_start + rank));
-            weights.values[index] = select(row < rows, value, 0f32);
+            let weight = transposed.get(weights.row(index), weights.column(index));
+            weights.values[index] = f32::cast_from(weight);
         }
-        sync_cube();
-        load_wide(&mut inputs, wide, &factor, first_row, rows, first_column, tiling, dropout);
-        sync_cube();
         multiplier.mix(&weights, &inputs, plane(tiling) * share, &mut sums);
     }
     #[unroll]

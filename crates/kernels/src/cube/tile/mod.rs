@@ -129,23 +129,41 @@ pub(super) fn load<E: Float, N: Size>(
     #[comptime] width: usize,
 ) {
     let size = N::value();
-    let vectors = comptime!(tile.width / size);
-    let count = comptime!(tile.rows * vectors);
+    let count = comptime!(tile.rows * tile.width / size);
     let units = comptime!(tile.tiling.units());
-    let unroll = comptime!(tile.tiling.unrolls(count));
-    #[unroll(unroll)]
-    for step in 0..comptime!(count.div_ceil(units)) {
-        let index = step * units + UNIT_POS as usize;
-        if comptime!(count.is_multiple_of(units)) || index < count {
-            let row = index / vectors;
-            let column = index % vectors;
-            let mut vector = Vector::<E, N>::new(E::new(0.0));
-            if comptime!(width == tile.width) || column < comptime!(width / size) {
-                vector = source.get(run.row(row), first_column / size + column);
+    // Only `mma` leaves enough registers to have all loads in flight.
+    if comptime!(tile.tiling.engine == Engine::Mma && tile.tiling.unrolls(count)) {
+        #[unroll]
+        for step in 0..comptime!(count.div_ceil(units)) {
+            let index = step * units + UNIT_POS as usize;
+            if comptime!(count.is_multiple_of(units)) || index < count {
+                load_vector(tile, source, run, first_column, index, width);
             }
-            set_vector(tile, row, column, vector);
+        }
+    } else {
+        for index in range_stepped(UNIT_POS as usize, count, units) {
+            load_vector(tile, source, run, first_column, index, width);
         }
     }
+}
+
+#[cube]
+fn load_vector<E: Float, N: Size>(
+    tile: &mut Tile<E>,
+    source: &Rows<Vector<E, N>>,
+    run: &Run,
+    first_column: usize,
+    index: usize,
+    #[comptime] width: usize,
+) {
+    let size = N::value();
+    let row = index / comptime!(tile.width / size);
+    let column = index % comptime!(tile.width / size);
+    let mut vector = Vector::<E, N>::new(E::new(0.0));
+    if comptime!(width == tile.width) || column < comptime!(width / size) {
+        vector = source.get(run.row(row), first_column / size + column);
+    }
+    set_vector(tile, row, column, vector);
 }
 
 /// Writes the first `rows` rows and `width` columns of `tile` to `target`.
