@@ -19,9 +19,9 @@ const STEPS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Runs only the checks whose names hold this.
-    #[arg(long, default_value = "")]
-    only: String,
+    /// Runs only the checks whose names hold one of these.
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    only: Vec<String>,
     #[command(flatten)]
     binary: Binary,
 }
@@ -37,7 +37,7 @@ struct Rig<'a> {
 type Check = fn(&Rig<'_>, &mut Verdict) -> Result<()>;
 
 /// The slowest come first, as they run side by side.
-const CHECKS: [(&str, Check); 11] = [
+const CHECKS: [(&str, Check); 12] = [
     ("lavapipe-suite", |rig, verdict| {
         rig.suite(verdict, "lavapipe", &rig.lavapipe().and("--dtype f16"), "f16", "cmma")
     }),
@@ -46,6 +46,7 @@ const CHECKS: [(&str, Check); 11] = [
     ("sm_75-suite", |rig, verdict| rig.suite(verdict, "sm_75", &rig.card(75).and("--quick"), "f16", "cmma")),
     ("sm_75-training", |rig, verdict| rig.training(verdict, "sm_75", &rig.card(75), "f16", 5e-3)),
     ("sm_90-training", |rig, verdict| rig.training(verdict, "sm_90", &rig.card(90), "f32", 1e-4)),
+    ("sm_90-methods", |rig, verdict| rig.methods(verdict, "sm_90", &rig.card(90))),
     ("sm_75-registers", |rig, verdict| rig.registers(verdict, 75)),
     ("sm_86-registers", |rig, verdict| rig.registers(verdict, 86)),
     ("sm_90-registers", |rig, verdict| rig.registers(verdict, 90)),
@@ -54,8 +55,12 @@ const CHECKS: [(&str, Check); 11] = [
 ];
 
 pub fn run(args: &Args) -> Result<()> {
-    let checks: Vec<_> = CHECKS.into_iter().filter(|(name, _)| name.contains(&args.only)).collect();
-    ensure!(!checks.is_empty(), "--only {}: the checks are {:?}", args.only, CHECKS.map(|(name, _)| name));
+    let names = CHECKS.map(|(name, _)| name);
+    for part in &args.only {
+        ensure!(names.iter().any(|name| name.contains(part)), "--only {part}: the checks are {names:?}");
+    }
+    let is_wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
+    let checks: Vec<_> = CHECKS.into_iter().filter(|(name, _)| is_wanted(name)).collect();
     let (tools, temper, scratch) = (tools::set_up()?, args.binary.build(&FEATURES)?, tempfile::tempdir()?);
     let (simulator, driver) = (temper.with_file_name("libsimulated_cuda.so"), scratch.path().join("driver"));
     fs::create_dir(&driver)?;
@@ -201,7 +206,7 @@ impl Rig<'_> {
             if dtype == "f32" {
                 let ask = Options::default()
                     .with("--adapter", &found.adapter)
-                    .with("--prompt", "Why is the sky blue?");
+                    .with("--prompt", "What is 7 times 8?");
                 let ask = ask.and("--temperature 0 --max-new-tokens 12");
                 let [found, expected] =
                     [&device, &cpu].map(|device| self.temper.run("generate", &device.then(&ask)));
@@ -211,6 +216,27 @@ impl Rig<'_> {
                     format!("{name}: greedy text equals the CPU's"),
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// DPO and GRPO, whose sequences share prefixes, and whose samples come through the cache.
+    fn methods(&self, verdict: &mut Verdict, name: &str, device: &Options) -> Result<()> {
+        let grpo = "--method grpo --num-generations 4 --max-completion-length 6 --reward regex:^[a-m]";
+        for (method, dataset) in [("--method dpo", "pairs.jsonl"), (grpo, "prompts.jsonl")] {
+            let options =
+                Options::default().with("--model", fixture("qwen3")).with("--dataset", fixture(dataset));
+            let options = options.and(method).and("--dtype f32 --learning-rate 1e-3 --max-steps 3");
+            let train =
+                |device: &Options| self.temper.train(&device.then(&options), &self.folder()?.join("run"), 3);
+            let (found, expected) = (train(device)?, train(&Options::default().and("--device cpu"))?);
+            let name = format!("{name}, {dataset}");
+            verdict.check(
+                expected.steps.iter().any(|step| step.grad_norm > 0.0),
+                format!("{name}: there is a gradient"),
+            );
+            let norms = found.steps.iter().zip(&expected.steps).map(|(a, b)| (a.grad_norm, b.grad_norm));
+            verdict.close(&format!("{name}: gradient norms"), norms, 1e-4);
         }
         Ok(())
     }
@@ -268,10 +294,15 @@ impl Rig<'_> {
         });
         let counts = counts.collect::<Result<Vec<_>>>()?.join(", ");
         let is_hot = |usage: &&spills::Usage| hot.iter().any(|start| usage.kernel.starts_with(start));
-        let spilling: Vec<_> = usages.iter().filter(is_hot).filter(|usage| usage.local_bytes > 0).collect();
+        let local = usages.iter().filter(is_hot).filter(|usage| usage.local_bytes > 0);
+        let (spilling, trading): (Vec<_>, Vec<_>) = local.partition(|usage| usage.spills());
+        let (kernels, trading) = (usages.len(), trading.len());
         verdict.check(
             spilling.is_empty(),
-            format!("sm_{capability}: {} kernels assemble; hot ones that spill: {spilling:?}; most registers: {counts}", usages.len()),
+            format!(
+                "sm_{capability}: {kernels} kernels assemble; hot ones that spill: {spilling:?}; that trade up \
+                 to 16 bytes for occupancy: {trading}; most registers: {counts}"
+            ),
         );
         Ok(())
     }
@@ -290,7 +321,7 @@ impl Rig<'_> {
     }
 
     fn small_card(&self, verdict: &mut Verdict) -> Result<()> {
-        for (mebibytes, remedy) in [(128, "--quantization"), (1024, "--per-device-train-batch-size")] {
+        for (mebibytes, remedy) in [(128, "a smaller model"), (1024, "--per-device-train-batch-size")] {
             let options = self.idle_card(86, mebibytes).with("--model", &self.shapes()?[0]);
             let message =
                 self.temper.run("bench", &options).err().map(|error| error.to_string()).unwrap_or_default();
