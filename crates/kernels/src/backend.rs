@@ -3,7 +3,7 @@
 use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
-use crate::{Heads, Projection, Rotary, Spans, Weight, reference};
+use crate::{Blend, DeltaNet, DeltaState, Heads, Projection, Rotary, Spans, Weight, reference};
 
 /// An RMS norm's frozen parameters.
 #[derive(Debug, Clone)]
@@ -163,6 +163,47 @@ pub trait Kernels: Backend {
     /// Copies the keys and values of `qkv` to their rows of `cache`.
     fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
         reference::cache_keys(cache, qkv, heads, spans);
+    }
+
+    /// A gated delta-rule layer, from its projected input to its gated output. Its memory and its
+    /// convolution start empty in each span, or go on from the end of the span's prefix.
+    fn delta_net(x: Tensor<Self, 2>, net: &DeltaNet<Self>, spans: &Spans) -> Tensor<Self, 2> {
+        reference::delta_net(x, net, spans)
+    }
+
+    /// The gradient of [`delta_net`](Self::delta_net)'s input.
+    fn delta_net_backward(
+        x: Tensor<Self, 2>,
+        net: &DeltaNet<Self>,
+        spans: &Spans,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        reference::delta_net_backward(x, net, spans, d_output)
+    }
+
+    /// The same layer, where each span goes on from its own slot of `state`, and updates it.
+    fn delta_net_cached(
+        x: Tensor<Self, 2>,
+        net: &DeltaNet<Self>,
+        spans: &Spans,
+        state: &mut DeltaState<Self>,
+        slots: &[usize],
+    ) -> Tensor<Self, 2> {
+        reference::delta_net_cached(x, net, spans, state, slots)
+    }
+
+    /// Each token's weighted sum of its `rows`.
+    fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
+        reference::blend(rows, blend)
+    }
+
+    /// The gradients of `rows`, and of the weights as f32 `[tokens, per token]`.
+    fn blend_backward(
+        rows: Tensor<Self, 2>,
+        blend: &Blend,
+        d_output: Tensor<Self, 2>,
+    ) -> [Tensor<Self, 2>; 2] {
+        reference::blend_backward(rows, blend, d_output)
     }
 
     /// `silu(gate) · up`, where each row of `gate_up` holds its gate and then its value.

@@ -15,13 +15,26 @@ pub struct Heads {
     pub keys: usize,
     /// The width of a head.
     pub size: usize,
+    /// A query sees at most this many keys, its own and those just before it.
+    pub window: Option<usize>,
 }
 
 impl Heads {
     /// `keys` must divide `queries`.
     pub fn new(queries: usize, keys: usize, size: usize) -> Self {
         assert!(queries > 0 && size > 0 && queries.is_multiple_of(keys), "{queries} over {keys} heads");
-        Self { queries, keys, size }
+        Self { queries, keys, size, window: None }
+    }
+
+    /// Sets the sliding [`window`](Self::window).
+    pub fn within(self, window: Option<usize>) -> Self {
+        assert_ne!(window, Some(0), "a query sees its own key");
+        Self { window, ..self }
+    }
+
+    /// The keys that have left the window of a query with `seen` keys up to its own.
+    pub(crate) fn forgotten(&self, seen: usize) -> usize {
+        self.window.map_or(0, |window| seen.saturating_sub(window))
     }
 
     /// The query heads that share a key head.
@@ -93,6 +106,11 @@ impl<B: Backend> Rotary<B> {
     /// The tokens that it covers.
     pub fn rows(&self) -> usize {
         self.table.dims()[0]
+    }
+
+    /// Lengthens the turned elements by `gain`, as YaRN does.
+    pub fn scaled(self, gain: f32) -> Self {
+        if gain == 1.0 { self } else { Self { table: self.table * gain, ..self } }
     }
 
     /// Normalises each head first, with these f32 `[size]` weights.

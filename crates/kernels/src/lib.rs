@@ -23,10 +23,12 @@
 //! programming error, and panic as burn's own operations do.
 
 mod backend;
+mod blend;
 pub mod check;
 pub mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
+mod delta;
 mod dropout;
 mod heads;
 pub mod ops;
@@ -37,11 +39,13 @@ mod tensors;
 mod weight;
 
 pub use backend::{AdamW, Attended, Kernels, LogProbs, Moments, Norm, Projected};
+pub use blend::Blend;
+pub use delta::{DeltaHeads, DeltaNet, DeltaState};
 pub use dropout::Dropout;
 pub use heads::{Heads, Rotary};
 pub use projection::{LowRank, Part, Projection};
 pub use spans::{Span, Spans};
-pub use tensors::{floats, indices, to_floats};
+pub use tensors::{add_into, floats, indices, to_floats};
 pub use weight::{PackedWeight, Weight};
 
 /// The CPU backend.

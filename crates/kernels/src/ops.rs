@@ -13,7 +13,7 @@ use burn::backend::autodiff::ops::{Backward, Ops as Step, OpsKind};
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor, TensorPrimitive};
 
-use crate::{Attended, Heads, Kernels, Norm, Part, Projection, Rotary, Spans, Weight};
+use crate::{Attended, DeltaNet, Heads, Kernels, Norm, Part, Projection, Rotary, Spans, Weight};
 
 /// A backend that runs [`Kernels`]: one that has them, or `Autodiff` over one.
 pub trait Ops: Backend {
@@ -192,6 +192,15 @@ pub fn attention<B: Ops>(
     let backward =
         move |d_output| [B::Plain::attend_backward(input.clone(), heads, &spans, saved.clone(), d_output)];
     (B::record([qkv], attended.output.clone(), backward), attended)
+}
+
+/// See [`Kernels::delta_net`].
+pub fn delta_net<B: Ops>(x: Tensor<B, 2>, net: &DeltaNet<B::Plain>, spans: &Spans) -> Tensor<B, 2> {
+    let (input, net, spans) = (B::plain(x.clone()), net.clone(), spans.clone());
+    let output = B::Plain::delta_net(input.clone(), &net, &spans);
+    B::record([x], output, move |d_output| {
+        [B::Plain::delta_net_backward(input.clone(), &net, &spans, d_output)]
+    })
 }
 
 /// See [`Kernels::swiglu`].

@@ -88,6 +88,51 @@ impl Spans {
         let rows = |span: &Span| (span.keys.end - span.queries.len()) as u32..span.keys.end as u32;
         self.0.iter().flat_map(rows).collect()
     }
+
+    /// The row that each row follows in its sequence, for spans without a cache.
+    pub(crate) fn previous_rows(&self) -> Vec<Option<usize>> {
+        let rows = |span: &Span| {
+            std::iter::once(span.prefix.clone().last())
+                .chain((span.queries.start..span.queries.end - 1).map(Some))
+        };
+        self.0.iter().flat_map(rows).collect()
+    }
+
+    /// Cuts the spans wherever no later span's prefix reaches back across the cut.
+    pub(crate) fn families(&self) -> Vec<&[Span]> {
+        let (mut families, mut end, mut reach) = (Vec::new(), self.0.len(), usize::MAX);
+        for (index, span) in self.0.iter().enumerate().rev() {
+            assert_eq!(span.keys, span.queries, "these spans lie in a cache");
+            if !span.prefix.is_empty() {
+                reach = reach.min(span.prefix.start);
+            }
+            if reach >= span.queries.start {
+                families.push(&self.0[index..end]);
+                end = index;
+            }
+        }
+        families.reverse();
+        families
+    }
+}
+
+/// Cuts rows into runs of at most `longest` that each follow the end of an earlier run, or nothing.
+/// Returns each with that run's index.
+pub(crate) fn runs(previous: &[Option<usize>], longest: usize) -> Vec<(Range<usize>, Option<usize>)> {
+    let mut followers = vec![0; previous.len()];
+    previous.iter().flatten().for_each(|row| followers[*row] += 1);
+    let mut runs = Vec::<(Range<usize>, Option<usize>)>::new();
+    for (row, previous) in previous.iter().enumerate() {
+        let goes_on = previous.is_some_and(|before| before + 1 == row && followers[before] == 1);
+        match runs.last_mut() {
+            Some((run, _)) if goes_on && run.len() < longest => run.end += 1,
+            _ => {
+                let parent = previous.map(|before| runs.partition_point(|(run, _)| run.end <= before));
+                runs.push((row..row + 1, parent));
+            }
+        }
+    }
+    runs
 }
 
 #[cfg(test)]

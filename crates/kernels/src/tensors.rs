@@ -1,5 +1,7 @@
 //! Host values to tensors and back, with the element type always stated.
 
+use std::ops::Range;
+
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 
@@ -22,6 +24,12 @@ pub fn indices<B: Backend>(values: &[u32], device: &B::Device) -> Tensor<B, 1, I
 /// A tensor's values in row-major order. This waits for the device.
 pub fn to_floats<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
     tensor.into_data().convert::<f32>().iter::<f32>().collect()
+}
+
+/// Adds `gradient`, in row-major order, to `range` of a flat f32 buffer.
+pub fn add_into<B: Backend>(gradients: &mut Tensor<B, 1>, range: Range<usize>, gradient: Tensor<B, 2>) {
+    let sum = gradients.clone().slice(range.clone()) + gradient.cast(DType::F32).flatten(0, 1);
+    update(gradients, |gradients| gradients.slice_assign(range, sum));
 }
 
 /// Changes a tensor through an operation that consumes it, so that it can reuse the buffer.

@@ -4,7 +4,8 @@ use burn::backend::Autodiff;
 use burn::tensor::{DType, Tensor};
 use kernels::ops::{self, Ops};
 use kernels::{
-    Cpu, Dropout, Heads, LowRank, Norm, Part, Rotary, Span, Spans, Weight, floats, indices, to_floats,
+    Cpu, DeltaHeads, DeltaNet, Dropout, Heads, LowRank, Norm, Part, Rotary, Span, Spans, Weight, floats,
+    indices, to_floats,
 };
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -86,6 +87,20 @@ fn attention_with_a_shared_prefix() {
         Span::new(5..7),
     ]);
     assert_gradient([7, 24], |qkv| ops::attention(qkv, Heads::new(4, 2, 3), &spans).0);
+}
+
+#[test]
+fn delta_net_with_a_shared_prefix() {
+    let heads = DeltaHeads::new([1, 3], [2, 2], 3);
+    let net = DeltaNet {
+        heads,
+        convolution: random(1, [3, heads.channels()]) + 1.0,
+        decay_rates: random(2, [2]).abs(),
+        decay_biases: random(3, [2]),
+        norm: Norm { weight: random(4, [2]) + 2.0, epsilon: 0.1 },
+    };
+    let spans = Spans::new(vec![Span::new(0..3), Span::new(3..5).after(0..2), Span::new(5..6).after(0..3)]);
+    assert_gradient([6, heads.width()], |x| ops::delta_net(x + 1.0, &net, &spans));
 }
 
 #[test]

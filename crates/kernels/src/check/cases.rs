@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 
+use super::hybrid;
 use super::inputs::Inputs;
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
@@ -43,6 +44,7 @@ pub(super) enum Case {
         heads: Heads,
         spans: Spans,
     },
+    Hybrid(hybrid::Case),
     Swiglu {
         shape: [usize; 2],
     },
@@ -57,7 +59,7 @@ pub(super) enum Case {
 }
 
 /// Results, each with the kernel that made it.
-type Results = Vec<(&'static str, Vec<f32>)>;
+pub(super) type Results = Vec<(&'static str, Vec<f32>)>;
 
 impl Case {
     pub fn typical() -> Vec<Self> {
@@ -105,6 +107,7 @@ impl Case {
         }
         cases.extend([1, 15, 8192, 20_001].map(|count| Self::AdamW { count }));
         cases.extend(Self::attention_cases());
+        cases.extend(hybrid::Case::edges().into_iter().map(Self::Hybrid));
         cases
     }
 
@@ -134,6 +137,10 @@ impl Case {
             plain(Heads::new(7, 1, 22), &[129, 2]),
             plain(Heads::new(2, 1, 256), &[33]),
             plain(Heads::new(2, 1, 16), &[513]),
+            plain(Heads::new(2, 1, 16).within(Some(1)), &[3]),
+            plain(Heads::new(2, 1, 64).within(Some(17)), &[16, 17, 18, 200]),
+            Self::Attention { heads: Heads::new(4, 2, 64).within(Some(40)), spans: shared.clone() },
+            Self::CachedAttention { heads: Heads::new(4, 2, 64).within(Some(40)), spans: cached.clone() },
             Self::Attention { heads: Heads::new(4, 2, 64), spans: shared },
             Self::CachedAttention { heads: Heads::new(4, 2, 64), spans: cached },
         ]
@@ -148,6 +155,7 @@ impl Case {
             Self::Rope { tokens, heads, pairs, norms } => rope(inputs, tokens, heads, pairs, norms),
             Self::Attention { heads, ref spans } => attention(inputs, heads, spans),
             Self::CachedAttention { heads, ref spans } => cached_attention(inputs, heads, spans),
+            Self::Hybrid(ref case) => case.run(inputs),
             Self::Swiglu { shape } => swiglu(inputs, shape),
             Self::LogProbs { shape, vocabulary, temperature } => {
                 log_probs(inputs, shape, vocabulary, temperature)

@@ -3,7 +3,9 @@
 //! Each case runs twice on the same numbers: on the device in the type under test, and through the
 //! [`reference`](mod@crate::reference) on the CPU in f32.
 
+#[macro_use]
 mod cases;
+mod hybrid;
 mod inputs;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -70,7 +72,12 @@ pub fn kernels<B: Kernels>(device: &B::Device, dtype: DType) -> Vec<Outcome> {
 pub fn kernels_to<B: Kernels>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
     let edges = if depth == Depth::Full { Case::edges() } else { Vec::new() };
     let mut outcomes = Vec::new();
-    for (seed, case) in Case::typical().into_iter().chain(edges).enumerate() {
+    for (seed, case) in Case::typical()
+        .into_iter()
+        .chain(hybrid::Case::typical().into_iter().map(Case::Hybrid))
+        .chain(edges)
+        .enumerate()
+    {
         let run = || case.run::<B, false>(&mut Inputs::new(seed, device.clone(), dtype));
         let found = catch_unwind(AssertUnwindSafe(run)).unwrap_or_default();
         let expected = case.run::<Cpu, true>(&mut Inputs::new(seed, Default::default(), dtype));

@@ -124,6 +124,82 @@ impl Isa {
         });
     }
 
+    /// `sums += values·scale`.
+    pub(crate) fn add_scaled(self, sums: &mut [f32], values: &[f32], scale: f32) {
+        dispatch!(self, |simd| for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += value * scale;
+        });
+    }
+
+    /// `sums += a·b`, element by element.
+    pub(crate) fn add_products(self, sums: &mut [f32], a: &[f32], b: &[f32]) {
+        dispatch!(self, |simd| for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
+            *sum += a * b;
+        });
+    }
+
+    /// `values = values·factors`, element by element.
+    pub(crate) fn multiply(self, values: &mut [f32], factors: &[f32]) {
+        dispatch!(self, |simd| for (value, factor) in values.iter_mut().zip(factors) {
+            *value *= factor;
+        });
+    }
+
+    /// Adds a weighted sum of `rows`, which are as long as `sums` and padded to whole vectors.
+    pub(crate) fn add_rows(self, sums: &mut [f32], rows: &[f32], weights: &[f32]) {
+        #[inline(always)]
+        fn band<S: Simd, const VECTORS: usize>(
+            simd: S,
+            sums: &mut [f32],
+            rows: &[f32],
+            stride: usize,
+            weights: &[f32],
+        ) {
+            let mut totals = [simd.splat(0.0); VECTORS];
+            for (row, weight) in weights.iter().enumerate() {
+                let row = &rows[row * stride..][..VECTORS * S::LANES];
+                for (total, values) in totals.iter_mut().zip(row.chunks_exact(S::LANES)) {
+                    *total = simd.mul_add(simd.load(values), simd.splat(*weight), *total);
+                }
+            }
+            for (sums, total) in sums.chunks_mut(S::LANES).zip(totals) {
+                store_short(simd, load_short(simd, sums, 0.0) + total, sums);
+            }
+        }
+        let (length, mut start) = (sums.len(), 0);
+        let stride = length.next_multiple_of(MAX_LANES);
+        dispatch!(self, |simd| while start < length && !weights.is_empty() {
+            // Eight independent sums hide the latency of the multiply-add.
+            if start + 8 * lanes(simd) <= length {
+                band::<_, 8>(simd, &mut sums[start..], &rows[start..], stride, weights);
+                start += 8 * lanes(simd);
+            } else {
+                band::<_, 1>(simd, &mut sums[start..], &rows[start..], stride, weights);
+                start += lanes(simd);
+            }
+        });
+    }
+
+    /// `values = silu(values)`.
+    pub(crate) fn silu(self, values: &mut [f32]) {
+        dispatch!(self, |simd| for values in values.chunks_mut(lanes(simd)) {
+            let x = load_short(simd, values, 0.0);
+            store_short(simd, x * sigmoid(simd, x), values);
+        });
+    }
+
+    /// Replaces `gradient`, that of `silu(inputs)`, with that of `inputs`.
+    pub(crate) fn silu_backward(self, inputs: &[f32], gradient: &mut [f32]) {
+        dispatch!(self, |simd| for (x, gradient) in
+            inputs.chunks(lanes(simd)).zip(gradient.chunks_mut(lanes(simd)))
+        {
+            let x = load_short(simd, x, 0.0);
+            let open = sigmoid(simd, x);
+            let slope = simd.mul_add(x * open, simd.splat(1.0) - open, open);
+            store_short(simd, load_short(simd, gradient, 0.0) * slope, gradient);
+        });
+    }
+
     /// `out = silu(gate)·up`.
     pub(crate) fn swiglu(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
         dispatch!(self, |simd| {

@@ -3,6 +3,8 @@
 
 mod adamw;
 mod attention;
+mod blend;
+mod delta;
 mod gemm;
 mod linear;
 mod log_probs;
@@ -19,8 +21,8 @@ pub use matrix::RowSource;
 pub use simd::Isa;
 
 use crate::{
-    AdamW, Attended, Cpu, Heads, Kernels, LogProbs, Moments, Norm, Projected, Projection, Rotary, Spans,
-    Weight,
+    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, Projected,
+    Projection, Rotary, Spans, Weight,
 };
 
 type Rows = Tensor<Cpu, 2>;
@@ -76,6 +78,32 @@ impl Kernels for Cpu {
 
     fn cache_keys(cache: &mut Rows, qkv: Rows, heads: Heads, spans: &Spans) {
         trace_span!("cache_keys").in_scope(|| attention::cache_keys(cache, qkv, heads, spans));
+    }
+
+    fn delta_net(x: Rows, net: &DeltaNet<Self>, spans: &Spans) -> Rows {
+        trace_span!("delta_net").in_scope(|| delta::delta_net(x, net, spans))
+    }
+
+    fn delta_net_backward(x: Rows, net: &DeltaNet<Self>, spans: &Spans, d_output: Rows) -> Rows {
+        trace_span!("delta_net_backward").in_scope(|| delta::delta_net_backward(x, net, spans, d_output))
+    }
+
+    fn delta_net_cached(
+        x: Rows,
+        net: &DeltaNet<Self>,
+        spans: &Spans,
+        state: &mut DeltaState<Self>,
+        slots: &[usize],
+    ) -> Rows {
+        trace_span!("delta_net_cached").in_scope(|| delta::delta_net_cached(x, net, spans, state, slots))
+    }
+
+    fn blend(rows: Rows, blend: &Blend) -> Rows {
+        trace_span!("blend").in_scope(|| blend::blend(rows, blend))
+    }
+
+    fn blend_backward(rows: Rows, blend: &Blend, d_output: Rows) -> [Rows; 2] {
+        trace_span!("blend_backward").in_scope(|| blend::blend_backward(rows, blend, d_output))
     }
 
     fn swiglu(gate_up: Rows) -> Rows {

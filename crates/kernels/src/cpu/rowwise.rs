@@ -11,7 +11,7 @@ fn inverse_rms(isa: Isa, x: &[f32], epsilon: f32) -> f32 {
     1.0 / (isa.dot(x, x) / x.len() as f32 + epsilon).sqrt()
 }
 
-fn normalise(isa: Isa, x: &mut [f32], weight: &[f32], epsilon: f32) {
+pub(super) fn normalise(isa: Isa, x: &mut [f32], weight: &[f32], epsilon: f32) {
     assert_eq!(x.len(), weight.len(), "the norm's width");
     let inverse = inverse_rms(isa, x, epsilon);
     isa.run(
@@ -21,7 +21,7 @@ fn normalise(isa: Isa, x: &mut [f32], weight: &[f32], epsilon: f32) {
 }
 
 /// Replaces `gradient`, the output's, with the input's.
-fn normalise_backward(isa: Isa, x: &[f32], weight: &[f32], epsilon: f32, gradient: &mut [f32]) {
+pub(super) fn normalise_backward(isa: Isa, x: &[f32], weight: &[f32], epsilon: f32, gradient: &mut [f32]) {
     assert_eq!(x.len(), weight.len(), "the norm's width");
     let inverse = inverse_rms(isa, x, epsilon);
     isa.run(

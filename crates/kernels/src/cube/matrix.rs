@@ -181,6 +181,12 @@ impl<R: CubeRuntime> Matrix<R> {
         RowsLaunch::new(self.array(), self.stride() / vector_size)
     }
 
+    /// A list of 32-bit words on the same device, as a kernel's argument.
+    pub(super) fn upload(&self, words: &[u32]) -> ArrayArg<R> {
+        let handle = self.client().create_from_slice(bytemuck::cast_slice(words));
+        self.over(handle, [1, words.len()], DType::U32).array()
+    }
+
     /// The storage as a kernel's argument.
     pub fn array(&self) -> ArrayArg<R> {
         self.0.clone().into_array_arg()

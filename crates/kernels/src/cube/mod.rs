@@ -5,7 +5,9 @@
 
 mod adamw;
 mod attention;
+mod blend;
 mod copy;
+mod delta;
 // `#[cube]` generates undocumented items beside each public one.
 #[allow(missing_docs)]
 pub mod grid;
@@ -28,8 +30,8 @@ use tracing::span::EnteredSpan;
 
 use crate::tensors::update;
 use crate::{
-    AdamW, Attended, Heads, Kernels, LogProbs, Moments, Norm, Projected, Projection, Rotary, Spans, Weight,
-    reference,
+    AdamW, Attended, Blend, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, Projected,
+    Projection, Rotary, Spans, Weight, reference,
 };
 use matrix::Matrix;
 use switches::enabled;
@@ -216,6 +218,49 @@ macro_rules! impl_kernels {
             fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
                 enter!(qkv, "cache_keys", reference::cache_keys(cache, qkv, heads, spans));
                 attention::cache_keys(&in_place(cache), &Matrix::new(qkv), heads, spans);
+            }
+
+            fn delta_net(x: Tensor<Self, 2>, net: &DeltaNet<Self>, spans: &Spans) -> Tensor<Self, 2> {
+                enter!(x, "delta_net", reference::delta_net(x, net, spans));
+                delta::Layer::new(Matrix::new(x), net, spans).forward(spans).into_tensor()
+            }
+
+            fn delta_net_backward(
+                x: Tensor<Self, 2>,
+                net: &DeltaNet<Self>,
+                spans: &Spans,
+                d_output: Tensor<Self, 2>,
+            ) -> Tensor<Self, 2> {
+                enter!(x, "delta_net_backward", reference::delta_net_backward(x, net, spans, d_output));
+                let layer = delta::Layer::new(Matrix::new(x), net, spans);
+                layer.backward(spans, Matrix::new(d_output)).into_tensor()
+            }
+
+            fn delta_net_cached(
+                x: Tensor<Self, 2>,
+                net: &DeltaNet<Self>,
+                spans: &Spans,
+                state: &mut DeltaState<Self>,
+                slots: &[usize],
+            ) -> Tensor<Self, 2> {
+                enter!(x, "delta_net_cached", reference::delta_net_cached(x, net, spans, state, slots));
+                let (layer, state) =
+                    (delta::Layer::new(Matrix::new(x), net, spans), [&mut state.memory, &mut state.recent]);
+                layer.forward_cached(spans, state.map(in_place), slots).into_tensor()
+            }
+
+            fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
+                enter!(rows, "blend", reference::blend(rows, blend));
+                blend::forward(&Matrix::new(rows), blend).into_tensor()
+            }
+
+            fn blend_backward(
+                rows: Tensor<Self, 2>,
+                blend: &Blend,
+                d_output: Tensor<Self, 2>,
+            ) -> [Tensor<Self, 2>; 2] {
+                enter!(rows, "blend_backward", reference::blend_backward(rows, blend, d_output));
+                blend::backward(&Matrix::new(rows), blend, Matrix::new(d_output)).map(Matrix::into_tensor)
             }
 
             fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {

@@ -10,7 +10,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 14] = [
+pub const KERNELS: [&str; 19] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -20,6 +20,11 @@ pub const KERNELS: [&str; 14] = [
     "attend",
     "attend_backward",
     "cache_keys",
+    "delta_net",
+    "delta_net_backward",
+    "delta_net_cached",
+    "blend",
+    "blend_backward",
     "swiglu",
     "swiglu_backward",
     "log_probs",

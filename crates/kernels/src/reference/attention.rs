@@ -46,9 +46,11 @@ impl<B: Backend> Sequence<B> {
         let key_positions =
             Tensor::<B, 1, Int>::arange(0..shape[2] as i64, &device).reshape([1, 1, shape[2]]);
         let positions = Tensor::arange(history..shape[2] as i64, &device).reshape([1, shape[1], 1]);
-        let future = key_positions.expand(shape).greater(positions.expand(shape));
+        let ages = positions.expand(shape) - key_positions.expand(shape);
+        let window = heads.window.map_or(shape[2], |window| window.min(shape[2])) as i64;
+        let hidden = ages.clone().lower_elem(0).bool_or(ages.greater_equal_elem(window));
         // Finite, because not every GPU compiler can spell an infinite constant.
-        Self { queries, keys, values, key_rows, scores: scores.mask_fill(future, -1e30) }
+        Self { queries, keys, values, key_rows, scores: scores.mask_fill(hidden, -1e30) }
     }
 }
 

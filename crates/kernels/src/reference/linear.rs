@@ -1,12 +1,9 @@
-use std::ops::Range;
-
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 
 use super::{columns, widen};
 use crate::projection::PlacedAdapter;
-use crate::tensors::update;
-use crate::{Dropout, Projected, Projection, floats};
+use crate::{Dropout, Projected, Projection, add_into, floats};
 
 /// `A` as `[rank, inputs]` and `Bᵀ` as `[rank, outputs]`.
 fn factors<B: Backend>(
@@ -19,17 +16,13 @@ fn factors<B: Backend>(
         .map(|range| flat.clone().slice(range.clone()).reshape([rank, range.len() / rank]).cast(dtype))
 }
 
-fn masked<B: Backend>(x: Tensor<B, 2>, dropout: Option<Dropout>) -> Tensor<B, 2> {
+/// `x` under a dropout mask, if there is one.
+pub fn masked<B: Backend>(x: Tensor<B, 2>, dropout: Option<Dropout>) -> Tensor<B, 2> {
     let Some(dropout) = dropout else { return x };
     let ([tokens, width], dtype, device) = (x.dims(), x.dtype(), x.device());
     let mut mask = vec![1.0; tokens * width];
     mask.chunks_mut(width).enumerate().for_each(|(row, values)| dropout.apply(row, 0, values));
     (widen(x) * floats(mask, [tokens, width], DType::F32, &device)).cast(dtype)
-}
-
-fn add_into<B: Backend>(gradients: &mut Tensor<B, 1>, range: Range<usize>, gradient: Tensor<B, 2>) {
-    let sum = gradients.clone().slice(range.clone()) + widen(gradient).flatten(0, 1);
-    update(gradients, |gradients| gradients.slice_assign(range, sum));
 }
 
 /// See [`Kernels::project`](crate::Kernels::project).

@@ -4,6 +4,8 @@
 
 mod adamw;
 mod attention;
+mod blend;
+mod delta;
 mod linear;
 mod log_probs;
 mod norm;
@@ -12,7 +14,9 @@ mod swiglu;
 
 pub use adamw::{adamw, sum_of_squares};
 pub use attention::{attend, attend_backward, cache_keys};
-pub use linear::{project, project_backward};
+pub use blend::{blend, blend_backward};
+pub use delta::{delta_net, delta_net_backward, delta_net_cached};
+pub use linear::{masked, project, project_backward};
 pub use log_probs::log_probs;
 pub use norm::{rms_norm, rms_norm_backward};
 pub use rope::{rope, rope_backward};

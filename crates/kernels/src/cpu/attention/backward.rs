@@ -45,23 +45,6 @@ struct Scratch {
     span_sums: [Vec<f32>; 2],
 }
 
-/// Cuts `spans` wherever no later span's prefix reaches back across the cut.
-fn families(spans: &[Span]) -> Vec<&[Span]> {
-    let (mut families, mut end, mut reach) = (Vec::new(), spans.len(), usize::MAX);
-    for (index, span) in spans.iter().enumerate().rev() {
-        assert_eq!(span.keys, span.queries, "attention over a cache has no gradient");
-        if !span.prefix.is_empty() {
-            reach = reach.min(span.prefix.start);
-        }
-        if reach >= span.queries.start {
-            families.push(&spans[index..end]);
-            end = index;
-        }
-    }
-    families.reverse();
-    families
-}
-
 pub(in crate::cpu) fn attend_backward(
     qkv: Tensor<Cpu, 2>,
     heads: Heads,
@@ -77,7 +60,7 @@ pub(in crate::cpu) fn attend_backward(
     let operands = Operands { isa, heads, qkv, output, log_sum_exp, d_output };
 
     let (mut rest, mut tasks) = (d_qkv.block(), Vec::new());
-    for family in families(spans.as_slice()) {
+    for family in spans.families() {
         let mut rows = rest.take_rows(family.iter().map(|span| span.queries.len()).sum());
         let mut d_queries = rows.take_columns(heads.query_width());
         let mut d_keys_and_values = [(); 2].map(|()| rows.take_columns(heads.key_width()));
@@ -143,7 +126,7 @@ impl Task<'_> {
         for (row, (weights, d_scores)) in
             weights.chunks_mut(stride).zip(d_scores.chunks_mut(stride)).enumerate()
         {
-            weights[tile.visible(row)..].fill(f32::NEG_INFINITY);
+            tile.mask(heads, row, weights);
             isa.exp_and_sum(weights, scale, log_totals[row]);
             let own = row * size..(row + 1) * size;
             let mean = isa.dot(&d_output[own.clone()], &output[own]);

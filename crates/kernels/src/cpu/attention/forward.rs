@@ -96,7 +96,7 @@ impl Task<'_> {
             totals.clear();
             log_totals.clear();
             for (row, scores) in scores.chunks_mut(stride).enumerate() {
-                scores[tile.visible(row)..].fill(f32::NEG_INFINITY);
+                tile.mask(heads, row, scores);
                 let largest = isa.largest(scores) * scale;
                 let total = isa.exp_and_sum(scores, scale, largest);
                 totals.push(total);

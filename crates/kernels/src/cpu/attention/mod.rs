@@ -80,9 +80,11 @@ impl Tile {
         self.tokens.len() * self.group
     }
 
-    /// The keys that one of its queries sees.
-    fn visible(&self, row: usize) -> usize {
-        self.first_keys + row / self.group
+    /// Hides the keys that one of its queries does not see.
+    fn mask(&self, heads: Heads, row: usize, scores: &mut [f32]) {
+        let seen = self.first_keys + row / self.group;
+        scores[..heads.forgotten(seen)].fill(f32::NEG_INFINITY);
+        scores[seen..].fill(f32::NEG_INFINITY);
     }
 
     /// The width of its scores, in whole vectors.

@@ -105,6 +105,7 @@ pub(super) fn attend_backward_keys_kernel<E: Float, N: Size>(
     let size = comptime!(plan.heads.size);
     let scale = comptime!(plan.heads.score_scale());
     let slice = comptime!(plan.slice());
+    let window = comptime!(plan.heads.window.unwrap_or(0));
     let head = CUBE_POS_X as usize / comptime!(plan.width / slice);
     let first_column = CUBE_POS_X as usize % comptime!(plan.width / slice) * slice;
     let own = Keys::read(list, CUBE_POS_Y as usize);
@@ -146,7 +147,12 @@ pub(super) fn attend_backward_keys_kernel<E: Float, N: Size>(
             for index in 0..weights.count {
                 let key = first_key + weights.row(index);
                 let column = weights.column(index);
-                let seen = reader.first_key <= key && key < reader.end_key && key <= first_query + column;
+                let mut seen = reader.first_key <= key && key < reader.end_key && key <= first_query + column;
+                if comptime!(window > 0) {
+                    // Other spans' rows may lie between a prefix and its reader.
+                    let gap = max(reader.first, reader.end_key) - reader.end_key;
+                    seen = seen && first_query + column < key + gap + window;
+                }
                 let exponent = weights.values[index] * scale - totals[column];
                 let weight = fast_exp(select(seen, exponent, f32::new(LOWEST)));
                 weights.values[index] = weight;

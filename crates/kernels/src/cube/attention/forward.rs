@@ -8,7 +8,7 @@ use crate::cube::grid::{LOWEST, fast_exp, lanes_max, lanes_sum};
 use crate::cube::matrix::Rows;
 use crate::cube::tile::{Block, Multiplier, Run, Tile, load, plane_row, slot_row, store};
 
-/// Hides the keys that come after each query. `first_key` is the position of the first column.
+/// Hides the keys that come after each query, or before its window. `first_key` is the position of the first column.
 #[cube]
 pub(super) fn mask(scores: &mut Block, queries: &Queries, first_key: usize, #[comptime] plan: Plan) {
     if first_key + plan.columns > queries.position + 1 {
@@ -16,6 +16,15 @@ pub(super) fn mask(scores: &mut Block, queries: &Queries, first_key: usize, #[co
         #[unroll]
         for index in 0..scores.count {
             let seen = first_key + scores.column(index) <= position + scores.row(index);
+            scores.values[index] = select(seen, scores.values[index], f32::new(LOWEST));
+        }
+    }
+    let window = comptime!(plan.heads.window.unwrap_or(0));
+    if comptime!(window > 0) {
+        let position = queries.position + plane_row(plan.tiling);
+        #[unroll]
+        for index in 0..scores.count {
+            let seen = position + scores.row(index) < first_key + scores.column(index) + window;
             scores.values[index] = select(seen, scores.values[index], f32::new(LOWEST));
         }
     }
@@ -52,7 +61,8 @@ pub(super) fn attend_kernel<E: Float, N: Size>(
     let mut sums = Array::<f32>::new(height);
     #[unroll]
     for slot in 0..height {
-        peaks[slot] = f32::new(LOWEST);
+        // Far above a hidden score, so that a tile wholly before the window gets no weight.
+        peaks[slot] = f32::new(comptime!(LOWEST * 1e-10));
         sums[slot] = 0f32;
     }
     for first_key in range_stepped(0usize, queries.position + queries.count, plan.columns) {
