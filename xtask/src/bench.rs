@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::families::Shape;
 use crate::gsm8k;
 use crate::program::{Options, Program, Step, Training};
 use crate::python::Python;
@@ -22,6 +23,12 @@ pub struct Args {
     /// A folder or a Hub name. The model needs a chat template.
     #[arg(long, default_value = crate::MODEL)]
     model: String,
+    /// Takes only the tokenizer from the model, and random weights of this shape.
+    #[arg(long, value_enum)]
+    shape: Option<Shape>,
+    /// The examples in one of the peer's passes: 1, 2, 4 or 8. One at a time spares it its padding.
+    #[arg(long, default_value_t = 1)]
+    peer_batch: usize,
     /// Steps of 8 examples. The first is warm-up, and is not timed.
     #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u16).range(2..))]
     steps: u16,
@@ -33,6 +40,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    ensure!(
+        EXAMPLES_PER_STEP.is_multiple_of(args.peer_batch),
+        "--peer-batch must divide {EXAMPLES_PER_STEP}"
+    );
     let steps = usize::from(args.steps);
     let scratch = tempfile::tempdir()?;
     let dataset = gsm8k::write_chats(&args.data, "train", steps * EXAMPLES_PER_STEP, scratch.path())?;
@@ -44,8 +55,12 @@ pub fn run(args: &Args) -> Result<()> {
 
     // From one starting adapter, every step's loss can be compared, and not only the first.
     let start = scratch.path().join("start");
-    let inputs =
-        Options::default().with("--model", python.model_folder(&args.model)?).with("--dataset", dataset);
+    let (mut model, mut name) = (python.model_folder(&args.model)?, args.model.clone());
+    if let Some(shape) = args.shape {
+        shape.save(&python, &model, &scratch.path().join("model"))?;
+        (model, name) = (scratch.path().join("model"), format!("{shape:?} shape"));
+    }
+    let inputs = Options::default().with("--model", model).with("--dataset", dataset);
     peer.run(
         "init",
         &inputs.and("--quantization none --lora-r 16 --lora-alpha 32").with("--output-dir", &start),
@@ -55,15 +70,15 @@ pub fn run(args: &Args) -> Result<()> {
          --learning-rate 2e-4 --lr-scheduler-type constant --max-steps {steps} --logging-steps 1"
     ));
     let ours = shared.and(&format!("--dtype bf16 --per-device-train-batch-size {EXAMPLES_PER_STEP}"));
-    // One example at a time spares the peer its padding.
+    let (batch, passes) = (args.peer_batch, EXAMPLES_PER_STEP / args.peer_batch);
     let theirs = shared.and(&format!(
         "--dtype {peer_dtype} --tuned true
-         --per-device-train-batch-size 1 --gradient-accumulation-steps {EXAMPLES_PER_STEP}"
+         --per-device-train-batch-size {batch} --gradient-accumulation-steps {passes}"
     ));
     let ours = temper.train(&ours, &scratch.path().join("temper"), steps)?;
     let theirs = peer.train(&theirs, &scratch.path().join("peer"), steps)?;
 
-    println!("{} in NF4, rank 16, {EXAMPLES_PER_STEP} GSM8K chats a step, no recomputation", args.model);
+    println!("{name} in NF4, rank 16, {EXAMPLES_PER_STEP} GSM8K chats a step, no recomputation");
     println!("{}, {} threads", processor.name, std::thread::available_parallelism()?);
     compare_losses(&ours.steps, &theirs.steps)
         .context("the runs did not do the same work, so no speed is given")?;

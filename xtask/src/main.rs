@@ -2,6 +2,7 @@
 
 mod bench;
 mod data;
+mod families;
 mod fixtures;
 mod gpu;
 mod gsm8k;
@@ -39,6 +40,8 @@ enum Task {
     Methods(methods::Args),
     /// Compares temper's tokens, masks and preparation time with those of transformers and TRL.
     Data(data::Args),
+    /// Checks published configs, every kind of adapter in PEFT, LoftQ, and the memory that loading takes.
+    Families(families::Args),
     /// Writes the test fixtures again.
     Fixtures(workspace::Binary),
 }
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::GpuCheck(args) => gpu::check::run(&args),
         Task::GpuBundle(args) => gpu::bundle::run(&args),
+        Task::Families(args) => families::run(&args),
         Task::Methods(args) => methods::run(&args),
         Task::Data(args) => data::run(&args),
         Task::Fixtures(binary) => fixtures::run(&binary),

@@ -20,8 +20,11 @@ const OPTIONAL: [&str; 5] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// Each format's single file and its index, in the order that transformers prefers them.
+const FORMATS: [[&str; 2]; 2] = [
+    ["model.safetensors", "model.safetensors.index.json"],
+    ["pytorch_model.bin", "pytorch_model.bin.index.json"],
+];
 
 /// Which of a model's files to fetch. Other formats, such as ONNX and GGUF, never are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,7 +32,7 @@ const INDEX: &str = "model.safetensors.index.json";
 pub enum Needs {
     /// The configuration, the tokenizer and the chat template: a few megabytes.
     Tokenizer,
-    /// Those, and the safetensors weights.
+    /// Those, and the weights: safetensors, or failing that PyTorch's own files.
     Weights,
 }
 
@@ -68,11 +71,15 @@ fn fetch(snapshot: &Snapshot, needs: Needs, on_progress: OnProgress) -> Result<P
         snapshot.fetch(file, on_progress)?;
     }
     if needs == Needs::Weights {
+        let [single, index] = FORMATS
+            .into_iter()
+            .find(|names| names.iter().any(|name| files.contains(*name)))
+            .unwrap_or(FORMATS[0]);
         // Where there are both, transformers too takes the single file.
-        if files.contains(WEIGHTS) || !files.contains(INDEX) {
-            snapshot.fetch(WEIGHTS, on_progress)?;
+        if files.contains(single) || !files.contains(index) {
+            snapshot.fetch(single, on_progress)?;
         } else {
-            for shard in shards(snapshot.repo, &snapshot.fetch(INDEX, on_progress)?)? {
+            for shard in shards(snapshot.repo, &snapshot.fetch(index, on_progress)?)? {
                 snapshot.fetch(&shard, on_progress)?;
             }
         }
@@ -87,7 +94,10 @@ fn shards(repo: &Repo, index: &Path) -> Result<BTreeSet<String>> {
     }
     let reader = BufReader::new(File::open(index).at(index)?.take(MAX_JSON_BYTES));
     let index: Index = serde_json::from_reader(reader).map_err(|error| {
-        repo.bad_reply(format!("{INDEX} is malformed or exceeds {} MiB ({error})", MAX_JSON_BYTES >> 20))
+        repo.bad_reply(format!(
+            "the index of its weights is malformed or exceeds {} MiB ({error})",
+            MAX_JSON_BYTES >> 20
+        ))
     })?;
     Ok(index.weight_map.into_values().collect())
 }

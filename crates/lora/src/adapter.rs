@@ -5,76 +5,13 @@ use std::sync::Arc;
 
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
-use kernels::{Dropout, LowRank, floats};
+use kernels::{Dropout, LowRank, Weight, floats, indices, to_floats};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
+use crate::layout::Layout;
 use crate::targets::kinds;
-use crate::{Error, LoraConfig};
-
-/// A linear layer that could get an adapter.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LinearShape {
-    /// Its full name in transformers, such as `model.layers.0.self_attn.q_proj`.
-    pub name: String,
-    /// `[outputs, inputs]`.
-    pub dims: [usize; 2],
-}
-
-impl LinearShape {
-    /// A layer whose weight is `[outputs, inputs]`.
-    pub fn new(name: impl Into<String>, dims: [usize; 2]) -> Self {
-        Self { name: name.into(), dims }
-    }
-}
-
-/// One adapted layer's place in the buffer.
-#[derive(Debug)]
-pub(crate) struct Slot {
-    pub layer: LinearShape,
-    pub low_rank: LowRank,
-}
-
-impl Slot {
-    /// `A`, as `[rank, inputs]`.
-    pub fn a(&self) -> Range<usize> {
-        self.low_rank.offset..self.low_rank.offset + self.low_rank.rank * self.layer.dims[1]
-    }
-
-    /// `Bᵀ`, as `[rank, outputs]`.
-    pub fn b(&self) -> Range<usize> {
-        self.a().end..self.a().end + self.low_rank.rank * self.layer.dims[0]
-    }
-}
-
-/// The settings, and a slot for each of the model's layers that they choose.
-#[derive(Debug)]
-pub(crate) struct Layout {
-    pub config: LoraConfig,
-    pub slots: Vec<Option<Slot>>,
-    pub length: usize,
-}
-
-impl Layout {
-    pub fn new(config: LoraConfig, layers: &[LinearShape]) -> Result<Self, Error> {
-        config.validate()?;
-        let chosen = config.targets.select(layers)?;
-        let sizes = config.sizes(&layers.iter().map(|layer| layer.name.as_str()).collect::<Vec<_>>())?;
-        let (mut slots, mut length) = (Vec::new(), 0);
-        for ((layer, chosen), (rank, scale)) in layers.iter().zip(chosen).zip(sizes) {
-            let slot =
-                chosen.then(|| Slot { layer: layer.clone(), low_rank: LowRank::new(length, rank, scale) });
-            length = slot.as_ref().map_or(length, |slot| slot.b().end);
-            slots.push(slot);
-        }
-        Ok(Self { config, slots, length })
-    }
-
-    pub fn adapted(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().flatten()
-    }
-}
+use crate::{Error, KeyStyle, LayerKind, LinearShape, LoraConfig, TokenRows};
 
 /// Fills `A` as PEFT does: uniform within `1/√inputs`.
 pub(crate) fn initialise(a: &mut [f32], inputs: usize, rng: &mut ChaCha8Rng) {
@@ -91,15 +28,48 @@ pub struct Adapter<B: Backend> {
 
 impl<B: Backend> Adapter<B> {
     /// A new adapter for a model with `layers`. It changes nothing until it is trained.
+    ///
+    /// DoRA and trainable tokens start from the model's weights, and so need [`over`](Self::over).
     pub fn new(
         config: LoraConfig,
         layers: &[LinearShape],
         seed: u64,
         device: &B::Device,
     ) -> Result<Self, Error> {
+        if config.decomposed || !config.embedding_tokens.is_empty() || !config.head_tokens.is_empty() {
+            return Err(Error::NeedsWeights);
+        }
+        Self::over(config, layers, &[], seed, device)
+    }
+
+    /// The same, given each layer's frozen weight.
+    pub fn over(
+        config: LoraConfig,
+        layers: &[LinearShape],
+        weights: &[Weight<B>],
+        seed: u64,
+        device: &B::Device,
+    ) -> Result<Self, Error> {
         let layout = Layout::new(config, layers)?;
         let (mut values, mut rng) = (vec![0.0; layout.length], ChaCha8Rng::seed_from_u64(seed));
-        layout.adapted().for_each(|slot| initialise(&mut values[slot.a()], slot.layer.dims[1], &mut rng));
+        for (layer, slot) in layout.slots.iter().enumerate() {
+            let Some(slot) = slot else { continue };
+            for copy in 0..slot.layer.copies() {
+                initialise(&mut values[slot.a(copy)], slot.layer.dims[1], &mut rng);
+            }
+            if layout.config.decomposed {
+                let lengths = weights[layer].decode(DType::F32).square().sum_dim(1).sqrt();
+                values[slot.magnitudes()].copy_from_slice(&to_floats(lengths));
+            }
+        }
+        for (_, rows) in &layout.tables {
+            let table = match &weights[rows.layer] {
+                Weight::Dense(table) => table.clone(),
+                packed => packed.decode(DType::F32),
+            };
+            values[rows.place.clone()]
+                .copy_from_slice(&to_floats(table.select(0, indices(&rows.tokens, device))));
+        }
         Ok(Self::from_values(layout, values, device))
     }
 
@@ -118,6 +88,12 @@ impl<B: Backend> Adapter<B> {
         Ok(Self { layout: Arc::new(layout), ..self })
     }
 
+    /// Changes how its files will name the layers.
+    pub fn with_key_style(self, key_style: KeyStyle, layers: &[LinearShape]) -> Result<Self, Error> {
+        let layout = Layout::new(LoraConfig { key_style, ..self.config().clone() }, layers)?;
+        Ok(Self { layout: Arc::new(layout), ..self })
+    }
+
     /// The number of trainable parameters.
     pub fn parameters(&self) -> usize {
         self.layout.length
@@ -125,7 +101,12 @@ impl<B: Backend> Adapter<B> {
 
     /// The kinds of layer that it adapts, such as `q_proj`.
     pub fn adapted_kinds(&self) -> Vec<String> {
-        kinds(self.layout.adapted().map(|slot| &slot.layer))
+        kinds(
+            self.layout
+                .adapted()
+                .map(|slot| &slot.layer)
+                .chain(self.layout.tables.iter().map(|(layer, _)| layer)),
+        )
     }
 
     /// The buffer.
@@ -146,7 +127,24 @@ impl<B: Backend> Adapter<B> {
 
     /// Where the factors of the model's `layer`th linear layer are, if it is adapted.
     pub fn low_rank(&self, layer: usize) -> Option<LowRank> {
-        self.layout.slots[layer].as_ref().map(|slot| slot.low_rank)
+        self.low_rank_of(layer, 0)
+    }
+
+    /// The same for one matrix of a stack, such as one expert.
+    pub fn low_rank_of(&self, layer: usize, copy: usize) -> Option<LowRank> {
+        let slot = self.layout.slots[layer].as_ref()?;
+        assert!(copy < slot.layer.copies(), "the layer has no such matrix");
+        Some(LowRank::new(slot.a(copy).start, slot.low_rank.rank, slot.low_rank.scale))
+    }
+
+    /// Where DoRA's magnitudes for that layer are in the buffer, if it has them.
+    pub fn magnitudes(&self, layer: usize) -> Option<Range<usize>> {
+        Some(self.layout.slots[layer].as_ref()?.magnitudes()).filter(|place| !place.is_empty())
+    }
+
+    /// The trained rows of the embedding or of the head, if there are any.
+    pub fn token_rows(&self, table: &LayerKind) -> Option<&TokenRows> {
+        self.layout.tables.iter().find(|(layer, _)| layer.kind == *table).map(|(_, rows)| rows)
     }
 
     /// The mask on that layer's input at one step of a run, if there is dropout.

@@ -1,7 +1,7 @@
 //! An adapter's settings.
 
-use crate::targets::compile;
-use crate::{Error, Targets};
+use crate::targets::{compile, is_match};
+use crate::{Error, KeyStyle, Targets};
 
 /// Far above any rank in use, and low enough that a slip of the keyboard is refused at once.
 const MAX_RANK: usize = 4096;
@@ -25,6 +25,16 @@ pub struct LoraConfig {
     pub rank_patterns: Vec<(String, usize)>,
     /// The same for `alpha`.
     pub alpha_patterns: Vec<(String, f64)>,
+    /// Bare parameters to adapt as well, such as `mlp.experts.down_proj`, by the ends of their names.
+    pub target_parameters: Vec<String>,
+    /// DoRA: the length of each row of an adapted weight is trained apart from its direction.
+    pub decomposed: bool,
+    /// Tokens whose rows of the embedding are trained, and of the head too if it is tied.
+    pub embedding_tokens: Vec<u32>,
+    /// Tokens whose rows of the head are trained.
+    pub head_tokens: Vec<u32>,
+    /// How its files name the layers.
+    pub key_style: KeyStyle,
 }
 
 impl Default for LoraConfig {
@@ -44,6 +54,11 @@ impl LoraConfig {
             rank_stabilized: false,
             rank_patterns: Vec::new(),
             alpha_patterns: Vec::new(),
+            target_parameters: Vec::new(),
+            decomposed: false,
+            embedding_tokens: Vec::new(),
+            head_tokens: Vec::new(),
+            key_style: KeyStyle::Text,
         }
     }
 
@@ -102,7 +117,7 @@ fn by_pattern<T: Copy>(names: &[&str], patterns: &[(String, T)], default: T) -> 
         names
             .iter()
             .zip(&mut values)
-            .filter(|(name, _)| expression.is_match(name))
+            .filter(|(name, _)| is_match(&expression, name))
             .for_each(|(_, own)| *own = *value);
     }
     Ok(values)

@@ -14,6 +14,26 @@ pub enum Error {
     #[error("no linear layer matches the target `{target}`; this model has {}", .available.join(", "))]
     NoSuchTarget { target: String, available: Vec<String> },
 
+    #[error(
+        "no parameter matches the target `{target}`; this model has {}",
+        if .available.is_empty() { "none: only a mixture of experts does".into() } else { .available.join(", ") }
+    )]
+    NoSuchParameter { target: String, available: Vec<String> },
+
+    #[error("`{name}` is {} fused; target all of them or none", .modules.join(" and "))]
+    HalfFused { name: String, modules: Vec<String> },
+
+    #[error(
+        "PEFT cannot adapt a router or routed experts, such as `{name}`, with {setting}; \
+         do without it, or target only other layers, such as q_proj k_proj v_proj o_proj"
+    )]
+    BareParameter { name: String, setting: &'static str },
+
+    #[error(
+        "DoRA and trainable tokens start from the model's weights; make the adapter with `Adapter::over`"
+    )]
+    NeedsWeights,
+
     #[error("{} has no adapter_config.json; name the folder that PEFT or temper saved the adapter in", .folder.display())]
     NotAnAdapter { folder: PathBuf },
 

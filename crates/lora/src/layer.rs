@@ -49,6 +49,10 @@ impl<B: Ops> LoraLinear<B> {
         device: &B::Device,
     ) -> Result<Self, Error> {
         config.validate()?;
+        if config.decomposed {
+            let allowed = "off for a layer on its own; a whole model's `Adapter` has it".into();
+            return Err(Error::Setting { setting: "DoRA", value: "on".into(), allowed });
+        }
         let ([outputs, inputs], rank) = (base.weight.dims(), config.rank);
         let mut a = vec![0.0; rank * inputs];
         initialise(&mut a, inputs, &mut ChaCha8Rng::seed_from_u64(seed));

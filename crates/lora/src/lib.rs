@@ -27,11 +27,16 @@ mod adapter;
 mod config;
 mod error;
 mod layer;
+mod layout;
+mod loftq;
 mod peft;
+mod shape;
 mod targets;
 
-pub use adapter::{Adapter, LinearShape};
+pub use adapter::Adapter;
 pub use config::LoraConfig;
 pub use error::Error;
 pub use layer::LoraLinear;
+pub use layout::TokenRows;
+pub use shape::{KeyStyle, LayerKind, LinearShape};
 pub use targets::Targets;

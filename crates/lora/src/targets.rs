@@ -4,7 +4,7 @@ use std::fmt;
 
 use regex::Regex;
 
-use crate::{Error, LinearShape};
+use crate::{Error, KeyStyle, LayerKind, LinearShape};
 
 /// A choice of linear layers, matched against their full names as PEFT matches them.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,14 +26,29 @@ pub(crate) fn compile(pattern: &str, before: &str) -> Result<Regex, Error> {
         .map_err(|cause| Error::Pattern { pattern: pattern.into(), cause: cause.to_string() })
 }
 
-fn is_named(layer: &LinearShape, name: &str) -> bool {
-    layer.name.strip_suffix(name).is_some_and(|before| before.is_empty() || before.ends_with('.'))
+/// Whether `expression` matches `name` in either style.
+pub(crate) fn is_match(expression: &Regex, name: &str) -> bool {
+    expression.is_match(name) || expression.is_match(&KeyStyle::Multimodal.spell(name))
 }
 
-/// The last parts of the layers' names, each once.
+/// Whether `full`, in either style, is `name` or ends with a dot and `name`.
+pub(crate) fn is_named(full: &str, name: &str) -> bool {
+    let ends =
+        |full: &str| full.strip_suffix(name).is_some_and(|before| before.is_empty() || before.ends_with('.'));
+    ends(full) || (name.contains("language_model") && ends(&KeyStyle::Multimodal.spell(full)))
+}
+
+/// The names by which target modules can choose a layer.
+fn module_names(layer: &LinearShape) -> &[String] {
+    if layer.kind == LayerKind::Module { std::slice::from_ref(&layer.name) } else { layer.former_names() }
+}
+
+/// The ends of the layers' names, each once: one part for a module, and two for a parameter.
 pub(crate) fn kinds<'a>(layers: impl IntoIterator<Item = &'a LinearShape>) -> Vec<String> {
     let mut kinds = Vec::new();
-    for kind in layers.into_iter().filter_map(|layer| layer.name.rsplit('.').next()) {
+    for layer in layers {
+        let dot = layer.name.rmatch_indices('.').nth(usize::from(layer.is_parameter()));
+        let kind = &layer.name[dot.map_or(0, |(dot, _)| dot + 1)..];
         if !kinds.iter().any(|known| known == kind) {
             kinds.push(kind.to_owned());
         }
@@ -63,24 +78,32 @@ impl Targets {
         names
             .iter()
             .map(String::as_str)
-            .filter(|name| !layers.iter().any(|layer| is_named(layer, name)))
+            .filter(|name| !layers.iter().flat_map(module_names).any(|full| is_named(full, name)))
             .collect()
     }
 
     /// Whether each of `layers` is chosen. Choosing none is an error.
     pub fn select(&self, layers: &[LinearShape]) -> Result<Vec<bool>, Error> {
-        let chosen: Vec<bool> = match self {
-            Self::AllLinear => vec![true; layers.len()],
-            Self::Names(names) => {
-                layers.iter().map(|layer| names.iter().any(|name| is_named(layer, name))).collect()
-            }
-            Self::Pattern(pattern) => {
-                let expression = compile(pattern, "")?;
-                layers.iter().map(|layer| expression.is_match(&layer.name)).collect()
-            }
+        let expression = if let Self::Pattern(pattern) = self { Some(compile(pattern, "")?) } else { None };
+        let matches = |full: &&String| match (self, &expression) {
+            (Self::Names(names), _) => names.iter().any(|name| is_named(full, name)),
+            (_, expression) => expression.iter().all(|expression| is_match(expression, full)),
         };
+        let mut chosen = Vec::new();
+        for layer in layers {
+            let count = module_names(layer).iter().filter(matches).count();
+            if (1..module_names(layer).len()).contains(&count) {
+                return Err(Error::HalfFused {
+                    name: layer.name.clone(),
+                    modules: module_names(layer).to_vec(),
+                });
+            }
+            chosen.push(count > 0);
+        }
         if !chosen.contains(&true) {
-            return Err(Error::NoSuchTarget { target: self.to_string(), available: kinds(layers) });
+            let modules: Vec<_> =
+                layers.iter().flat_map(module_names).map(|name| LinearShape::new(name, [0; 2])).collect();
+            return Err(Error::NoSuchTarget { target: self.to_string(), available: kinds(&modules) });
         }
         Ok(chosen)
     }

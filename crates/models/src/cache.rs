@@ -1,34 +1,101 @@
-//! Generation: the keys and values of tokens already read, and the pass that extends them.
+//! Generation: what the layers remember of tokens already read, and the pass that extends it.
+
+use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
-use kernels::{Kernels, Part, indices, ops};
-use lora::Adapter;
+use kernels::{DeltaState, Kernels, Part, Span, indices, ops};
+use lora::{Adapter, LayerKind};
 
+use crate::config::MixerConfig;
+use crate::layers::{LayerCache, RowLengths};
 use crate::{Model, Tokens};
 
 /// Rows of keys and values, one for each token, in every layer. The caller shares the rows out
 /// among sequences, through each batch's [`Span::cached`](kernels::Span::cached).
+///
+/// A recurrent layer keeps one state for each sequence instead, which stands for its rows so far. So
+/// a sequence goes on only from its last row, and a prefix is a whole sequence of an earlier pass.
+/// A cache belongs to one adapter, as it was when the cache was made.
 #[derive(Debug)]
 pub struct Cache<B: Kernels> {
-    layers: Vec<Tensor<B, 2>>,
+    layers: Vec<LayerCache<B>>,
+    rows: usize,
+    /// The rows that each slot of the recurrent states stands for. A free slot has none.
+    slots: Vec<Range<usize>>,
+    row_lengths: RowLengths<B>,
+}
+
+impl<B: Kernels> Cache<B> {
+    /// Says that the sequences in `rows` have ended, so that their recurrent states can be reused.
+    pub fn release(&mut self, rows: &Range<usize>) {
+        self.slots
+            .iter_mut()
+            .filter(|own| own.start < rows.end && rows.start < own.end)
+            .for_each(|own| *own = 0..0);
+    }
+
+    /// Each span's slot, with the state that the span goes on from.
+    fn prepare(&mut self, spans: &[Span]) -> Vec<usize> {
+        if !self.layers.iter().any(|layer| matches!(layer, LayerCache::State(_))) {
+            return Vec::new();
+        }
+        let past = |span: &Span| span.keys.start..span.keys.end - span.queries.len();
+        spans.iter().for_each(|span| self.release(&(past(span).end..span.keys.end)));
+        let find = |rows: Range<usize>| {
+            let slot = || {
+                self.slots
+                    .iter()
+                    .position(|own| *own == rows)
+                    .expect("a state ends where its sequence goes on")
+            };
+            (!rows.is_empty()).then(slot)
+        };
+        let found: Vec<_> =
+            spans.iter().map(|span| find(past(span)).ok_or_else(|| find(span.prefix.clone()))).collect();
+
+        let (mut slots, mut starts) = (Vec::new(), Vec::new());
+        for (span, found) in spans.iter().zip(found) {
+            let slot = found.unwrap_or_else(|source| {
+                let slot = self.slots.iter().position(Range::is_empty).unwrap_or(self.slots.len());
+                starts.push((slot, source));
+                slot
+            });
+            self.slots.resize(self.slots.len().max(slot + 1), 0..0);
+            self.slots[slot] = span.keys.clone();
+            slots.push(slot);
+        }
+        for layer in &mut self.layers {
+            if let LayerCache::State(state) = layer {
+                state.reserve(self.slots.len());
+                starts.iter().for_each(|(slot, source)| state.start(*slot, *source));
+            }
+        }
+        slots
+    }
 }
 
 impl<B: Kernels> Model<B> {
     /// An empty cache with room for `rows` tokens.
     pub fn cache(&self, rows: usize) -> Cache<B> {
-        let shape = [rows, 2 * self.config.attention.heads.key_width()];
-        Cache {
-            layers: self
-                .layers
-                .iter()
-                .map(|_| Tensor::zeros(shape, (&self.device(), self.dtype())))
-                .collect(),
-        }
+        let (shape, device) = ([rows, 2 * self.config.attention.heads.key_width()], self.device());
+        let layers = self.config.plan.iter().map(|layer| match layer.mixer {
+            MixerConfig::Attention { .. } => LayerCache::Keys(Tensor::zeros(shape, (&device, self.dtype()))),
+            MixerConfig::Delta(heads) => LayerCache::State(DeltaState::new(heads, 1, &device)),
+        });
+        Cache { layers: layers.collect(), rows, slots: Vec::new(), row_lengths: self.no_row_lengths() }
     }
 
     /// The memory that each token takes in a cache.
     pub fn cache_bytes_per_token(&self) -> usize {
-        self.layers.len() * 2 * self.config.attention.heads.key_width() * self.dtype().size()
+        let attending =
+            self.config.plan.iter().filter(|layer| matches!(layer.mixer, MixerConfig::Attention { .. }));
+        attending.count() * 2 * self.config.attention.heads.key_width() * self.dtype().size()
+    }
+
+    /// The memory that each sequence and each shared prefix takes in a cache, until it is released.
+    pub fn cache_bytes_per_sequence(&self) -> usize {
+        let bytes = |mixer| if let MixerConfig::Delta(heads) = mixer { heads.state_bytes() } else { 0 };
+        self.config.plan.iter().map(|layer| bytes(layer.mixer)).sum()
     }
 
     /// Reads `tokens` into `cache`, and returns the f32 logits of what follows each span's last token.
@@ -38,16 +105,22 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<B>>,
         cache: &mut Cache<B>,
     ) -> Tensor<B, 2> {
-        let (spans, room) = (tokens.spans.as_slice(), cache.layers[0].dims()[0]);
-        assert!(spans.iter().all(|span| span.keys.end <= room), "a span lies outside the cache");
-        let pass = self.pass(tokens, adapter, None);
-        let mut stream = self.embed(tokens);
+        let spans = tokens.spans.as_slice();
+        assert!(spans.iter().all(|span| span.keys.end <= cache.rows), "a span lies outside the cache");
+        let (slots, mut pass) = (cache.prepare(spans), self.pass(tokens, adapter, None));
+        pass.row_lengths = cache.row_lengths.clone();
+        let mut stream = self.embed(tokens, adapter);
         for (layer, cache) in self.layers.iter().zip(&mut cache.layers) {
-            stream = layer.forward_cached(stream, &pass, cache);
+            stream = layer.forward_cached(stream, &pass, cache, &slots);
         }
         let last_rows: Vec<u32> = spans.iter().map(|span| span.queries.end as u32 - 1).collect();
         let [_, hidden] = stream.normalise(&self.norm);
         let hidden = hidden.select(0, indices(&last_rows, &self.device()));
-        ops::linear(hidden, vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32)
+        let logits =
+            ops::linear(hidden.clone(), vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
+        match self.trained(adapter, LayerKind::Head) {
+            Some(trained) => trained.correct(logits, hidden),
+            None => logits,
+        }
     }
 }

@@ -1,9 +1,10 @@
-//! A model's tensors, in one safetensors file or in shards.
+//! A model's tensors, in one file or in shards.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
+use lora::KeyStyle;
 use tensor_file::TensorFile;
 
 use crate::Error;
@@ -13,8 +14,8 @@ use crate::json::Settings;
 pub(crate) struct Checkpoint {
     folder: PathBuf,
     shards: Vec<TensorFile>,
-    /// Each tensor's shard.
-    untaken: BTreeMap<String, usize>,
+    /// Each tensor's shard and stored name, by its name in the text model.
+    untaken: BTreeMap<String, (usize, String)>,
     total: usize,
     is_quantized: bool,
     is_random: bool,
@@ -32,15 +33,17 @@ impl Checkpoint {
         let mut checkpoint = Self { is_random: false, ..Self::random(folder) };
         for file in shard_names(folder)? {
             let shard = TensorFile::open(&folder.join(file))?;
-            for name in shard.names() {
-                if checkpoint.untaken.insert(name.clone(), checkpoint.shards.len()).is_some() {
+            for name in shard.names().into_iter().filter(|name| !is_unused(name)) {
+                let place = (checkpoint.shards.len(), name.clone());
+                if checkpoint.untaken.insert(KeyStyle::Text.spell(&name), place).is_some() {
                     return Err(checkpoint.mismatch(&name, "is in two shards"));
                 }
             }
             checkpoint.shards.push(shard);
         }
         checkpoint.total = checkpoint.untaken.len();
-        checkpoint.is_quantized = checkpoint.untaken.keys().any(|name| name.contains(".quant_state."));
+        checkpoint.is_quantized =
+            checkpoint.untaken.keys().any(|name| name.contains(".quant_state.") || name.ends_with(".SCB"));
         Ok(checkpoint)
     }
 
@@ -49,8 +52,8 @@ impl Checkpoint {
         self.is_quantized
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn unusable(&self, name: &str, source: nf4_quant::Error) -> Error {
+        Error::Quantized { folder: self.folder.clone(), name: name.into(), source }
     }
 
     pub fn mismatch(&self, name: &str, fault: impl Into<String>) -> Error {
@@ -62,8 +65,8 @@ impl Checkpoint {
     }
 
     pub fn take(&mut self, name: &str) -> Result<TensorData, Error> {
-        let shard = self.untaken.remove(name).ok_or_else(|| self.mismatch(name, "is missing"))?;
-        Ok(self.shards[shard].read(name)?)
+        let (shard, stored) = self.untaken.remove(name).ok_or_else(|| self.mismatch(name, "is missing"))?;
+        Ok(self.shards[shard].read(&stored)?)
     }
 
     /// Takes floats that must have `shape`.
@@ -83,25 +86,31 @@ impl Checkpoint {
         (self.total - self.untaken.len(), self.total)
     }
 
-    /// Refuses any tensor that was not taken, unless `is_unused` knows why.
-    pub fn finish(&self, is_unused: impl Fn(&str) -> bool) -> Result<(), Error> {
-        match self.untaken.keys().find(|name| !is_unused(name)) {
-            Some(name) => Err(self.mismatch(name, "has no place in this architecture")),
+    /// Refuses any tensor that was not taken.
+    pub fn finish(&self) -> Result<(), Error> {
+        match self.untaken.values().next() {
+            Some((_, name)) => Err(self.mismatch(name, "has no place in this architecture")),
             None => Ok(()),
         }
     }
 }
 
-/// As in transformers, a single file wins over an index.
+/// The vision tower, the multi-token-prediction head, and the rotary frequencies that old checkpoints store.
+fn is_unused(name: &str) -> bool {
+    name.starts_with("model.visual.") || name.starts_with("mtp.") || name.ends_with(".rotary_emb.inv_freq")
+}
+
+/// As in transformers, safetensors win over PyTorch's own format, and a single file over an index.
 fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
-    const SINGLE: &str = "model.safetensors";
-    let index = folder.join("model.safetensors.index.json");
-    if folder.join(SINGLE).exists() {
-        return Ok([SINGLE.to_owned()].into());
-    }
-    if !index.exists() {
+    let index_of = |single: &str| folder.join(format!("{single}.index.json"));
+    let is_there = |single: &&str| folder.join(single).exists() || index_of(single).exists();
+    let Some(single) = ["model.safetensors", "pytorch_model.bin"].into_iter().find(is_there) else {
         return Err(Error::NoWeights { folder: folder.into() });
+    };
+    if folder.join(single).exists() {
+        return Ok([single.to_owned()].into());
     }
+    let index = index_of(single);
     let index = Settings::open(&index)?;
     let names: BTreeSet<String> =
         index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect();

@@ -2,13 +2,16 @@
 
 use std::path::Path;
 
-use kernels::Heads;
+use kernels::{DeltaHeads, Heads};
 use serde::Deserialize;
 
 use crate::json::Settings;
-use crate::{Error, architectures, rope};
+use crate::rope::Rope;
+use crate::{Error, architectures};
 
 const MAX_LAYERS: usize = 1024;
+/// What transformers takes for a `sliding_window` that is left out. A null one is none.
+const DEFAULT_WINDOW: usize = 4096;
 
 /// A model's shape.
 #[derive(Debug, Clone, PartialEq)]
@@ -26,23 +29,85 @@ pub struct ModelConfig {
     pub context: Option<usize>,
     /// The tokens that end generation, from `config.json` and `generation_config.json`.
     pub stop_tokens: Vec<u32>,
+    pub(crate) plan: Vec<LayerConfig>,
     pub(crate) attention: AttentionConfig,
     pub(crate) mlp: MlpConfig,
     pub(crate) epsilon: f32,
+    /// Added to the stored weights of the norms.
+    pub(crate) norm_offset: f32,
     pub(crate) tied_head: bool,
+}
+
+/// What sets one decoder layer apart from the others.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct LayerConfig {
+    pub mixer: MixerConfig,
+    /// In place of the MLP.
+    pub mixture: Option<MixtureConfig>,
+}
+
+/// How a layer's tokens learn of those before them.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum MixerConfig {
+    Attention { window: Option<usize> },
+    Delta(DeltaHeads),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct MixtureConfig {
+    pub experts: usize,
+    /// The experts that each token goes to.
+    pub active: usize,
+    pub width: usize,
+    /// Whether their weights are scaled to add up to 1.
+    pub renormalised: bool,
+    pub shared_width: Option<usize>,
+    pub balance_weight: f64,
+    /// Whether PEFT takes `gate`, `gate_proj` and the like to mean the router and the experts too.
+    pub keeps_former_names: bool,
+}
+
+impl MixtureConfig {
+    pub fn read(settings: &Settings) -> Result<Self, Error> {
+        let experts = settings.size("num_experts", settings.get("num_local_experts")?)?;
+        let active = settings.size("num_experts_per_tok", None)?;
+        if active > experts {
+            return Err(
+                settings.invalid("num_experts_per_tok", format!("is more than the {experts} experts"))
+            );
+        }
+        let balance_weight = settings.get("router_aux_loss_coef")?.unwrap_or(0.001);
+        if balance_weight < 0.0 {
+            return Err(settings.invalid("router_aux_loss_coef", "is negative"));
+        }
+        let width = settings.size("moe_intermediate_size", None)?;
+        Ok(Self {
+            experts,
+            active,
+            width,
+            renormalised: false,
+            shared_width: None,
+            balance_weight,
+            keeps_former_names: false,
+        })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct AttentionConfig {
     pub heads: Heads,
-    pub frequencies: Vec<f32>,
+    pub rope: Rope,
+    /// Whether the rotation may leave part of each head out.
+    pub partial_rotary: bool,
     pub input_bias: bool,
     pub output_bias: bool,
     /// Whether each query and key head has an RMS norm.
     pub head_norms: bool,
+    /// Whether each query head comes with a gate for its output.
+    pub gated: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct MlpConfig {
     pub width: usize,
     pub bias: bool,
@@ -98,7 +163,6 @@ impl ModelConfig {
         let settings = Settings::open(path)?;
         if let Some(quantization) = settings.child("quantization_config")? {
             quantization.only("quant_method", "bitsandbytes".to_owned())?;
-            quantization.only("load_in_8bit", false)?;
         }
         architectures::describe(&settings)
     }
@@ -127,22 +191,68 @@ impl ModelConfig {
             return Err(settings.invalid("head_dim", format!("is {size}; it must be even")));
         }
         Ok(Self {
-            architecture: settings.required("model_type")?,
+            architecture: String::new(),
             vocabulary: settings.size("vocab_size", None)?,
             hidden,
             layers,
             context: settings.get("max_position_embeddings")?,
             stop_tokens: stop_tokens(settings)?,
+            plan: vec![LayerConfig { mixer: MixerConfig::Attention { window: None }, mixture: None }; layers],
             attention: AttentionConfig {
                 heads: Heads::new(queries, keys, size),
-                frequencies: rope::frequencies(settings, size)?,
+                rope: Rope::read(settings, size)?,
+                partial_rotary: false,
                 input_bias: false,
                 output_bias: false,
                 head_norms: false,
+                gated: false,
             },
             mlp: MlpConfig { width: settings.size("intermediate_size", None)?, bias: false },
             epsilon: settings.positive("rms_norm_eps", Some(1e-6))? as f32,
+            norm_offset: 0.0,
             tied_head: settings.flag("tie_word_embeddings")?,
         })
+    }
+
+    /// Gives the config's sliding window, if it has one, to the layers that `slides` picks.
+    pub(crate) fn slide(&mut self, settings: &Settings, slides: impl Fn(usize) -> bool) -> Result<(), Error> {
+        let settings = settings.clone().with_default("sliding_window", DEFAULT_WINDOW.into());
+        let window = settings
+            .get::<usize>("sliding_window")?
+            .map(|_| settings.size("sliding_window", None))
+            .transpose()?;
+        for (_, layer) in self.plan.iter_mut().enumerate().filter(|(index, _)| slides(*index)) {
+            layer.mixer = MixerConfig::Attention { window };
+        }
+        Ok(())
+    }
+
+    /// Whether `layer_types`, if it is there, says `kind` for each layer. The rest must be full attention.
+    pub(crate) fn layers_of_type(&self, settings: &Settings, kind: &str) -> Result<Option<Vec<bool>>, Error> {
+        let Some(types) = settings.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+        if let Some(other) = types.iter().find(|own| *own != kind && *own != "full_attention") {
+            return Err(
+                settings.invalid("layer_types", format!("has {other:?}, which this architecture does not"))
+            );
+        }
+        if types.len() != self.layers {
+            return Err(settings
+                .invalid("layer_types", format!("has {} entries for {} layers", types.len(), self.layers)));
+        }
+        Ok(Some(types.iter().map(|own| own == kind).collect()))
+    }
+
+    /// The weight that a mixture's config gives its routers' auxiliary loss. Other models have none.
+    pub fn router_loss_weight(&self) -> Option<f64> {
+        self.mixture().map(|mixture| mixture.balance_weight)
+    }
+
+    /// Whether transformers also loads it inside a model with a vision tower, under other names.
+    pub fn has_multimodal_class(&self) -> bool {
+        self.architecture.starts_with("qwen3_5")
+    }
+
+    pub(crate) fn mixture(&self) -> Option<MixtureConfig> {
+        self.plan.iter().find_map(|layer| layer.mixture)
     }
 }

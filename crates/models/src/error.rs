@@ -18,8 +18,7 @@ pub enum Error {
     Unsupported { path: PathBuf, setting: String, value: String },
 
     #[error(
-        "{} has neither model.safetensors nor model.safetensors.index.json; \
-         download the weights, or save them as safetensors",
+        "{} has no model.safetensors or pytorch_model.bin, whole or in shards; download the weights",
         .folder.display()
     )]
     NoWeights { folder: PathBuf },
@@ -29,6 +28,16 @@ pub enum Error {
 
     #[error("{}: tensor `{name}` cannot be used: {source}", .folder.display())]
     Quantized { folder: PathBuf, name: String, source: nf4_quant::Error },
+
+    #[error(
+        "{}: LoftQ compares weights with their quantised form, so it needs a checkpoint that is not \
+         quantised, loaded as nf4 or int8",
+        .folder.display()
+    )]
+    NoOriginalWeights { folder: PathBuf },
+
+    #[error("LoftQ does not combine with DoRA; choose one")]
+    LoftqWithDora,
 
     #[error(transparent)]
     File(#[from] tensor_file::Error),

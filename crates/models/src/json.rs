@@ -83,6 +83,17 @@ impl Settings {
         Ok(self.get(key)?.map(|values| Self { path: self.path.clone(), parents, values }))
     }
 
+    /// The same settings, with `value` for `key` if they lack it.
+    pub fn with_default(mut self, key: &str, value: Value) -> Self {
+        self.values.entry(key).or_insert(value);
+        self
+    }
+
+    /// Refuses the setting unless it is absent.
+    pub fn absent(&self, key: &str) -> Result<(), Error> {
+        self.get::<Value>(key)?.map_or(Ok(()), |_| Err(self.unsupported(key)))
+    }
+
     /// Refuses the setting unless it is absent or `expected`.
     pub fn only<T: DeserializeOwned + PartialEq>(&self, key: &str, expected: T) -> Result<(), Error> {
         match self.get::<T>(key)? {

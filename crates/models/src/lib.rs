@@ -1,4 +1,4 @@
-//! Llama and Qwen language models, loaded from Hugging Face checkpoints.
+//! Llama, Mistral and Qwen language models, loaded from Hugging Face checkpoints.
 //!
 //! ```
 //! use kernels::{Cpu, Spans, to_floats};
@@ -21,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapters;
 mod architectures;
 mod cache;
 mod checkpoint;
@@ -32,6 +33,8 @@ mod loader;
 mod model;
 mod random;
 mod rope;
+mod stored;
+mod token_rows;
 mod tokens;
 mod training;
 

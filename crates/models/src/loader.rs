@@ -2,20 +2,24 @@
 
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{Norm, Part, Weight};
-use lora::LinearShape;
-use nf4_quant::{Nf4Backend, Nf4Matrix};
+use lora::{LayerKind, LinearShape};
+use nf4_quant::{Int8Matrix, Nf4Backend, Nf4Matrix};
 
 use crate::checkpoint::Checkpoint;
+use crate::config::MixtureConfig;
 use crate::layers::Linear;
-use crate::{Error, random};
+use crate::stored::Stored;
+use crate::{Error, ModelConfig, random};
 
-/// How the decoder's linear layers are held. The embedding and the head are never quantised, and a
-/// weight that the checkpoint has already packed stays as it is.
+/// How the decoder's linear layers are held. The embedding, the head and routers are never
+/// quantised, and a weight that the checkpoint has already packed stays as it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantization {
     /// NF4 with double quantisation.
     Nf4,
+    /// Eight bits, with a scale for each row.
+    Int8,
     /// In the compute type.
     None,
 }
@@ -52,6 +56,8 @@ pub struct WeightSummary {
     pub parameters: usize,
     /// Those that the checkpoint had already packed.
     pub prequantized: usize,
+    /// The form that it had packed them in.
+    pub stored_as: Option<Quantization>,
     /// Their memory.
     pub bytes: usize,
 }
@@ -63,6 +69,8 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     pub on_progress: &'a mut dyn FnMut(usize, usize),
     /// The linear layers so far. An adapter refers to each by its index here.
     pub linears: Vec<LinearShape>,
+    /// Each one's weight, or the first of its stack.
+    pub frozen: Vec<Weight<B>>,
     pub summary: WeightSummary,
 }
 
@@ -87,57 +95,54 @@ impl<B: Nf4Backend> Loader<'_, B> {
         Ok(self.upload(data, DType::F32))
     }
 
-    pub fn norm(&mut self, name: &str, width: usize, epsilon: f32) -> Result<Norm<B>, Error> {
-        Ok(Norm { weight: self.vector(&format!("{name}.weight"), width)?, epsilon })
+    pub fn norm(&mut self, name: &str, width: usize, model: &ModelConfig) -> Result<Norm<B>, Error> {
+        let weight = self.vector(&format!("{name}.weight"), width)?;
+        let weight = if model.norm_offset == 0.0 { weight } else { weight + model.norm_offset };
+        Ok(Norm { weight, epsilon: model.epsilon })
     }
 
-    /// A weight that the checkpoint has packed, or `None` if it is stored as floats.
-    pub fn prequantized(&mut self, name: &str, dims: [usize; 2]) -> Result<Option<Weight<B>>, Error> {
-        let mut suffixes = Nf4Matrix::SUFFIXES.to_vec();
-        suffixes.retain(|suffix| self.checkpoint.has(&format!("{name}{suffix}")));
-        if suffixes.iter().all(|suffix| suffix.is_empty()) {
-            return Ok(None);
+    /// Moves a matrix to the device as it is.
+    pub fn place(&mut self, stored: Stored) -> Weight<B> {
+        let (bytes, form, weight) = match stored {
+            Stored::Floats(data) => return Weight::Dense(self.upload(data, self.options.dtype)),
+            Stored::Nf4(matrix) => (matrix.bytes(), Quantization::Nf4, B::nf4_weight(matrix, self.device)),
+            Stored::Int8(matrix) => (matrix.bytes(), Quantization::Int8, B::int8_weight(matrix, self.device)),
+        };
+        let parameters = weight.dims().iter().product();
+        if self.checkpoint.is_quantized() {
+            self.summary.prequantized += parameters;
+            self.summary.stored_as = Some(form);
         }
-        let take = |suffix| Ok((suffix, self.checkpoint.take(&format!("{name}{suffix}"))?));
-        let parts = suffixes.into_iter().map(take).collect::<Result<Vec<_>, Error>>()?;
-        self.summary.prequantized += dims[0] * dims[1];
-        self.pack(name, dims, Nf4Matrix::from_bitsandbytes(parts)).map(Some)
+        self.count(parameters, bytes);
+        weight
     }
 
-    fn pack(
-        &mut self,
-        name: &str,
-        dims: [usize; 2],
-        matrix: Result<Nf4Matrix, nf4_quant::Error>,
-    ) -> Result<Weight<B>, Error> {
-        let matrix = matrix.map_err(|source| Error::Quantized {
-            folder: self.checkpoint.folder().into(),
-            name: name.into(),
-            source,
-        })?;
-        if matrix.dims() != dims {
-            return Err(self
-                .checkpoint
-                .mismatch(name, format!("has shape {:?}, not {dims:?}", matrix.dims())));
-        }
-        self.count(dims[0] * dims[1], matrix.bytes());
-        Ok(B::nf4_weight(matrix, self.device))
-    }
-
-    fn weight(&mut self, name: &str, dims: [usize; 2]) -> Result<Weight<B>, Error> {
-        if let Some(packed) = self.prequantized(name, dims)? {
-            return Ok(packed);
-        }
+    /// A matrix that is about to be packed. A made-up one is made in its packed form.
+    fn take(&mut self, name: &str, dims: [usize; 2]) -> Result<Stored, Error> {
         if self.options.random_weights && self.options.quantization == Quantization::Nf4 {
-            return self.pack(name, dims, Ok(Nf4Matrix::random(dims, random::BOUND, random::hash(name))));
+            return Ok(Stored::Nf4(Nf4Matrix::random(dims, random::BOUND, random::hash(name))));
         }
-        let data = self.checkpoint.take_floats(name, &dims)?;
-        // A quantised checkpoint's makers left its dense layers dense on purpose.
-        if self.options.quantization == Quantization::Nf4 && !self.checkpoint.is_quantized() {
-            self.pack(name, dims, B::nf4_quantize(&data, self.device))
-        } else {
-            Ok(Weight::Dense(self.upload(data, self.options.dtype)))
-        }
+        Stored::take(&mut self.checkpoint, name, dims)
+    }
+
+    /// Moves a matrix to the device, quantised as the options ask.
+    fn pack(&mut self, name: &str, stored: Stored) -> Result<Weight<B>, Error> {
+        let packed = match (stored, self.options.quantization) {
+            // A quantised checkpoint's makers left its dense layers dense on purpose.
+            (stored, _) if self.checkpoint.is_quantized() => Ok(stored),
+            (Stored::Floats(data), Quantization::Nf4) => B::nf4_quantize(&data, self.device).map(Stored::Nf4),
+            (Stored::Floats(data), Quantization::Int8) => Int8Matrix::quantize(&data).map(Stored::Int8),
+            (stored, _) => Ok(stored),
+        };
+        let packed = packed.map_err(|source| self.checkpoint.unusable(name, source))?;
+        Ok(self.place(packed))
+    }
+
+    /// Lists a layer as one that adapters can change, and returns its index.
+    pub fn register(&mut self, name: String, kind: LayerKind, weight: &Weight<B>) -> usize {
+        self.linears.push(LinearShape::new(name, weight.dims()).with_kind(kind));
+        self.frozen.push(weight.clone());
+        self.linears.len() - 1
     }
 
     /// Layers under `parent` that share an input, each a name and its outputs.
@@ -150,12 +155,72 @@ impl<B: Nf4Backend> Loader<'_, B> {
     ) -> Result<Linear<B>, Error> {
         let (first, mut parts) = (self.linears.len(), Vec::new());
         for &(name, outputs) in layers {
-            let name = format!("{parent}.{name}");
-            let weight = self.weight(&format!("{name}.weight"), [outputs, inputs])?;
+            let (name, weight) = (format!("{parent}.{name}"), format!("{parent}.{name}.weight"));
+            let stored = self.take(&weight, [outputs, inputs])?;
+            let weight = self.pack(&weight, stored)?;
             let bias = bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?;
+            self.register(name, LayerKind::Module, &weight);
             parts.push(Part::new(weight, bias));
-            self.linears.push(LinearShape::new(name, [outputs, inputs]));
         }
-        Ok(Linear::new(parts, first))
+        Ok(Linear::new(parts, first, 0))
     }
+
+    /// The router of the mixture `parent`.
+    pub fn router(
+        &mut self,
+        parent: &str,
+        inputs: usize,
+        mixture: &MixtureConfig,
+    ) -> Result<Linear<B>, Error> {
+        let name = format!("{parent}.gate.weight");
+        let stored = Stored::take(&mut self.checkpoint, &name, [mixture.experts, inputs])?;
+        let weight = self.place(stored);
+        let layer = self.register(name, parameter(parent, &["gate"], 1, mixture), &weight);
+        Ok(Linear::new(vec![Part::new(weight, None)], layer, 0))
+    }
+
+    /// One matrix of `dims` for each expert: from the stack `fused`, or from each expert's `modules`.
+    pub fn experts(
+        &mut self,
+        parent: &str,
+        fused: &str,
+        modules: &[&str],
+        dims: [usize; 2],
+        mixture: &MixtureConfig,
+    ) -> Result<Vec<Linear<B>>, Error> {
+        let (name, mut weights) = (format!("{parent}.{fused}"), Vec::new());
+        let stack = self
+            .checkpoint
+            .has(&name)
+            .then(|| self.checkpoint.take_floats(&name, &[mixture.experts, dims[0], dims[1]]));
+        let stack = stack.transpose()?;
+        for expert in 0..mixture.experts {
+            if let Some(stack) = &stack {
+                weights.push(self.pack(&name, Stored::layer_of(stack, expert))?);
+                continue;
+            }
+            let own = |module: &str| format!("{parent}.{expert}.{module}.weight");
+            // Made-up weights come fused, as published ones do.
+            let modules = if self.options.random_weights { &modules[..1] } else { modules };
+            let dims = [dims[0] / modules.len(), dims[1]];
+            let mut stored = self.take(&own(modules[0]), dims)?;
+            for name in modules[1..].iter().map(|module| own(module)) {
+                let joined = stored.stack(self.take(&name, dims)?);
+                stored =
+                    joined.ok_or_else(|| self.checkpoint.mismatch(&name, "cannot be joined to its gate"))?;
+            }
+            weights.push(self.pack(&own(modules[0]), stored)?);
+        }
+        let layer = self.register(name, parameter(parent, modules, mixture.experts, mixture), &weights[0]);
+        Ok((0..)
+            .zip(weights)
+            .map(|(expert, weight)| Linear::new(vec![Part::new(weight, None)], layer, expert))
+            .collect())
+    }
+}
+
+/// A parameter that was once the `modules` of `parent`.
+fn parameter(parent: &str, modules: &[&str], copies: usize, mixture: &MixtureConfig) -> LayerKind {
+    let former = modules.iter().filter(|_| mixture.keeps_former_names);
+    LayerKind::Parameter { copies, former_names: former.map(|module| format!("{parent}.{module}")).collect() }
 }

@@ -1,17 +1,18 @@
 //! The whole model: loading it, and its forward pass.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{DType, Int, Tensor};
 use kernels::ops::{self, Ops};
 use kernels::{Kernels, Norm, Rotary, Weight, indices};
-use lora::{Adapter, LinearShape};
+use lora::{Adapter, LayerKind, LinearShape};
 use nf4_quant::Nf4Backend;
 
 use crate::checkpoint::Checkpoint;
-use crate::layers::{DecoderLayer, Pass, Stream};
+use crate::layers::{DecoderLayer, Pass, RowLengths, Stream};
 use crate::loader::Loader;
+use crate::stored::Stored;
 use crate::{Error, LoadOptions, ModelConfig, Tokens, TrainingPass, WeightSummary};
 
 /// A frozen causal language model on one device.
@@ -22,7 +23,10 @@ pub struct Model<B: Kernels> {
     pub(crate) layers: Vec<DecoderLayer<B>>,
     pub(crate) norm: Norm<B>,
     pub(crate) head: Weight<B>,
+    pub(crate) folder: PathBuf,
     linears: Vec<LinearShape>,
+    /// The weight of each of `linears`.
+    pub(crate) frozen: Vec<Weight<B>>,
     summary: WeightSummary,
     /// The rotary embedding of every position so far, which grows when a batch goes beyond it.
     positions: Mutex<Option<Rotary<B>>>,
@@ -46,45 +50,51 @@ impl<B: Nf4Backend> Model<B> {
             device,
             on_progress,
             linears: Vec::new(),
+            frozen: Vec::new(),
             summary: WeightSummary::default(),
         };
-        let (embedding, head) = load_ends(&mut loader, &config)?;
-        let load_layer = |index| DecoderLayer::load(&mut loader, &format!("model.layers.{index}"), &config);
+        let (embedding, own_head) = load_ends(&mut loader, &config)?;
+        let load_layer = |index| DecoderLayer::load(&mut loader, index, &config);
         let layers = (0..config.layers).map(load_layer).collect::<Result<_, _>>()?;
-        let norm = loader.norm("model.norm", config.hidden, config.epsilon)?;
-        // Old checkpoints store the rotary frequencies, which follow from the config.
-        loader.checkpoint.finish(|name| name.ends_with(".rotary_emb.inv_freq"))?;
+        let norm = loader.norm("model.norm", config.hidden, &config)?;
+        loader.checkpoint.finish()?;
+
+        let (table, is_tied) = (Weight::Dense(embedding.clone()), config.tied_head && own_head.is_none());
+        loader.register("model.embed_tokens".into(), LayerKind::Embedding, &table);
+        let head = own_head.unwrap_or(table);
+        if !is_tied {
+            loader.register("lm_head".into(), LayerKind::Head, &head);
+        }
+        let Loader { linears, frozen, summary, .. } = loader;
         Ok(Self {
             config,
             embedding,
             layers,
             norm,
             head,
-            linears: loader.linears,
-            summary: loader.summary,
+            folder: folder.into(),
+            linears,
+            frozen,
+            summary,
             positions: Mutex::default(),
         })
     }
 }
 
-/// The embedding and the head, which share their memory if they are tied.
+/// The embedding, and the head unless it is the same.
 fn load_ends<B: Nf4Backend>(
     loader: &mut Loader<'_, B>,
     config: &ModelConfig,
-) -> Result<(Tensor<B, 2>, Weight<B>), Error> {
+) -> Result<(Tensor<B, 2>, Option<Weight<B>>), Error> {
     const HEAD: &str = "lm_head.weight";
-    let (dims, dtype) = ([config.vocabulary, config.hidden], loader.options.dtype);
+    let dims = [config.vocabulary, config.hidden];
     let embedding = loader.checkpoint.take_floats("model.embed_tokens.weight", &dims)?;
-    let mut head = loader.prequantized(HEAD, dims)?;
     // As in transformers, a stored head that differs from the embedding wins over the config's tie.
-    if head.is_none() && (!config.tied_head || loader.checkpoint.has(HEAD)) {
-        let stored = loader.checkpoint.take_floats(HEAD, &dims)?;
-        if stored != embedding {
-            head = Some(Weight::Dense(loader.upload(stored, dtype)));
-        }
-    }
-    let embedding = loader.upload(embedding, dtype);
-    Ok((embedding.clone(), head.unwrap_or(Weight::Dense(embedding))))
+    let head = (!config.tied_head || loader.checkpoint.has(HEAD))
+        .then(|| Stored::take(&mut loader.checkpoint, HEAD, dims));
+    let head = head.transpose()?.filter(|head| !matches!(head, Stored::Floats(head) if *head == embedding));
+    let head = head.map(|head| loader.place(head));
+    Ok((loader.upload(embedding, loader.options.dtype), head))
 }
 
 impl<B: Kernels> Model<B> {
@@ -93,7 +103,7 @@ impl<B: Kernels> Model<B> {
         &self.config
     }
 
-    /// The layers that an adapter can target, to give to [`Adapter::new`] or [`Adapter::load`].
+    /// The layers that an adapter can target, with the embedding and the head last, for [`Adapter::load`].
     pub fn linear_layers(&self) -> &[LinearShape] {
         &self.linears
     }
@@ -123,11 +133,31 @@ impl<B: Kernels> Model<B> {
         temperature: f32,
     ) -> Tensor<A, 1> {
         let pass = self.pass(tokens, adapter, None);
-        let stream =
-            self.layers.iter().fold(self.embed(tokens), |stream, layer| layer.forward(stream, &pass).0);
+        let stream = self
+            .layers
+            .iter()
+            .fold(self.embed(tokens, adapter), |stream, layer| layer.forward(stream, &pass).0);
         let [_, hidden] = stream.normalise(&self.norm);
         let hidden = hidden.select(0, indices(&tokens.rows, &self.device()));
-        ops::log_probs(hidden, &self.head, self.token_ids(&tokens.targets), temperature)
+        let trained = self.trained(adapter, LayerKind::Head);
+        let head = self.head_for(trained.as_ref());
+        let values = ops::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature);
+        let Some(trained) = trained.filter(|_| A::ad_enabled(&self.device())) else { return values };
+        // The values are whole already; this zero carries their gradient to the trained rows.
+        let found = A::plain(values.clone());
+        let slopes =
+            trained.head_slopes(&head, A::plain(hidden), (&tokens.targets, found.clone()), temperature);
+        let zeros = found.zeros_like().unsqueeze_dim(1);
+        values + A::record([trained.rows], zeros, move |d_values| [slopes.backward(d_values)]).squeeze_dim(1)
+    }
+
+    /// Whether the head is the embedding.
+    pub(crate) fn is_tied(&self) -> bool {
+        self.linears.last().is_some_and(|last| last.kind == LayerKind::Embedding)
+    }
+
+    pub(crate) fn no_row_lengths(&self) -> RowLengths<B> {
+        self.linears.iter().map(|_| Default::default()).collect()
     }
 
     /// A GPU would read past the table without a word, so this is checked on the host.
@@ -140,8 +170,16 @@ impl<B: Kernels> Model<B> {
         indices(ids, &self.device())
     }
 
-    pub(crate) fn embed<A: Ops<Plain = B>>(&self, tokens: &Tokens) -> Stream<A> {
-        Stream::new(A::constant(self.embedding.clone().select(0, self.token_ids(&tokens.ids))))
+    pub(crate) fn embed<A: Ops<Plain = B>>(
+        &self,
+        tokens: &Tokens,
+        adapter: Option<&Adapter<A>>,
+    ) -> Stream<A> {
+        let embedded = A::constant(self.embedding.clone().select(0, self.token_ids(&tokens.ids)));
+        Stream::new(match self.trained(adapter, LayerKind::Embedding) {
+            Some(trained) => trained.embed(embedded, &tokens.ids),
+            None => embedded,
+        })
     }
 
     fn rotary(&self, positions: &[u32]) -> Rotary<B> {
@@ -150,7 +188,8 @@ impl<B: Kernels> Model<B> {
         known.take_if(|known| known.rows() < needed as usize);
         let make = || {
             let all: Vec<u32> = (0..needed.next_power_of_two().max(256)).collect();
-            Rotary::new(&all, &self.config.attention.frequencies, &self.device())
+            let rope = &self.config.attention.rope;
+            Rotary::new(&all, &rope.frequencies, &self.device()).scaled(rope.gain)
         };
         known.get_or_insert_with(make).at(positions)
     }
@@ -162,6 +201,6 @@ impl<B: Kernels> Model<B> {
         training: Option<TrainingPass>,
     ) -> Pass<'a, A> {
         let rotary = self.rotary(&tokens.spans.positions());
-        Pass { adapter, training, spans: tokens.spans.clone(), rotary }
+        Pass { adapter, training, spans: tokens.spans.clone(), rotary, row_lengths: self.no_row_lengths() }
     }
 }

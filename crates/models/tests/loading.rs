@@ -51,7 +51,7 @@ fn a_wrong_config_is_refused_by_name() {
         (json!({"hidden_size": "64"}), "`hidden_size` is wrong"),
         (json!({"num_key_value_heads": 3}), "must divide"),
         (json!({"intermediate_size": 192}), "gate_proj.weight` has shape [128, 64], not [192, 64]"),
-        (json!({"num_hidden_layers": 1}), "has no place in this architecture"),
+        (json!({"num_hidden_layers": 1, "layer_types": null}), "has no place in this architecture"),
         (json!({"tie_word_embeddings": false}), "`lm_head.weight` is missing"),
     ] {
         for name in ["qwen3", "qwen3-nf4"] {
@@ -92,4 +92,40 @@ fn old_and_new_spellings_of_the_rotary_settings_agree() {
     };
     let new = ModelConfig::load(copy_of("llama").path()).unwrap();
     assert!(config(10_000) == new && config(500) != new);
+}
+
+#[test]
+fn a_setting_that_a_family_lacks_is_refused_by_name() {
+    for (name, changes, message) in [
+        ("qwen3", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is below 1"),
+        ("qwen3", json!({"layer_types": ["linear_attention", "full_attention"]}), "has \"linear_attention\""),
+        ("qwen2-yarn", json!({"use_sliding_window": false}), "`use_sliding_window` is off"),
+        ("mistral", json!({"sliding_window": 0}), "`sliding_window` is 0"),
+        ("mistral", json!({"rope_parameters": {"rope_type": "dynamic"}}), "is \"dynamic\""),
+        ("qwen3_5_moe", json!({"attn_output_gate": false}), "`attn_output_gate` is false"),
+        ("qwen3_5_moe", json!({"linear_num_key_heads": 3}), "must divide the 4 value heads"),
+        ("qwen3_5_moe", json!({"num_experts": 6}), "mlp.gate.weight` has shape [5, 64], not [6, 64]"),
+        ("qwen3_5_moe", json!({"moe_intermediate_size": 8}), "gate_up_proj` has shape [5, 32, 64]"),
+        ("qwen3_moe", json!({"num_experts_per_tok": 6}), "more than the 5 experts"),
+        ("qwen3_moe", json!({"mlp_only_layers": []}), "`model.layers.1.mlp.gate.weight` is missing"),
+        ("mistral-int8", json!({"intermediate_size": 16}), "has shape [64, 64], not [16, 64]"),
+    ] {
+        let error = load(&edited(name, "config.json", changes)).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn experts_are_quantised_however_they_are_stored() {
+    for (name, experts) in [("qwen3_moe", 2 * 5), ("qwen3_5_moe", 3 * 5)] {
+        let options = LoadOptions::new(Quantization::None, DType::BF16);
+        let dense =
+            Model::<Cpu>::load(copy_of(name).path(), &options, &Default::default(), |_, _| {}).unwrap();
+        let modules = dense.linear_layers().iter().filter(|layer| layer.kind == lora::LayerKind::Module);
+        let packed =
+            experts * 3 * 16 * 64 + modules.map(|layer| layer.dims[0] * layer.dims[1]).sum::<usize>();
+        // From 16 bits a weight to a little over 4.
+        let saved = dense.weights().bytes - load(&copy_of(name)).unwrap().weights().bytes;
+        assert!((11.5..12.0).contains(&(8.0 * saved as f64 / packed as f64)), "{name}: {saved} of {packed}");
+    }
 }

@@ -1,5 +1,6 @@
 //! The model's passes agree with one another. `trainer`'s tests hold them to the Python stack.
 
+use std::ops::Range;
 use std::path::Path;
 
 use burn::backend::Autodiff;
@@ -9,15 +10,31 @@ use kernels::{Cpu, Span, Spans, floats, to_floats};
 use lora::Adapter;
 use models::{LoadOptions, Model, Quantization, Tokens, TrainingPass};
 
+/// Every architecture with its adapter, and every variant of adapter.
 fn models() -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
-    ["llama", "qwen2", "qwen3"].into_iter().map(|name| {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name);
-        let options = LoadOptions::new(Quantization::Nf4, DType::F32);
-        let model = Model::<Cpu>::load(&folder, &options, &Default::default(), |_, _| {}).unwrap();
-        let adapter =
-            Adapter::load(&folder.join("adapter"), model.linear_layers(), &Default::default()).unwrap();
-        (model, adapter)
-    })
+    let families =
+        ["llama", "qwen2", "qwen3", "mistral", "qwen2-yarn", "qwen3_5", "qwen3_moe", "qwen3_5_moe"];
+    let variants =
+        [("qwen2", "dora"), ("qwen2", "tied-tokens"), ("llama", "tokens"), ("qwen3_5_moe", "experts")];
+    let families = families.map(|name| (name, format!("{name}/adapter")));
+    families.into_iter().chain(variants.map(|(name, variant)| (name, format!("variants/{variant}")))).map(
+        |(name, adapter)| {
+            println!("{adapter}");
+            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures");
+            let options = LoadOptions::new(Quantization::Nf4, DType::F32);
+            let model =
+                Model::<Cpu>::load(&fixtures.join(name), &options, &Default::default(), |_, _| {}).unwrap();
+            let adapter =
+                Adapter::load(&fixtures.join(adapter), model.linear_layers(), &Default::default()).unwrap();
+            (model, adapter)
+        },
+    )
+}
+
+/// Adapters on bare parameters have no dropout.
+fn with_dropout(adapter: Adapter<Cpu>, model: &Model<Cpu>) -> Adapter<Cpu> {
+    let share = if adapter.config().target_parameters.is_empty() { 0.3 } else { 0.0 };
+    adapter.with_dropout(share, model.linear_layers()).unwrap()
 }
 
 fn sequence(seed: u32, length: u32) -> Vec<u32> {
@@ -89,14 +106,14 @@ fn the_hand_written_backward_pass_matches_autodiff() {
 fn recomputation_repeats_every_bit_under_dropout() {
     let tokens = batch(&[sequence(1, 30)], 1);
     for (model, adapter) in models() {
-        let adapter = adapter.with_dropout(0.3, model.linear_layers()).unwrap();
+        let adapter = with_dropout(adapter, &model);
         let run = |step, recompute| {
             let mut pass = TrainingPass::new(7, step);
             pass.recompute = recompute;
             train(&model, &adapter, &tokens, &weights(29), pass)
         };
         assert_eq!(run(1, true), run(1, false));
-        assert_ne!(run(1, true), run(2, true));
+        assert_eq!(run(1, true) == run(2, true), adapter.config().dropout == 0.0);
     }
 }
 
@@ -104,7 +121,7 @@ fn recomputation_repeats_every_bit_under_dropout() {
 fn splitting_a_batch_changes_nothing_even_under_dropout() {
     let (sequences, weights) = ([sequence(1, 21), sequence(2, 50)], weights(69));
     for (model, adapter) in models() {
-        let adapter = adapter.with_dropout(0.3, model.linear_layers()).unwrap();
+        let adapter = with_dropout(adapter, &model);
         let mut pass = TrainingPass::new(7, 1);
         let [log_probs, gradients] = train(&model, &adapter, &batch(&sequences, 1), &weights, pass);
         let first = train(&model, &adapter, &batch(&sequences[..1], 1), &weights[..20], pass);
@@ -146,5 +163,59 @@ fn cached_generation_equals_a_full_pass() {
             &found,
             &to_floats(model.log_probs(&batch(std::slice::from_ref(&ids), 12), Some(&adapter), 1.0)),
         );
+    }
+}
+
+#[test]
+fn a_shared_prefix_counts_for_each_sequence_in_the_router_loss() {
+    let (prompt, answers) = (sequence(1, 9), [sequence(2, 5), sequence(3, 8)]);
+    let copies = batch(&answers.clone().map(|answer| [prompt.clone(), answer].concat()), 9);
+    let spans =
+        Spans::new(vec![Span::new(0..9), Span::new(9..14).after(0..9), Span::new(14..22).after(0..9)]);
+    let shared = Tokens::new([prompt, answers.concat()].concat(), spans).predicting(vec![0], vec![0]);
+    let mixtures: Vec<_> =
+        models().filter(|(model, _)| model.config().router_loss_weight().is_some()).collect();
+    assert_eq!(mixtures.len(), 3);
+    for (model, adapter) in mixtures {
+        let [found, expected] = [&shared, &copies].map(|tokens| {
+            let (log_probs, mut tape) = model.forward(tokens, &adapter, TrainingPass::new(0, 0));
+            let (loss, mut gradients) = (tape.add_router_loss(1.0).unwrap(), adapter.factors().zeros_like());
+            model.backward(tape, log_probs.zeros_like(), &mut gradients);
+            [vec![loss as f32], to_floats(gradients)]
+        });
+        assert_close(&found[0], &expected[0]);
+        assert_close(&found[1], &expected[1]);
+    }
+}
+
+#[test]
+fn a_cached_sequence_is_the_same_whatever_shares_its_batch_or_had_its_rows() {
+    let (prompt, other) = (sequence(4, 60), sequence(9, 60));
+    for (model, adapter) in models() {
+        let read = |cache: &mut _, parts: &[(&[u32], Range<usize>, Range<usize>)]| {
+            let (mut ids, mut spans) = (Vec::new(), Vec::new());
+            for (own, keys, prefix) in parts.iter().cloned() {
+                spans.push(Span::cached(ids.len()..ids.len() + own.len(), keys).after(prefix));
+                ids.extend(own);
+            }
+            let logits = model.next_logits(&Tokens::new(ids, Spans::new(spans)), Some(&adapter), cache);
+            to_floats(log_softmax(logits.narrow(0, 0, 1), 1))
+        };
+        let alone = &mut model.cache(70);
+        read(alone, &[(&prompt[..50], 0..50, 0..0)]);
+        read(alone, &[(&prompt[50..], 0..60, 0..0)]);
+        read(alone, &[(&[2], 60..61, 0..60)]);
+        let expected = read(alone, &[(&[8], 60..62, 0..60)]);
+
+        let crowded = &mut model.cache(140);
+        read(crowded, &[(&other[..50], 0..50, 0..0), (&other[..2], 60..62, 0..0)]);
+        read(crowded, &[(&prompt[..50], 0..50, 0..0), (&other, 70..130, 0..0)]);
+        read(crowded, &[(&[5], 130..131, 70..130), (&prompt[50..], 0..60, 0..0)]);
+        read(crowded, &[(&[3], 65..66, 0..60), (&[2], 60..61, 0..60), (&[6], 130..132, 70..130)]);
+        assert_eq!(read(crowded, &[(&[8], 60..62, 0..60), (&[4], 65..67, 0..60)]), expected);
+
+        let whole = Tokens::new([&prompt[..], &[2, 8]].concat(), Spans::from_lengths([62]));
+        let whole = whole.predicting(vec![61; 300], (0..300).collect());
+        assert_close(&expected, &to_floats(model.log_probs(&whole, Some(&adapter), 1.0)));
     }
 }

@@ -6,8 +6,9 @@ use burn::tensor::{DType, Tensor, TensorData};
 use kernels::cpu::RowSource;
 use kernels::{Cpu, Kernels, PackedWeight, Weight, floats};
 
+use crate::int8::Int8Words;
 use crate::reference::ReferenceWeight;
-use crate::{Error, Nf4Matrix};
+use crate::{Error, Int8Matrix, Nf4Matrix};
 
 /// A backend that can hold NF4 weights. An empty `impl` decodes them with plain burn operations.
 pub trait Nf4Backend: Kernels {
@@ -20,10 +21,19 @@ pub trait Nf4Backend: Kernels {
     fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device)))
     }
+
+    /// The same for int8.
+    fn int8_weight(matrix: Int8Matrix, device: &Self::Device) -> Weight<Self> {
+        Weight::Packed(Arc::new(Int8Words::new(&matrix, device)))
+    }
 }
 
 impl Nf4Backend for Cpu {
     fn nf4_weight(matrix: Nf4Matrix, _: &Self::Device) -> Weight<Self> {
+        Weight::Packed(Arc::new(matrix))
+    }
+
+    fn int8_weight(matrix: Int8Matrix, _: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(matrix))
     }
 }

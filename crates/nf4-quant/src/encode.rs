@@ -13,21 +13,28 @@ use crate::{Error, Nf4Matrix};
 /// Stands in for the scale of a block of zeros.
 const SMALLEST_SCALE: f32 = 1e-38;
 
+pub(crate) fn refusal(data: &TensorData) -> Error {
+    Error::NotAFloatMatrix { dtype: data.dtype.name(), shape: data.shape.to_vec() }
+}
+
+pub(crate) fn matrix_dims(data: &TensorData) -> Result<[usize; 2], Error> {
+    <[usize; 2]>::try_from(&data.shape[..])
+        .ok()
+        .filter(|dims| !dims.contains(&0))
+        .ok_or_else(|| refusal(data))
+}
+
 impl Nf4Matrix {
     /// Quantises a matrix of f32, bf16 or f16, in parallel, with double quantisation.
     pub fn quantize(data: &TensorData) -> Result<Self, Error> {
-        let refused = || Error::NotAFloatMatrix { dtype: data.dtype.name(), shape: data.shape.to_vec() };
-        let dims = <[usize; 2]>::try_from(&data.shape[..])
-            .ok()
-            .filter(|dims| !dims.contains(&0))
-            .ok_or_else(refused)?;
+        let dims = matrix_dims(data)?;
         let widen_bf16 = |value: bf16| f32::from_bits(u32::from(value.to_bits()) << 16);
         let encoded = match data.dtype {
             DType::BF16 => data.as_slice().map(|values| encode(values, widen_bf16)),
             DType::F16 => data.as_slice().map(|values| encode(values, f16::to_f32)),
             _ => data.as_slice().map(|values| encode(values, |value: f32| value)),
         };
-        let (codes, scales) = encoded.map_err(|_| refused())?;
+        let (codes, scales) = encoded.map_err(|_| refusal(data))?;
         Self::from_encoded(dims, codes, &scales, data.dtype)
     }
 

@@ -27,6 +27,7 @@ mod check;
 mod cube;
 mod decode;
 mod encode;
+mod int8;
 mod matrix;
 mod reference;
 
@@ -34,6 +35,7 @@ pub use backend::Nf4Backend;
 pub use check::check;
 #[cfg(feature = "cube")]
 pub use cube::{GPU_KERNELS, GPU_SOURCES};
+pub use int8::Int8Matrix;
 pub use matrix::Nf4Matrix;
 
 /// Why a matrix could not be quantised or read.

@@ -78,6 +78,21 @@ impl Nf4Matrix {
         8.0 * self.bytes() as f64 / self.count() as f64
     }
 
+    /// This matrix above `below`, with every weight as it was: their scales become plain f32.
+    /// They must be equally wide, and this one must end with a whole block.
+    pub fn stack(mut self, below: Self) -> Option<Self> {
+        if self.dims[1] != below.dims[1] || !self.count().is_multiple_of(BLOCK) {
+            return None;
+        }
+        let scales = [&self, &below].into_iter().flat_map(|matrix| {
+            (0..matrix.count().div_ceil(BLOCK)).map(|block| matrix.scales.of_block(block))
+        });
+        self.scales = Scales::Plain(scales.collect());
+        self.dims[0] += below.dims[0];
+        self.codes.extend(below.codes);
+        Some(self)
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.dims[0] * self.dims[1]
     }

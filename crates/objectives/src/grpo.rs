@@ -89,7 +89,8 @@ impl Grpo {
         let Scored { advantage, weight, .. } = *scored;
         let old = scored.old.as_deref().unwrap_or(log_probs);
         assert_eq!(old.len(), log_probs.len(), "an old log-probability for each token");
-        let log_ratios: Vec<f64> = log_probs.iter().zip(old).map(|(new, old)| f64::from(*new) - f64::from(*old)).collect();
+        let log_ratios: Vec<f64> =
+            log_probs.iter().zip(old).map(|(new, old)| f64::from(*new) - f64::from(*old)).collect();
         let mean_log_ratio = log_ratios.iter().sum::<f64>() / log_ratios.len() as f64;
         let (lowest, highest) = (1.0 - self.epsilon[0], 1.0 + self.epsilon[1]);
 

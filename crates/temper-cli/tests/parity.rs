@@ -7,9 +7,9 @@ use serde_json::Value;
 use trainer::{DeviceChoice, Message, ModelOptions, Precision, Prompt, Quantization, Sampling, Trainer};
 
 fn cases() -> Vec<Value> {
-    let expected: Value =
-        serde_json::from_slice(&std::fs::read(fixtures().join("expected.json")).unwrap()).unwrap();
-    expected["cases"].as_array().unwrap().clone()
+    let read =
+        |file| serde_json::from_slice::<Value>(&std::fs::read(fixtures().join(file)).unwrap()).unwrap();
+    ["expected.json", "families.json"].map(|file| read(file)["cases"].as_array().unwrap().clone()).concat()
 }
 
 fn args(run: &Value) -> String {
@@ -20,6 +20,7 @@ fn args(run: &Value) -> String {
 fn ten_steps_match() {
     for case in cases() {
         let scratch = Scratch::new();
+        println!("{}", args(&case["train"]));
         scratch.succeed(&format!("train {} --output-dir @out", args(&case["train"])));
         let (found, expected) =
             (scratch.lines("out/metrics.jsonl"), case["train"]["steps"].as_array().unwrap());
@@ -44,6 +45,7 @@ fn evaluation_matches() {
         let (scratch, expected) = (Scratch::new(), &case["eval"]);
         for (dtype, tolerance) in [("f32", 1e-5), ("bf16", 1e-2)] {
             let found = scratch.json(&format!("eval {} --dtype {dtype} --json", args(expected)));
+            println!("{} in {dtype}", args(expected));
             assert_near(&found["loss"], &expected["loss"], tolerance);
             assert_eq!(found["num_tokens"], expected["num_tokens"]);
         }

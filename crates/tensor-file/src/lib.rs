@@ -1,4 +1,5 @@
 //! safetensors files as burn's `TensorData`: checked on reading, atomic on writing.
+//! PyTorch's `.bin` files can be read too, without running anything in them.
 //!
 //! ```
 //! use burn::tensor::TensorData;
@@ -17,6 +18,7 @@
 
 #![forbid(unsafe_code)]
 
+mod pytorch;
 mod read;
 mod write;
 
@@ -42,6 +44,9 @@ pub enum Error {
 
     #[error("{} is not a sound safetensors file ({cause}); download or copy it again", .path.display())]
     Damaged { path: PathBuf, cause: String },
+
+    #[error("{} cannot be read as PyTorch's weights ({cause}); copy it again, or save it as safetensors", .path.display())]
+    Pickled { path: PathBuf, cause: String },
 
     #[error("{} has no tensor `{name}`", .path.display())]
     Missing { path: PathBuf, name: String },

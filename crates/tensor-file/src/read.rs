@@ -5,18 +5,25 @@ use std::path::{Path, PathBuf};
 use burn::tensor::TensorData;
 use safetensors::tensor::Metadata;
 
+use crate::pytorch::Archive;
 use crate::{Error, TYPES};
 
 /// The format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// An open safetensors file whose header agrees with its length.
+/// An open safetensors or `.bin` file whose header agrees with its length.
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
     file: File,
-    header: Metadata,
-    data_start: u64,
+    header: Header,
+}
+
+#[derive(Debug)]
+enum Header {
+    /// With the place where the data starts.
+    Safetensors(Metadata, u64),
+    Pickled(Archive),
 }
 
 impl TensorFile {
@@ -35,6 +42,14 @@ impl TensorFile {
         if &prefix == b"version " {
             return Err(damaged("it is a Git LFS pointer, which `git lfs pull` replaces".into()));
         }
+        if path.extension().is_some_and(|extension| extension == "bin") {
+            let pickled = |cause: String| Error::Pickled { path: path.into(), cause };
+            if !prefix.starts_with(b"PK") {
+                return Err(pickled("it is not the archive that PyTorch has written since 1.6".into()));
+            }
+            let archive = Archive::open(&mut file).map_err(|cause| pickled(cause.to_string()))?;
+            return Ok(Self { path: path.into(), file, header: Header::Pickled(archive) });
+        }
         if header_bytes > MAX_HEADER_BYTES.min(length - 8) {
             return Err(damaged(format!("its header claims {header_bytes} of its {length} bytes")));
         }
@@ -46,7 +61,7 @@ impl TensorFile {
             let fault = if length < expected { "it is cut short" } else { "it is too long" };
             return Err(damaged(format!("{fault}: {length} bytes where its header describes {expected}")));
         }
-        Ok(Self { path: path.into(), file, header, data_start })
+        Ok(Self { path: path.into(), file, header: Header::Safetensors(header, data_start) })
     }
 
     /// Where the file is.
@@ -54,21 +69,33 @@ impl TensorFile {
         &self.path
     }
 
-    /// The tensors' names, in the order of their bytes.
+    /// The tensors' names. In safetensors they are in the order of their bytes.
     pub fn names(&self) -> Vec<String> {
-        self.header.offset_keys()
+        match &self.header {
+            Header::Safetensors(header, _) => header.offset_keys(),
+            Header::Pickled(archive) => archive.tensors.keys().cloned().collect(),
+        }
     }
 
     /// A tensor's shape, if there is one by that name.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.header.info(name).map(|info| &info.shape[..])
+        match &self.header {
+            Header::Safetensors(header, _) => header.info(name).map(|info| &info.shape[..]),
+            Header::Pickled(archive) => archive.tensors.get(name).map(|(view, _)| &view.shape[..]),
+        }
     }
 
     /// Reads one tensor, in the type that it is stored in.
     pub fn read(&mut self, name: &str) -> Result<TensorData, Error> {
         let path = || self.path.clone();
-        let info =
-            self.header.info(name).ok_or_else(|| Error::Missing { path: path(), name: name.into() })?;
+        let missing = || Error::Missing { path: path(), name: name.into() };
+        let (info, data_start) = match &self.header {
+            Header::Safetensors(header, start) => (header.info(name).ok_or_else(missing)?, *start),
+            Header::Pickled(archive) => {
+                let data = archive.read(&mut self.file, name).ok_or_else(missing)?;
+                return data.map_err(|source| Error::Read { path: path(), source });
+            }
+        };
         let Some((_, dtype)) = TYPES.into_iter().find(|(stored, _)| *stored == info.dtype) else {
             return Err(Error::UnsupportedType {
                 path: path(),
@@ -77,14 +104,14 @@ impl TensorFile {
             });
         };
         let (start, end) = info.data_offsets;
-        let bytes = (self.file.seek(SeekFrom::Start(self.data_start + start as u64)))
+        let bytes = (self.file.seek(SeekFrom::Start(data_start + start as u64)))
             .and_then(|_| read_bytes(&mut self.file, end - start))
             .map_err(|source| Error::Read { path: path(), source })?;
         Ok(TensorData::from_bytes_vec(bytes, info.shape.clone(), dtype))
     }
 }
 
-fn read_bytes(file: &mut File, count: usize) -> io::Result<Vec<u8>> {
+pub(crate) fn read_bytes(file: &mut File, count: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(count)?;
     if file.take(count as u64).read_to_end(&mut bytes)? < count {

@@ -1,10 +1,11 @@
 //! All work on a device, behind a trait that names no backend.
 
+use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{AdamW, Moments, floats, to_floats};
-use lora::{Adapter, LinearShape, LoraConfig};
+use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
 use models::{Cache, LoadOptions, Model, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
 use tensor_file::TensorFile;
@@ -16,9 +17,11 @@ use crate::{Error, Event, Phase, Precision, Quantization, Result};
 pub(crate) enum Slopes<'a> {
     /// The same for each. The device keeps the loss until the step ends, so nothing waits for it.
     Constant(f32),
-    /// Worked out on the host, from their values.
-    Computed(&'a mut dyn FnMut(&[f32]) -> Result<Vec<f32>>),
+    /// Worked out on the host, from their values, with the batch's count.
+    Computed(&'a mut ComputeSlopes<'a>),
 }
+
+type ComputeSlopes<'a> = dyn FnMut(&[f32]) -> Result<(Vec<f32>, f64)> + 'a;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Policy {
@@ -49,7 +52,10 @@ pub(crate) trait Engine {
     /// Each of these two replaces the adapter, and forgets its gradients and optimiser state.
     fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()>;
     fn load_adapter(&mut self, folder: &Path) -> Result<()>;
-    fn set_dropout(&mut self, dropout: f64) -> Result<()>;
+    /// Changes the settings that the adapter's values do not depend on.
+    fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()>;
+    fn fit_quantization_errors(&mut self) -> Result<()>;
+    fn untrained_tokens(&self, special: &[u32]) -> Vec<u32>;
     fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()>;
 
     /// Makes the reference policy a copy of the present adapter, or else the bare model.
@@ -58,12 +64,20 @@ pub(crate) trait Engine {
     fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()>;
 
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>>;
-    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()>;
+    /// Returns a mixture's router loss, which joins the gradient times `router_weight` and the batch's count.
+    fn forward_backward(
+        &mut self,
+        tokens: &Tokens,
+        pass: TrainingPass,
+        slopes: Slopes<'_>,
+        router_weight: f64,
+    ) -> Result<Option<f64>>;
     fn totals(&mut self) -> Result<Totals>;
     /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
 
     fn cache_bytes_per_token(&self) -> usize;
+    fn cache_bytes_per_sequence(&self) -> usize;
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>>;
 }
 
@@ -71,6 +85,8 @@ pub(crate) trait Engine {
 pub(crate) trait Decoder {
     /// Reads `tokens`, and returns a row of logits for each span.
     fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>>;
+    /// Says that the sequences in these rows of the cache have ended.
+    fn release(&mut self, rows: &Range<usize>);
 }
 
 pub(crate) struct BurnEngine<B: Nf4Backend> {
@@ -97,6 +113,7 @@ fn no_adapter() -> Error {
 pub(crate) fn load_options(quantization: Quantization, precision: Precision) -> LoadOptions {
     let quantization = match quantization {
         Quantization::Nf4 => models::Quantization::Nf4,
+        Quantization::Int8 => models::Quantization::Int8,
         Quantization::None => models::Quantization::None,
     };
     LoadOptions::new(quantization, precision.dtype())
@@ -147,7 +164,7 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
     }
 
     fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
-        self.adapter = Some(Adapter::new(config, self.model.linear_layers(), seed, &self.model.device())?);
+        self.adapter = Some(self.model.new_adapter(config, seed)?);
         self.training = None;
         Ok(())
     }
@@ -158,10 +175,18 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         Ok(())
     }
 
-    fn set_dropout(&mut self, dropout: f64) -> Result<()> {
-        let adapter = self.adapter.clone().ok_or_else(no_adapter)?;
-        self.adapter = Some(adapter.with_dropout(dropout, self.model.linear_layers())?);
+    fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
+        let (adapter, layers) = (self.adapter.clone().ok_or_else(no_adapter)?, self.model.linear_layers());
+        self.adapter = Some(adapter.with_dropout(dropout, layers)?.with_key_style(key_style, layers)?);
         Ok(())
+    }
+
+    fn fit_quantization_errors(&mut self) -> Result<()> {
+        Ok(self.model.fit_quantization_errors(self.adapter.as_mut().ok_or_else(no_adapter)?)?)
+    }
+
+    fn untrained_tokens(&self, special: &[u32]) -> Vec<u32> {
+        self.model.untrained_tokens(special)
     }
 
     fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
@@ -198,22 +223,29 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         Ok(to_floats(self.model.log_probs::<B>(tokens, adapter.as_ref(), temperature)))
     }
 
-    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()> {
+    fn forward_backward(
+        &mut self,
+        tokens: &Tokens,
+        pass: TrainingPass,
+        slopes: Slopes<'_>,
+        router_weight: f64,
+    ) -> Result<Option<f64>> {
         let (model, adapter, state) = self.for_training()?;
-        let (log_probs, tape) = model.forward(tokens, adapter, pass);
-        let slopes = match slopes {
+        let (log_probs, mut tape) = model.forward(tokens, adapter, pass);
+        let (slopes, count) = match slopes {
             Slopes::Constant(slope) => {
                 state.loss = state.loss.clone() + log_probs.sum() * slope;
-                vec![slope; tokens.predictions()]
+                (vec![slope; tokens.predictions()], tokens.predictions() as f64)
             }
             Slopes::Computed(compute) => compute(&to_floats(log_probs))?,
         };
+        let router_loss = tape.add_router_loss(router_weight * count);
         model.backward(
             tape,
             floats(slopes, [tokens.predictions()], DType::F32, &model.device()),
             &mut state.gradients,
         );
-        Ok(())
+        Ok(router_loss)
     }
 
     fn totals(&mut self) -> Result<Totals> {
@@ -238,6 +270,10 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         self.model.cache_bytes_per_token()
     }
 
+    fn cache_bytes_per_sequence(&self) -> usize {
+        self.model.cache_bytes_per_sequence()
+    }
+
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
         Ok(Box::new(BurnDecoder { engine: self, cache: self.model.cache(cache_rows) }))
     }
@@ -251,5 +287,9 @@ struct BurnDecoder<'a, B: Nf4Backend> {
 impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
     fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
         Ok(to_floats(self.engine.model.next_logits(tokens, self.engine.adapter.as_ref(), &mut self.cache)))
+    }
+
+    fn release(&mut self, rows: &Range<usize>) {
+        self.cache.release(rows);
     }
 }

@@ -49,6 +49,7 @@ pub struct Trainer {
     pub(crate) updates: u64,
     pending: Pending,
     loss_scale: LossScale,
+    router_loss_weight: f64,
 }
 
 /// What the host has added up since the last step.
@@ -97,9 +98,16 @@ impl Trainer {
         let mut engine =
             device.load(&source.weights(events)?, &load_options(source.quantization, precision), events)?;
         let weights = engine.weights();
-        if weights.prequantized > 0 && source.quantization != Quantization::Nf4 {
-            events(Event::Warning("the checkpoint is already in NF4, and is used as it is".into()));
-            source.quantization = Quantization::Nf4;
+        let stored = weights.stored_as.map(|form| match form {
+            models::Quantization::Int8 => Quantization::Int8,
+            _ => Quantization::Nf4,
+        });
+        if let Some(stored) = stored {
+            if options.quantization.is_some_and(|asked| asked != stored) {
+                let form = spelling(&stored).to_uppercase();
+                events(Event::Warning(format!("the checkpoint is already in {form}, and is used as it is")));
+            }
+            source.quantization = stored;
         }
         events(Event::Notice(format!(
             "model: {} ({}), {} parameters in {} MiB; quantization {}, dtype {}",
@@ -114,6 +122,7 @@ impl Trainer {
             engine.load_adapter(folder)?;
         }
         let (optimizer, pass) = (OptimizerOptions::default(), TrainingPass::new(0, 0));
+        let router_loss_weight = source.config.router_loss_weight().unwrap_or(0.0);
         Ok(Self {
             source,
             engine,
@@ -123,6 +132,7 @@ impl Trainer {
             updates: 0,
             pending: Pending::default(),
             loss_scale: LossScale::new(precision),
+            router_loss_weight,
         })
     }
 
@@ -136,6 +146,12 @@ impl Trainer {
         self.engine.new_adapter(config, seed)?;
         self.restart(seed);
         Ok(())
+    }
+
+    /// The same, with an adapter that makes up for part of the quantisation's error: LoftQ.
+    pub fn new_loftq_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.new_adapter(config, seed)?;
+        self.engine.fit_quantization_errors()
     }
 
     /// Starts afresh from the adapter in `folder`. `seed` fixes its dropout.
@@ -155,6 +171,19 @@ impl Trainer {
     pub fn set_optimizer(&mut self, options: OptimizerOptions) -> Result<()> {
         options.validate()?;
         self.optimizer = options;
+        Ok(())
+    }
+
+    /// Sets the weight of a mixture of experts' load-balancing loss, which starts as in its config.
+    pub fn set_router_loss_weight(&mut self, weight: f64) -> Result<()> {
+        require_not_negative("router-aux-loss-coef", weight)?;
+        if weight > 0.0 && self.source.config.router_loss_weight().is_none() {
+            return Err(Error::option(
+                "router-aux-loss-coef",
+                "this model is not a mixture of experts; leave it out",
+            ));
+        }
+        self.router_loss_weight = weight;
         Ok(())
     }
 
@@ -208,11 +237,17 @@ impl Trainer {
         let tokens =
             batch.for_model().ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
         let (pending, predictions) = (&mut self.pending, tokens.predictions());
-        if let Some(slope) = objective.constant_slope() {
-            let mut slope = [slope];
-            self.loss_scale.apply(&mut slope);
-            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]))?;
+        let mut scale = [1.0];
+        self.loss_scale.apply(&mut scale);
+        let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale[0]));
+        let router_loss = if let Some(slope) = objective.constant_slope() {
             pending.count += predictions as f64;
+            self.engine.forward_backward(
+                &tokens,
+                self.pass,
+                Slopes::Constant(slope * scale[0]),
+                router_weight,
+            )?
         } else {
             let mut compute = |log_probs: &[f32]| {
                 let mut loss = objective.loss(&batch.by_sequence(log_probs));
@@ -226,9 +261,13 @@ impl Trainer {
                 pending.count += loss.count;
                 pending.metrics.merge(&loss.metrics);
                 self.loss_scale.apply(&mut loss.gradient);
-                Ok(loss.gradient)
+                Ok((loss.gradient, loss.count))
             };
-            self.engine.forward_backward(&tokens, self.pass, Slopes::Computed(&mut compute))?;
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Computed(&mut compute), router_weight)?
+        };
+        if let Some(loss) = router_loss {
+            pending.loss += self.router_loss_weight * loss * (pending.count - count_before);
+            pending.metrics.record("aux_loss", loss);
         }
         pending.tokens += batch.tokens();
         self.pass.first_token += tokens.count();

@@ -130,6 +130,13 @@ impl ChatTokenizer {
         &self.stop_tokens
     }
 
+    /// The tokens that were added to the learnt vocabulary, such as a template's markers, in order.
+    pub fn added_tokens(&self) -> Vec<u32> {
+        let mut ids: Vec<u32> = self.encoder.tokenizer.get_added_tokens_decoder().into_keys().collect();
+        ids.sort_unstable();
+        ids
+    }
+
     /// The number of tokens, added ones included. A model's embedding may have more rows.
     pub fn vocab_size(&self) -> usize {
         self.encoder.tokenizer.get_vocab_size(true)

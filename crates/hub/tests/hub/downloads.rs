@@ -46,6 +46,16 @@ fn the_cache_has_the_standard_layout() {
 }
 
 #[test]
+fn pytorchs_own_weights_are_fetched_only_if_there_are_no_others() {
+    let files: [(&str, &[u8]); 4] =
+        [("config.json", b"{}"), ("tokenizer.json", b"{}"), ("pytorch_model.bin", b"old"), (WEIGHTS, b"new")];
+    for (count, is_fetched) in [(3, true), (4, false)] {
+        let hub = Hub::with_files(&files[..count]);
+        assert_eq!(fetch(&hub.options).unwrap().join("pytorch_model.bin").exists(), is_fetched);
+    }
+}
+
+#[test]
 fn shards_are_those_that_the_index_names() {
     let index = br#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "2.safetensors"}}"#;
     let hub = Hub::with_files(&[

@@ -1,9 +1,10 @@
 use burn::tensor::Tensor;
-use kernels::ops::{self, LinearTape, Ops};
+use kernels::ops::{self, Ops};
 use kernels::{Attended, Heads, Kernels, Norm, Rotary, Spans};
 use nf4_quant::Nf4Backend;
 
-use super::{Linear, Pass};
+use super::gate::{GateTape, gate};
+use super::{Linear, LinearTape, Pass};
 use crate::loader::Loader;
 use crate::{Error, ModelConfig};
 
@@ -11,6 +12,8 @@ use crate::{Error, ModelConfig};
 #[derive(Debug)]
 pub(crate) struct Attention<B: Kernels> {
     heads: Heads,
+    /// Whether `q_proj` gives each head a gate after its query.
+    is_gated: bool,
     qkv: Linear<B>,
     /// For the query heads and the key heads.
     head_norms: Option<[Norm<B>; 2]>,
@@ -25,17 +28,24 @@ pub(crate) struct AttentionTape<B: Kernels> {
     unrotated: Option<Tensor<B, 2>>,
     rotated: Tensor<B, 2>,
     attended: Attended<B>,
+    gate: Option<GateTape<B>>,
     output: LinearTape<B>,
 }
 
 impl<B: Nf4Backend> Attention<B> {
-    pub fn load(loader: &mut Loader<'_, B>, name: &str, model: &ModelConfig) -> Result<Self, Error> {
-        let (config, heads) = (&model.attention, model.attention.heads);
-        let inputs =
-            [("q_proj", heads.query_width()), ("k_proj", heads.key_width()), ("v_proj", heads.key_width())];
-        let mut norm = |own| loader.norm(&format!("{name}.{own}"), heads.size, model.epsilon);
+    pub fn load(
+        loader: &mut Loader<'_, B>,
+        name: &str,
+        model: &ModelConfig,
+        window: Option<usize>,
+    ) -> Result<Self, Error> {
+        let (config, heads) = (&model.attention, model.attention.heads.within(window));
+        let queries = heads.query_width() * if config.gated { 2 } else { 1 };
+        let inputs = [("q_proj", queries), ("k_proj", heads.key_width()), ("v_proj", heads.key_width())];
+        let mut norm = |own| loader.norm(&format!("{name}.{own}"), heads.size, model);
         Ok(Self {
             heads,
+            is_gated: config.gated,
             head_norms: if config.head_norms { Some([norm("q_norm")?, norm("k_norm")?]) } else { None },
             qkv: loader.linear(name, model.hidden, &inputs, config.input_bias)?,
             output: loader.linear(
@@ -58,16 +68,42 @@ impl<B: Kernels> Attention<B> {
         }
     }
 
+    /// The queries, keys and values of `x`, and the gates if there are any.
+    fn project<A: Ops<Plain = B>>(
+        &self,
+        x: Tensor<A, 2>,
+        pass: &Pass<'_, A>,
+    ) -> (Tensor<A, 2>, Option<Tensor<A, 2>>, LinearTape<B>) {
+        let (projected, tape) = self.qkv.forward(x, pass);
+        if !self.is_gated {
+            return (projected, None, tape);
+        }
+        let (heads, width) = (self.heads, self.heads.query_width());
+        let pairs = projected.clone().narrow(1, 0, 2 * width).reshape([
+            pass.spans.tokens(),
+            heads.queries,
+            2 * heads.size,
+        ]);
+        let [queries, gates] =
+            [0, heads.size].map(|start| pairs.clone().narrow(2, start, heads.size).flatten(1, 2));
+        (
+            Tensor::cat(vec![queries, projected.narrow(1, 2 * width, 2 * heads.key_width())], 1),
+            Some(gates),
+            tape,
+        )
+    }
+
     pub fn forward<A: Ops<Plain = B>>(
         &self,
         x: Tensor<A, 2>,
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, AttentionTape<B>) {
         let (heads, spans, rotary) = (self.heads, pass.spans.clone(), self.rotary(&pass.rotary));
-        let (projected, qkv) = self.qkv.forward(x, pass);
+        let (projected, gates, qkv) = self.project(x, pass);
         let unrotated = rotary.normalises().then(|| A::plain(projected.clone()));
         let rotated = ops::rope(projected, heads, &rotary);
         let (mixed, attended) = ops::attention(rotated.clone(), heads, &spans);
+        let (mixed, gate) = gated(mixed, gates);
         let (result, output) = self.output.forward(mixed, pass);
         (
             result,
@@ -79,6 +115,7 @@ impl<B: Kernels> Attention<B> {
                 unrotated,
                 rotated: A::plain(rotated),
                 attended,
+                gate,
                 output,
             },
         )
@@ -91,10 +128,21 @@ impl<B: Kernels> Attention<B> {
         pass: &Pass<'_, B>,
         cache: &mut Tensor<B, 2>,
     ) -> Tensor<B, 2> {
-        let rotated = B::rope(self.qkv.forward(x, pass).0, self.heads, &self.rotary(&pass.rotary));
+        let (projected, gates, _) = self.project(x, pass);
+        let rotated = B::rope(projected, self.heads, &self.rotary(&pass.rotary));
         B::cache_keys(cache, rotated.clone(), self.heads, &pass.spans);
-        self.output.forward(B::attend(rotated, Some(cache), self.heads, &pass.spans).output, pass).0
+        let mixed = B::attend(rotated, Some(cache), self.heads, &pass.spans).output;
+        self.output.forward(gated(mixed, gates).0, pass).0
     }
+}
+
+fn gated<A: Ops>(
+    mixed: Tensor<A, 2>,
+    gates: Option<Tensor<A, 2>>,
+) -> (Tensor<A, 2>, Option<GateTape<A::Plain>>) {
+    let Some(gates) = gates else { return (mixed, None) };
+    let (output, tape) = gate(mixed, gates);
+    (output, Some(tape))
 }
 
 impl<B: Kernels> AttentionTape<B> {
@@ -105,8 +153,17 @@ impl<B: Kernels> AttentionTape<B> {
         d_output: Tensor<B, 2>,
         gradients: &mut Tensor<B, 1>,
     ) -> (LinearTape<B>, Tensor<B, 2>) {
-        let d_mixed = self.output.backward(d_output, gradients);
-        let d_rotated = B::attend_backward(self.rotated, self.heads, &self.spans, self.attended, d_mixed);
-        (self.qkv, B::rope_backward(self.unrotated, self.heads, &self.rotary, d_rotated))
+        let (heads, d_gated) = (self.heads, self.output.backward(d_output, gradients));
+        let (d_mixed, d_gates) = match self.gate.map(|gate| gate.backward(d_gated.clone())) {
+            Some([d_mixed, d_gates]) => (d_mixed, Some(d_gates)),
+            None => (d_gated, None),
+        };
+        let d_rotated = B::attend_backward(self.rotated, heads, &self.spans, self.attended, d_mixed);
+        let d_qkv = B::rope_backward(self.unrotated, heads, &self.rotary, d_rotated);
+        let Some(d_gates) = d_gates else { return (self.qkv, d_qkv) };
+        let (width, shape) = (heads.query_width(), [self.spans.tokens(), heads.queries, heads.size]);
+        let pairs =
+            Tensor::cat(vec![d_qkv.clone().narrow(1, 0, width).reshape(shape), d_gates.reshape(shape)], 2);
+        (self.qkv, Tensor::cat(vec![pairs.flatten(1, 2), d_qkv.narrow(1, width, 2 * heads.key_width())], 1))
     }
 }

@@ -1,8 +1,11 @@
+use std::sync::OnceLock;
+
 use burn::tensor::Tensor;
-use kernels::ops::{self, LinearTape, Ops};
+use kernels::ops::{self, Ops};
 use kernels::{Kernels, Part};
 
 use super::Pass;
+use super::dora::{self, DoraTape};
 
 /// Frozen linear layers that share an input, and so run as one product.
 #[derive(Debug)]
@@ -10,11 +13,20 @@ pub(crate) struct Linear<B: Kernels> {
     parts: Vec<Part<B>>,
     /// The first part's index among the model's linear layers.
     first: usize,
+    /// Which matrix of a stack it is.
+    copy: usize,
+    /// The squared length of each row of each weight, found when DoRA first asks.
+    squares: OnceLock<Vec<Tensor<B, 2>>>,
+}
+
+pub(crate) enum LinearTape<B: Kernels> {
+    Fused(ops::LinearTape<B>),
+    Decomposed(Vec<DoraTape<B>>),
 }
 
 impl<B: Kernels> Linear<B> {
-    pub fn new(parts: Vec<Part<B>>, first: usize) -> Self {
-        Self { parts, first }
+    pub fn new(parts: Vec<Part<B>>, first: usize, copy: usize) -> Self {
+        Self { parts, first, copy, squares: OnceLock::new() }
     }
 
     pub fn forward<A: Ops<Plain = B>>(
@@ -25,11 +37,38 @@ impl<B: Kernels> Linear<B> {
         let adapted = |(layer, part): (usize, &Part<B>)| {
             let low_rank = pass.adapter.and_then(|adapter| {
                 let mask = pass.training.and_then(|training| training.mask(adapter, layer));
-                Some(adapter.low_rank(layer)?.with_dropout(mask))
+                Some(adapter.low_rank_of(layer, self.copy)?.with_dropout(mask))
             });
             part.clone().with_low_rank(low_rank)
         };
-        let parts = (self.first..).zip(&self.parts).map(adapted).collect();
-        ops::linear(x, parts, pass.adapter.map(|adapter| adapter.factors().clone()))
+        let parts: Vec<_> = (self.first..).zip(&self.parts).map(adapted).collect();
+        let is_adapted = parts.iter().any(|part| part.low_rank.is_some());
+        if let Some(adapter) = pass.adapter.filter(|adapter| is_adapted && adapter.config().decomposed) {
+            let squares = self.squares.get_or_init(|| self.parts.iter().map(dora::row_squares).collect());
+            let run =
+                |((layer, part), squares)| dora::forward(x.clone(), part, squares, adapter, layer, pass);
+            let (outputs, tapes) = (self.first..).zip(parts).zip(squares).map(run).unzip();
+            return (Tensor::cat(outputs, 1), LinearTape::Decomposed(tapes));
+        }
+        let (output, tape) = ops::linear(x, parts, pass.adapter.map(|adapter| adapter.factors().clone()));
+        (output, LinearTape::Fused(tape))
+    }
+}
+
+impl<B: Kernels> LinearTape<B> {
+    /// Adds the adapters' gradients into `gradients`, and returns the input's.
+    pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
+        match self {
+            Self::Fused(tape) => tape.backward(d_output, gradients),
+            Self::Decomposed(tapes) => dora::backward(tapes, d_output, gradients),
+        }
+    }
+
+    /// Adds the adapters' gradients into `gradients`, where nothing below them is trained.
+    pub fn backward_to_adapters(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) {
+        match self {
+            Self::Fused(tape) => tape.backward_to_adapters(d_output, gradients),
+            Self::Decomposed(tapes) => drop(dora::backward(tapes, d_output, gradients)),
+        }
     }
 }

@@ -1,17 +1,18 @@
 use burn::tensor::Tensor;
 use kernels::Kernels;
-use kernels::ops::{self, LinearTape, Ops};
+use kernels::ops::{self, Ops};
 use nf4_quant::Nf4Backend;
 
-use super::{Linear, Pass};
+use super::{Linear, LinearTape, Pass};
+use crate::Error;
+use crate::config::MlpConfig;
 use crate::loader::Loader;
-use crate::{Error, ModelConfig};
 
 /// `down(silu(gate(x))·up(x))`.
 #[derive(Debug)]
 pub(crate) struct Mlp<B: Kernels> {
-    gate_up: Linear<B>,
-    down: Linear<B>,
+    pub(super) gate_up: Linear<B>,
+    pub(super) down: Linear<B>,
 }
 
 pub(crate) struct MlpTape<B: Kernels> {
@@ -21,8 +22,13 @@ pub(crate) struct MlpTape<B: Kernels> {
 }
 
 impl<B: Nf4Backend> Mlp<B> {
-    pub fn load(loader: &mut Loader<'_, B>, name: &str, config: &ModelConfig) -> Result<Self, Error> {
-        let (hidden, width, bias) = (config.hidden, config.mlp.width, config.mlp.bias);
+    pub fn load(
+        loader: &mut Loader<'_, B>,
+        name: &str,
+        hidden: usize,
+        config: MlpConfig,
+    ) -> Result<Self, Error> {
+        let MlpConfig { width, bias } = config;
         Ok(Self {
             gate_up: loader.linear(name, hidden, &[("gate_proj", width), ("up_proj", width)], bias)?,
             down: loader.linear(name, width, &[("down_proj", hidden)], bias)?,

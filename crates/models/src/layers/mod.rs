@@ -3,17 +3,29 @@
 
 mod attention;
 mod decoder;
+mod delta;
+mod dora;
+mod gate;
 mod linear;
+mod mixture;
 mod mlp;
+mod routing;
 
+use std::sync::{Arc, OnceLock};
+
+use burn::tensor::Tensor;
 use kernels::ops::Ops;
 use kernels::{Rotary, Spans};
 use lora::Adapter;
 
-pub(crate) use decoder::{DecoderLayer, LayerTape, Stream};
-pub(crate) use linear::Linear;
+pub(crate) use decoder::{DecoderLayer, LayerCache, LayerTape, Stream};
+pub(crate) use linear::{Linear, LinearTape};
+pub(crate) use routing::Balance;
 
 use crate::TrainingPass;
+
+/// DoRA's row lengths for each linear layer, which hold for as long as the adapter is unchanged.
+pub(crate) type RowLengths<B> = Arc<[OnceLock<Tensor<B, 2>>]>;
 
 /// What every layer of one pass shares.
 pub(crate) struct Pass<'a, A: Ops> {
@@ -22,4 +34,5 @@ pub(crate) struct Pass<'a, A: Ops> {
     pub training: Option<TrainingPass>,
     pub spans: Spans,
     pub rotary: Rotary<A::Plain>,
+    pub row_lengths: RowLengths<A::Plain>,
 }

@@ -62,7 +62,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     let mut engine = device.load(&path, &options, events)?;
     match &config.model.adapter {
         Some(folder) => engine.load_adapter(folder)?,
-        None => engine.new_adapter(config.lora.config(), config.seed)?,
+        None => engine.new_adapter(config.lora.config()?, config.seed)?,
     }
     let (parameters, flops_per_token) =
         (engine.weights().parameters, flops_per_token(&*engine, &model, config));
@@ -181,7 +181,7 @@ impl<'a> Steps<'a> {
             let tokens = Tokens::new(draw(), spans.clone()).predicting((0..count as u32).collect(), draw());
             let mut slope = [-1.0];
             self.loss_scale.apply(&mut slope);
-            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]))?;
+            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]), 0.0)?;
         }
         let totals = self.engine.totals()?;
         let (factor, overflowed) = self.loss_scale.finish(totals.loss, totals.gradient_norm);

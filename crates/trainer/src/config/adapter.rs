@@ -1,7 +1,7 @@
 //! The adapter to train.
 
-use clap::{ArgAction, Args};
-use lora::{LoraConfig, Targets};
+use clap::{ArgAction, Args, ValueEnum};
+use lora::{KeyStyle, LoraConfig, Targets};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -34,28 +34,116 @@ pub struct LoraOptions {
     /// Multiply by alpha / √rank instead (rsLoRA) [default: false]
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub use_rslora: Option<bool>,
+
+    /// Train the length of each weight's rows apart from their direction (DoRA) [default: false]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub use_dora: Option<bool>,
+
+    /// A mixture's parameters to adapt too: experts.gate_up_proj, experts.down_proj or gate.weight
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',')]
+    pub lora_target_parameters: Vec<String>,
+
+    /// Other ranks for the layers whose names end with a regular expression; the first match wins
+    #[arg(long, value_name = "PATTERN=RANK", num_args = 1..)]
+    pub lora_rank_pattern: Vec<String>,
+
+    /// The same for alpha
+    #[arg(long, value_name = "PATTERN=ALPHA", num_args = 1..)]
+    pub lora_alpha_pattern: Vec<String>,
+
+    /// How a new adapter starts [default: zero]
+    #[arg(long, value_enum)]
+    pub init_lora_weights: Option<LoraInit>,
+
+    /// Tokens, as text or by number, whose rows of the embedding and the head are trained too
+    #[arg(long, alias = "trainable-token-indices", value_name = "TOKEN", num_args = 1..)]
+    pub trainable_tokens: Vec<String>,
+
+    /// The class that the saved adapter names a multimodal model's layers for [default: text]
+    #[arg(long, value_enum)]
+    pub adapter_keys: Option<AdapterKeys>,
+}
+
+/// How a new adapter starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LoraInit {
+    /// It changes nothing at first
+    #[value(alias = "true")]
+    Zero,
+    /// It makes up for part of the quantisation's error
+    Loftq,
+}
+
+/// How a saved adapter names the layers of a model that has a vision tower beside them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum AdapterKeys {
+    /// model.layers, for AutoModelForCausalLM
+    Text,
+    /// model.language_model.layers, for AutoModelForImageTextToText
+    Multimodal,
+}
+
+/// `PATTERN=NUMBER` words, or `base` if there are none.
+fn patterns<T: std::str::FromStr>(
+    option: &'static str,
+    words: &[String],
+    base: Vec<(String, T)>,
+) -> Result<Vec<(String, T)>> {
+    let read = |word: &String| {
+        let pair =
+            word.rsplit_once('=').and_then(|(pattern, number)| Some((pattern.into(), number.parse().ok()?)));
+        pair.ok_or_else(|| {
+            Error::option(option, format!("{word:?} is not a pattern and a number, as in q_proj=8"))
+        })
+    };
+    if words.is_empty() { Ok(base) } else { words.iter().map(read).collect() }
+}
+
+fn pattern_words<T: std::fmt::Display>(patterns: &[(String, T)]) -> Vec<String> {
+    patterns.iter().map(|(pattern, number)| format!("{pattern}={number}")).collect()
 }
 
 impl LoraOptions {
-    /// These options over the settings of `base`.
-    pub(crate) fn over(&self, mut base: LoraConfig) -> LoraConfig {
+    /// These options over the settings of `base`, all but the tokens, which need a tokenizer.
+    pub(crate) fn over(&self, mut base: LoraConfig) -> Result<LoraConfig> {
         base.rank = self.lora_r.unwrap_or(base.rank);
         base.alpha = self.lora_alpha.unwrap_or(base.alpha);
         base.dropout = self.lora_dropout.unwrap_or(base.dropout);
         base.rank_stabilized = self.use_rslora.unwrap_or(base.rank_stabilized);
+        base.decomposed = self.use_dora.unwrap_or(base.decomposed);
+        base.rank_patterns = patterns("lora-rank-pattern", &self.lora_rank_pattern, base.rank_patterns)?;
+        base.alpha_patterns = patterns("lora-alpha-pattern", &self.lora_alpha_pattern, base.alpha_patterns)?;
         if !self.lora_target_modules.is_empty() {
             base.targets = Targets::from_words(&self.lora_target_modules);
         }
-        base
+        if !self.lora_target_parameters.is_empty() {
+            base.target_parameters.clone_from(&self.lora_target_parameters);
+        }
+        base.key_style = match self.adapter_keys {
+            Some(AdapterKeys::Text) => KeyStyle::Text,
+            Some(AdapterKeys::Multimodal) => KeyStyle::Multimodal,
+            None => base.key_style,
+        };
+        Ok(base)
     }
 
     /// The settings of a new adapter.
-    pub(crate) fn config(&self) -> LoraConfig {
+    pub(crate) fn config(&self) -> Result<LoraConfig> {
         self.over(LoraConfig::new(DEFAULT_RANK).with_alpha(DEFAULT_ALPHA))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        self.config().validate().map_err(|error| {
+        if self.init_lora_weights == Some(LoraInit::Loftq) && self.use_dora == Some(true) {
+            return Err(Error::option(
+                "init-lora-weights",
+                "LoftQ does not combine with --use-dora; choose one",
+            ));
+        }
+        self.config()?.validate().map_err(|error| {
             let option = match &error {
                 lora::Error::Setting { setting: "rank", .. } => "lora-r",
                 lora::Error::Setting { setting: "alpha", .. } => "lora-alpha",
@@ -80,6 +168,18 @@ impl From<LoraConfig> for LoraOptions {
                 other => vec![other.to_string()],
             },
             use_rslora: Some(config.rank_stabilized),
+            use_dora: Some(config.decomposed),
+            lora_target_parameters: config.target_parameters,
+            lora_rank_pattern: pattern_words(&config.rank_patterns),
+            lora_alpha_pattern: pattern_words(&config.alpha_patterns),
+            init_lora_weights: None,
+            trainable_tokens: config
+                .embedding_tokens
+                .iter()
+                .chain(&config.head_tokens)
+                .map(u32::to_string)
+                .collect(),
+            adapter_keys: (config.key_style == KeyStyle::Multimodal).then_some(AdapterKeys::Multimodal),
         }
     }
 }

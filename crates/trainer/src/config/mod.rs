@@ -10,7 +10,7 @@ mod sampling;
 mod schedule;
 mod train;
 
-pub use adapter::LoraOptions;
+pub use adapter::{AdapterKeys, LoraInit, LoraOptions};
 pub use data::DataConfig;
 pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
 pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};

@@ -64,6 +64,8 @@ pub enum Quantization {
     /// Four bits a weight, with double quantisation: QLoRA
     #[default]
     Nf4,
+    /// Eight bits a weight, with a scale for each row
+    Int8,
     /// In the type of activations: plain LoRA
     None,
 }

@@ -60,6 +60,10 @@ pub struct TrainConfig {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub gradient_checkpointing: Option<bool>,
 
+    /// The weight of a mixture of experts' load-balancing loss [default: as in its config.json]
+    #[arg(long, value_name = "WEIGHT")]
+    pub router_aux_loss_coef: Option<f64>,
+
     /// A batch with more tokens goes through the model in pieces, which changes no update
     /// [default: as many as fit]
     #[arg(long, value_name = "TOKENS")]

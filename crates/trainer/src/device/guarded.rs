@@ -1,11 +1,12 @@
 //! An engine on a GPU, whose faults become errors.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::TensorData;
 use kernels::AdamW;
-use lora::{LinearShape, LoraConfig};
+use lora::{KeyStyle, LinearShape, LoraConfig};
 use models::{Tokens, TrainingPass, WeightSummary};
 use tensor_file::TensorFile;
 
@@ -78,8 +79,16 @@ impl Engine for Guarded {
         self.guard.run(|| self.inner.load_adapter(folder))
     }
 
-    fn set_dropout(&mut self, dropout: f64) -> Result<()> {
-        self.guard.run(|| self.inner.set_dropout(dropout))
+    fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
+        self.guard.run(|| self.inner.adjust_adapter(dropout, key_style))
+    }
+
+    fn fit_quantization_errors(&mut self) -> Result<()> {
+        self.guard.run(|| self.inner.fit_quantization_errors())
+    }
+
+    fn untrained_tokens(&self, special: &[u32]) -> Vec<u32> {
+        self.guard.run(|| Ok(self.inner.untrained_tokens(special))).unwrap_or_default()
     }
 
     fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
@@ -106,13 +115,19 @@ impl Engine for Guarded {
         self.guard.run(|| self.inner.log_probs(tokens, policy, temperature))
     }
 
-    fn forward_backward(&mut self, tokens: &Tokens, pass: TrainingPass, slopes: Slopes<'_>) -> Result<()> {
+    fn forward_backward(
+        &mut self,
+        tokens: &Tokens,
+        pass: TrainingPass,
+        slopes: Slopes<'_>,
+        router_weight: f64,
+    ) -> Result<Option<f64>> {
         self.guard.run(|| match slopes {
             Slopes::Computed(compute) => {
                 let mut compute = |log_probs: &[f32]| faults::let_through(|| compute(log_probs));
-                self.inner.forward_backward(tokens, pass, Slopes::Computed(&mut compute))
+                self.inner.forward_backward(tokens, pass, Slopes::Computed(&mut compute), router_weight)
             }
-            constant => self.inner.forward_backward(tokens, pass, constant),
+            constant => self.inner.forward_backward(tokens, pass, constant, router_weight),
         })
     }
 
@@ -126,6 +141,10 @@ impl Engine for Guarded {
 
     fn cache_bytes_per_token(&self) -> usize {
         self.inner.cache_bytes_per_token()
+    }
+
+    fn cache_bytes_per_sequence(&self) -> usize {
+        self.inner.cache_bytes_per_sequence()
     }
 
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
@@ -142,5 +161,9 @@ struct GuardedDecoder<'a> {
 impl Decoder for GuardedDecoder<'_> {
     fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
         self.guard.run(|| self.inner.next_logits(tokens))
+    }
+
+    fn release(&mut self, rows: &Range<usize>) {
+        self.inner.release(rows);
     }
 }

@@ -1,5 +1,6 @@
 //! The upper level: a config in, an adapter out.
 
+mod adapter;
 mod epochs;
 pub(crate) mod job;
 mod setup;

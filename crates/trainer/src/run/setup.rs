@@ -1,13 +1,12 @@
 //! Readying a loaded model for a run, and saying what the run will be.
 
-use lora::Targets;
 use models::TrainingPass;
 use serde_json::{Value, json};
 
 use super::job::Job;
 use crate::config::spelling;
 use crate::event::{Events, grouped};
-use crate::{Event, Method, Result, RunPlan, TrainConfig, Trainer};
+use crate::{Event, Result, RunPlan, TrainConfig, Trainer};
 
 /// Puts the trainer where the run starts, whatever it did before.
 pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Events<'_>) -> Result<()> {
@@ -15,37 +14,9 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
     trainer.pass = TrainingPass::new(config.seed, 0);
     config.schedule.idle_option().into_iter().for_each(|idle| events(Event::Warning(idle.into())));
 
-    let Some(folder) = &config.model.adapter else {
-        let lora = config.lora.config();
-        trainer.new_adapter(lora.clone(), config.seed)?;
-        let unmatched = lora.targets.unmatched(trainer.engine.linear_layers());
-        if !unmatched.is_empty() {
-            events(Event::Warning(format!(
-                "--lora-target-modules: no adaptable layer is named {}",
-                unmatched.join(" or ")
-            )));
-        }
-        return Ok(());
-    };
-    trainer.load_adapter(folder, config.seed)?;
-    if config.method != Method::Sft {
-        trainer.fix_reference();
-    }
-    let adapter = trainer.engine.adapter().expect("it was just loaded");
-    let (own, asked) = (&adapter.config, config.lora.over(adapter.config.clone()));
-    let chosen = |targets: &Targets| targets.select(trainer.engine.linear_layers());
-    let differences = [
-        ("lora-r", asked.rank != own.rank),
-        ("lora-alpha", asked.alpha != own.alpha),
-        ("use-rslora", asked.rank_stabilized != own.rank_stabilized),
-        ("lora-target-modules", chosen(&asked.targets)? != chosen(&own.targets)?),
-    ];
-    for (option, _) in differences.into_iter().filter(|(_, differs)| *differs) {
-        events(Event::Warning(format!(
-            "--{option} has no effect: training goes on from --adapter, which has its own"
-        )));
-    }
-    trainer.engine.set_dropout(asked.dropout)
+    let router_weight = config.router_aux_loss_coef.or(trainer.source.config.router_loss_weight());
+    trainer.set_router_loss_weight(router_weight.unwrap_or(0.0))?;
+    super::adapter::prepare(trainer, config, events)
 }
 
 /// What `training_config.json` records about choices that were made with the model loaded.
@@ -77,7 +48,8 @@ pub(super) fn describe(trainer: &Trainer, job: &Job, resumed_at: u64) -> RunPlan
     );
     let lora = &adapter.config;
     let layers = format!(
-        "rank {}, alpha {}, dropout {}, on {}",
+        "{}rank {}, alpha {}, dropout {}, on {}",
+        if lora.decomposed { "DoRA, " } else { "" },
         lora.rank,
         lora.alpha,
         lora.dropout,

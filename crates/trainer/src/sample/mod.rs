@@ -101,8 +101,17 @@ pub(crate) fn complete(
         source.check_token(*largest)?;
     }
     let rows_for = |prompt: &Prompt| prompt.count.saturating_mul(limit).saturating_add(prompt.tokens.len());
-    let capacity =
-        cache_rows(prompts.iter().map(rows_for), trainer.engine.cache_bytes_per_token(), sampling)?;
+    // A group's recurrent states are charged to its rows.
+    let state_share = |prompt: &Prompt| {
+        trainer
+            .engine
+            .cache_bytes_per_sequence()
+            .saturating_mul(prompt.count.saturating_add(1))
+            .div_ceil(rows_for(prompt))
+    };
+    let row_bytes =
+        trainer.engine.cache_bytes_per_token() + prompts.iter().map(state_share).max().unwrap_or(1);
+    let capacity = cache_rows(prompts.iter().map(rows_for), row_bytes, sampling)?;
     let (mut decoder, mut free) = (trainer.engine.decoder(capacity)?, FreeRows::new(capacity));
     let is_stop =
         |token| source.tokenizer.stop_tokens().contains(&token) || source.config.stop_tokens.contains(&token);
@@ -150,7 +159,10 @@ pub(crate) fn complete(
                 finished[*prompt][writer.index] = Some(Completion { tokens: writer.tokens, text, finish });
             }
         }
-        groups.extract_if(.., |group| group.writers.is_empty()).for_each(|group| free.give_back(group.rows));
+        for group in groups.extract_if(.., |group| group.writers.is_empty()) {
+            decoder.release(&group.rows);
+            free.give_back(group.rows);
+        }
     }
 }
 

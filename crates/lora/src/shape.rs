@@ -1,0 +1,79 @@
+//! The parts of a model that an adapter can change.
+
+/// What PEFT takes a layer for, which decides how it is chosen and how it is stored.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LayerKind {
+    /// A linear module.
+    Module,
+    /// A bare parameter, such as a router's weight or a stack of experts.
+    Parameter {
+        /// The matrices in it, each of which gets factors of its own.
+        copies: usize,
+        /// The modules that it once was, if PEFT still takes their names for it in this family.
+        former_names: Vec<String>,
+    },
+    /// The embedding, whose rows can be trained. A tied head follows it.
+    Embedding,
+    /// A head that is not tied, whose rows can be trained.
+    Head,
+}
+
+/// A layer that an adapter could change.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinearShape {
+    /// Its full name in transformers, such as `model.layers.0.self_attn.q_proj`.
+    pub name: String,
+    /// `[outputs, inputs]`.
+    pub dims: [usize; 2],
+    /// What it is.
+    pub kind: LayerKind,
+}
+
+impl LinearShape {
+    /// A linear module whose weight is `[outputs, inputs]`.
+    pub fn new(name: impl Into<String>, dims: [usize; 2]) -> Self {
+        Self { name: name.into(), dims, kind: LayerKind::Module }
+    }
+
+    /// Sets [`kind`](Self::kind).
+    pub fn with_kind(self, kind: LayerKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The matrices in it.
+    pub fn copies(&self) -> usize {
+        if let LayerKind::Parameter { copies, .. } = self.kind { copies } else { 1 }
+    }
+
+    pub(crate) fn former_names(&self) -> &[String] {
+        if let LayerKind::Parameter { former_names, .. } = &self.kind { former_names } else { &[] }
+    }
+
+    pub(crate) fn is_parameter(&self) -> bool {
+        matches!(self.kind, LayerKind::Parameter { .. })
+    }
+}
+
+/// How an adapter's files name the layers of a model that wraps its text layers beside others.
+/// PEFT only warns when the names do not fit the class that loaded the model.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum KeyStyle {
+    /// `model.layers`, for `AutoModelForCausalLM`.
+    #[default]
+    Text,
+    /// `model.language_model.layers`, for the `...ForConditionalGeneration` classes.
+    Multimodal,
+}
+
+impl KeyStyle {
+    /// A layer's or a tensor's name in this style, whichever it was in.
+    pub fn spell(self, name: &str) -> String {
+        let text = name.replacen("model.language_model.", "model.", 1);
+        match (self, text.strip_prefix("model.")) {
+            (Self::Multimodal, Some(rest)) => format!("model.language_model.{rest}"),
+            _ => text,
+        }
+    }
+}

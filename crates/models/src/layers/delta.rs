@@ -1,0 +1,102 @@
+use burn::tensor::{DType, Tensor, TensorData};
+use kernels::ops::{self, Ops};
+use kernels::{DeltaHeads, DeltaNet, DeltaState, Kernels, Norm, Spans};
+use nf4_quant::Nf4Backend;
+
+use super::{Linear, LinearTape, Pass};
+use crate::loader::Loader;
+use crate::{Error, ModelConfig};
+
+/// Linear attention by the gated delta rule: a memory of fixed size in place of keys and values.
+#[derive(Debug)]
+pub(crate) struct Delta<B: Kernels> {
+    input: Linear<B>,
+    net: DeltaNet<B>,
+    output: Linear<B>,
+}
+
+pub(crate) struct DeltaTape<B: Kernels> {
+    net: DeltaNet<B>,
+    spans: Spans,
+    input: LinearTape<B>,
+    projected: Tensor<B, 2>,
+    output: LinearTape<B>,
+}
+
+impl<B: Nf4Backend> Delta<B> {
+    pub fn load(
+        loader: &mut Loader<'_, B>,
+        name: &str,
+        model: &ModelConfig,
+        heads: DeltaHeads,
+    ) -> Result<Self, Error> {
+        let inputs = [
+            ("in_proj_qkv", heads.channels()),
+            ("in_proj_z", heads.value_width()),
+            ("in_proj_b", heads.values),
+            ("in_proj_a", heads.values),
+        ];
+        let taps = loader
+            .checkpoint
+            .take_floats(&format!("{name}.conv1d.weight"), &[heads.channels(), 1, heads.taps])?;
+        let taps: Vec<f32> = taps.iter().collect();
+        let by_tap: Vec<f32> =
+            (0..heads.taps).flat_map(|tap| taps[tap..].iter().step_by(heads.taps).copied()).collect();
+        let by_tap = TensorData::new(by_tap, [heads.taps, heads.channels()]);
+        let net = DeltaNet {
+            heads,
+            convolution: loader.upload(by_tap, DType::F32),
+            decay_rates: loader.vector(&format!("{name}.A_log"), heads.values)?.exp(),
+            decay_biases: loader.vector(&format!("{name}.dt_bias"), heads.values)?,
+            // Unlike the model's other norms, this one stores its weight as it is.
+            norm: Norm {
+                weight: loader.vector(&format!("{name}.norm.weight"), heads.value_size)?,
+                epsilon: model.epsilon,
+            },
+        };
+        let input = loader.linear(name, model.hidden, &inputs, false)?;
+        Ok(Self {
+            input,
+            net,
+            output: loader.linear(name, heads.value_width(), &[("out_proj", model.hidden)], false)?,
+        })
+    }
+}
+
+impl<B: Kernels> Delta<B> {
+    pub fn forward<A: Ops<Plain = B>>(
+        &self,
+        x: Tensor<A, 2>,
+        pass: &Pass<'_, A>,
+    ) -> (Tensor<A, 2>, DeltaTape<B>) {
+        let (projected, input) = self.input.forward(x, pass);
+        let (result, output) =
+            self.output.forward(ops::delta_net(projected.clone(), &self.net, &pass.spans), pass);
+        let (net, spans, projected) = (self.net.clone(), pass.spans.clone(), A::plain(projected));
+        (result, DeltaTape { net, spans, input, projected, output })
+    }
+
+    /// Each span goes on from its slot of `state`.
+    pub fn forward_cached(
+        &self,
+        x: Tensor<B, 2>,
+        pass: &Pass<'_, B>,
+        state: &mut DeltaState<B>,
+        slots: &[usize],
+    ) -> Tensor<B, 2> {
+        let projected = self.input.forward(x, pass).0;
+        self.output.forward(B::delta_net_cached(projected, &self.net, &pass.spans, state, slots), pass).0
+    }
+}
+
+impl<B: Kernels> DeltaTape<B> {
+    /// Goes back as far as the input projection, and returns its tape and its output's gradient.
+    pub fn backward(
+        self,
+        d_output: Tensor<B, 2>,
+        gradients: &mut Tensor<B, 1>,
+    ) -> (LinearTape<B>, Tensor<B, 2>) {
+        let d_mixed = self.output.backward(d_output, gradients);
+        (self.input, B::delta_net_backward(self.projected, &self.net, &self.spans, d_mixed))
+    }
+}
