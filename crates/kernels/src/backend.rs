@@ -3,7 +3,7 @@
 use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
-use crate::{Blend, DeltaNet, DeltaState, Heads, Projection, Rotary, Spans, Weight, reference};
+use crate::{Blend, DeltaNet, DeltaState, Heads, PackedMoments, Projection, Rotary, Spans, Weight, reference};
 
 /// An RMS norm's frozen parameters.
 #[derive(Debug, Clone)]
@@ -37,6 +37,8 @@ pub struct Attended<B: Backend> {
 pub struct LogProbs<B: Backend> {
     /// `[rows]`, f32.
     pub values: Tensor<B, 1>,
+    /// The same for each row's likeliest token. Where that is the target, the two are equal.
+    pub best: Tensor<B, 1>,
     /// `[rows, width]`, f32: each value's gradient for its own hidden state. It does not depend on
     /// the loss, so finding it now spares the backward pass from computing the logits again.
     pub slopes: Option<Tensor<B, 2>>,
@@ -240,5 +242,15 @@ pub trait Kernels: Backend {
         settings: &AdamW,
     ) {
         reference::adamw(parameters, gradients, moments, settings);
+    }
+
+    /// The same with 8-bit moments. The update uses them before they are rounded again.
+    fn adamw_8bit(
+        parameters: &mut Tensor<Self, 1>,
+        gradients: &mut Tensor<Self, 1>,
+        moments: &mut PackedMoments<Self>,
+        settings: &AdamW,
+    ) {
+        reference::adamw_8bit(parameters, gradients, moments, settings);
     }
 }

@@ -39,8 +39,12 @@ impl Nf4Matrix {
 impl RowSource for Nf4Matrix {
     fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize) {
         assert!(rows.end <= self.dims[0] && columns.end <= self.dims[1], "a block lies inside its matrix");
+        // The next block is usually the same columns of the rows below.
+        let ahead = rows.len() * self.dims[1];
         for (row, out) in rows.zip(out.chunks_mut(stride)) {
-            self.decode_run(isa, row * self.dims[1] + columns.start, &mut out[..columns.len()]);
+            let start = row * self.dims[1] + columns.start;
+            isa.prefetch(&self.codes, (start + ahead) / 2..(start + ahead + columns.len()) / 2);
+            self.decode_run(isa, start, &mut out[..columns.len()]);
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "PATH", conflicts_with_all = ["prompt", "bare_prompt"])]
     prompts: Option<PathBuf>,
 
-    /// The system turn that opens the chat
+    /// The system turn that opens the chat [default: the one that the adapter was trained with]
     #[arg(long, value_name = "TEXT")]
     system_prompt: Option<String>,
 
@@ -39,6 +39,12 @@ pub struct GenerateArgs {
     sampling: Sampling,
 }
 
+impl GenerateArgs {
+    fn system_prompt(&self, trainer: &Trainer) -> Option<String> {
+        self.system_prompt.as_deref().or(trainer.system_prompt()).map(String::from)
+    }
+}
+
 pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
     args.sampling.validate()?;
     let trainer = Trainer::load(&args.model, |event| progress.show(event))?;
@@ -46,7 +52,7 @@ pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
     if let Some(path) = &args.prompts {
         return answer_file(&trainer, args, path, progress);
     }
-    let mut chat: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
+    let mut chat: Vec<Message> = args.system_prompt(&trainer).into_iter().map(Message::system).collect();
     if let Some(prompt) = args.prompt.as_ref().or(args.bare_prompt.as_ref()) {
         return answer(&trainer, args, &mut chat, prompt, progress);
     }
@@ -72,7 +78,7 @@ fn answer_file(
     // Enough to keep a batch full, and few enough that answers start to appear soon.
     const PROMPTS_AT_ONCE: usize = 256;
     let mut options = DataOptions::default();
-    (options.system_prompt, options.max_length) = (args.system_prompt.clone(), 1 << 24);
+    (options.system_prompt, options.max_length) = (args.system_prompt(trainer), 1 << 24);
     let dataset =
         Loader::new(trainer.tokenizer(), &options).with_task(Task::Prompts).for_evaluation(&[path])?;
     dataset.summary().warnings.iter().for_each(|warning| progress.show(Event::Warning(warning.to_string())));

@@ -77,7 +77,7 @@ fn assert_survives(options: &str, kills: usize) {
 fn sft_survives_fifty_kills() {
     assert_survives(
         &format!(
-            "{SFT} --max-steps 24 --eval-split 4 --eval-steps 5 --sample-answers 0 --load-best-model-at-end"
+            "{SFT} --optim adamw_8bit --max-steps 24 --eval-split 4 --eval-steps 5 --sample-answers 0 --load-best-model-at-end"
         ),
         50,
     );
@@ -155,9 +155,11 @@ fn more_steps_extend_a_run_past_any_damaged_file() {
 fn a_finished_run_is_left_alone_and_a_changed_one_is_refused() {
     let (scratch, args) = (Scratch::new(), format!("{BASE} {SFT} --max-steps 3 --output-dir @out"));
     scratch.succeed(&args);
+    let defaults =
+        "--model ../fixtures/qwen3/ --lora-r 16 --dtype bf16 --data-seed 42 --lora-target-modules all-linear";
     let (adapter, events) = (scratch.adapter_bytes("out"), scratch.lines("out/events.jsonl"));
     fs::write(scratch.path("out/notes.txt"), "mine").unwrap();
-    assert!(scratch.succeed(&format!("{args} --logging-steps 2")).1.contains("already finished"));
+    assert!(scratch.succeed(&format!("{args} --logging-steps 2 {defaults}")).1.contains("already finished"));
     scratch.fail(&format!("{args} --lr 0.5"), 1, "--learning-rate was 0.002, and is now 0.5");
     scratch.fail(&format!("{args} --train-limit 9"), 1, "the training data has changed");
     scratch.fail(&format!("{args} --max-steps 2"), 1, "it had 3 steps");
@@ -214,6 +216,12 @@ fn the_best_checkpoint_is_spared_and_stalling_stops_the_run() {
     let again = scratch.json("eval --device cpu --adapter @out/adapter --dataset chats.jsonl --json");
     common::assert_near(&again["loss"], &report["evaluation"]["loss"], 1e-9);
     assert_eq!(scratch.lines("out/samples.jsonl").len(), 6);
+
+    fs::remove_dir_all(scratch.path("out/checkpoint-2")).unwrap();
+    let (_, err) = scratch.succeed(&format!(
+        "{BASE} {SFT} {watch} --early-stopping-patience 4 --max-steps 50 --output-dir @out"
+    ));
+    assert!(err.contains("the best is lost") && checkpoints(&scratch, "out") == [8, 10], "{err}");
 
     scratch.fail(
         &format!("{BASE} {SFT} --load-best-model-at-end --output-dir @other"),

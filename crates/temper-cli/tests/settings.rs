@@ -23,7 +23,7 @@ fn every_kind_of_source_gives_the_same_run() {
     let yaml = "training:\n  lr: 1e-3\n  max_steps: 2.0\n  per_device_train_batch_size: 3\nmax_seq_length: 99\nload_in_4bit: false\n\
                 bf16: false\nfp16: false\nlora_r: 4\nlora_target_modules:\n  - q_proj\n  - v_proj\nadapter: null\n";
     let dotenv = "# shared\nexport LEARNING_RATE=1e-3\nMAX_STEPS=2\nBATCH_SIZE=\"3\"\nMAX_SEQ_LEN=99 # short\nUSE_4BIT=0\nBF16=no\nLORA_R=4\n\
-                  LORA_TARGET_MODULES=q_proj, v_proj\nTRAIN_LIMIT=\nAPI_KEY=hunter2\n";
+                  LORA_TARGET_MODULES=q_proj, v_proj\nTRAIN_LIMIT=0\nSEED=\nAPI_KEY=hunter2\n";
     let utf16 = |text: &str| {
         format!("\u{feff}{}", text.replace('\n', "\r\n"))
             .encode_utf16()
@@ -86,6 +86,11 @@ fn a_fault_in_a_file_names_the_file_and_the_key() {
         ("a.toml", "max_steps = 'many'", 2, "a.toml: `max_steps`: invalid value 'many'"),
         ("a.toml", "seed = [1, 2]", 2, "a.toml: `seed`"),
         ("a.toml", "lr = 1\nlearning_rate = 2", 2, "is the same setting"),
+        ("a.toml", "[evaluation]\nseed = 1", 2, "`evaluation.seed`: there is no such setting"),
+        ("a.toml", "[teacher]\nmodel = 'large'", 2, "`teacher.model`: there is no such setting"),
+        ("a.yaml", "sede: null", 2, "`sede`"),
+        ("a.yaml", "seed: 1\nseed: 2", 1, "duplicate"),
+        ("a.json", r#"{"seed": 1, "seed": 2}"#, 1, "duplicate"),
         ("a.toml", "seed = ", 1, "line 1"),
         ("a.yaml", "- seed", 1, "settings by name"),
         ("a.json", r#"{"format_version": 99}"#, 1, "a newer temper"),
@@ -131,5 +136,24 @@ fn a_sweep_loads_once_ranks_its_trials_and_is_reported() {
         page.contains("<th>learning_rate</th><td>0.003000</td><td>0</td>")
             && page.matches("<polyline").count() >= 8
     );
+    scratch.fail(&format!("sweep {common} --grid lr=1,2 --grid learning-rate=3"), 2, "is the same run");
+    scratch.fail("report @alone --output @alone/metrics.jsonl", 2, "must end in .html");
     scratch.fail("report @all", 1, "has no metrics.jsonl");
+}
+
+#[test]
+fn evaluation_has_its_own_heading_and_is_repeatable_from_the_adapter() {
+    let scratch = Scratch::new();
+    fs::write(
+        scratch.path("a.toml"),
+        "system_prompt = 'Be brief.'\ndata_seed = 7\n[evaluation]\nsplit = 5\nbatch_size = 2",
+    )
+    .unwrap();
+    scratch.succeed(&format!("train @a.toml {BASE} --max-steps 1 --output-dir @out"));
+    let settings = recorded(&scratch, "out");
+    assert!(settings["per_device_eval_batch_size"] == 2 && settings["per_device_train_batch_size"] == 8);
+    let again = scratch.json(
+        "eval --device cpu --adapter @out/adapter --dataset chats.jsonl --eval-split 5 --data-seed 7 --json",
+    );
+    common::assert_near(&again["loss"], &scratch.lines("out/metrics.jsonl")[1]["eval_loss"], 1e-9);
 }

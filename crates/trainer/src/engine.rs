@@ -1,16 +1,18 @@
 //! All work on a device, behind a trait that names no backend.
 
+use std::any::TypeId;
 use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::{AdamW, Moments, floats, to_floats};
+use kernels::{AdamW, floats, to_floats};
 use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
 use models::{Cache, LoadOptions, Model, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
 use tensor_file::TensorFile;
 
 use crate::event::Events;
+use crate::optimizer_state::{Keeping, OptimizerState};
 use crate::{Error, Event, Phase, Precision, Quantization, Result};
 
 /// How a micro-batch's loss depends on its log-probabilities.
@@ -60,6 +62,8 @@ pub(crate) trait Engine {
 
     /// Makes the reference policy a copy of the present adapter, or else the bare model.
     fn set_reference(&mut self, is_adapted: bool);
+    /// Forgets the moments if they were kept another way.
+    fn keep_optimizer_state(&mut self, keeping: Keeping);
     fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>>;
     fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()>;
 
@@ -95,16 +99,14 @@ pub(crate) struct BurnEngine<B: Nf4Backend> {
     reference: Option<Adapter<B>>,
     /// Made by the first backward pass, so that evaluation and generation do without it.
     training: Option<TrainingState<B>>,
+    keeping: Keeping,
 }
 
 struct TrainingState<B: Nf4Backend> {
     gradients: Tensor<B, 1>,
-    moments: Moments<B>,
+    moments: OptimizerState<B>,
     loss: Tensor<B, 1>,
 }
-
-/// As PyTorch names them. Each is flat, in the order of the adapter's buffer.
-const MOMENT_NAMES: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 fn no_adapter() -> Error {
     Error::Misuse("there is no adapter; load one with the model, or call `new_adapter`".into())
@@ -130,7 +132,13 @@ impl<B: Nf4Backend> BurnEngine<B> {
             events(Event::Progress { phase: Phase::Loading, done: done as u64, total: total as u64 })
         };
         let model = Model::<B>::load(folder, options, device, progress)?;
-        Ok(Box::new(Self { model, adapter: None, reference: None, training: None }))
+        Ok(Box::new(Self {
+            model,
+            adapter: None,
+            reference: None,
+            training: None,
+            keeping: Keeping::default(),
+        }))
     }
 
     /// The parts that a step works on.
@@ -138,8 +146,8 @@ impl<B: Nf4Backend> BurnEngine<B> {
         let adapter = self.adapter.as_mut().ok_or_else(no_adapter)?;
         let zeros = |count| Tensor::zeros([count], (&self.model.device(), DType::F32));
         let state = self.training.get_or_insert_with(|| {
-            let [gradients, first, second] = [(); 3].map(|()| zeros(adapter.parameters()));
-            TrainingState { gradients, moments: Moments { first, second }, loss: zeros(1) }
+            let moments = OptimizerState::zeros(self.keeping, adapter.parameters(), &self.model.device());
+            TrainingState { gradients: zeros(adapter.parameters()), moments, loss: zeros(1) }
         });
         Ok((&self.model, adapter, state))
     }
@@ -199,22 +207,20 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(copy);
     }
 
+    fn keep_optimizer_state(&mut self, keeping: Keeping) {
+        if std::mem::replace(&mut self.keeping, keeping) != keeping {
+            self.training = None;
+        }
+    }
+
     fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>> {
-        let moments = self.training.iter().flat_map(|state| [&state.moments.first, &state.moments.second]);
-        Ok(MOMENT_NAMES.into_iter().map(String::from).zip(moments.map(Tensor::to_data)).collect())
+        Ok(self.training.as_ref().map(|state| state.moments.tensors()).unwrap_or_default())
     }
 
     fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()> {
+        let keeping = self.keeping;
         let (model, adapter, state) = self.for_training()?;
-        for (name, moment) in
-            MOMENT_NAMES.into_iter().zip([&mut state.moments.first, &mut state.moments.second])
-        {
-            let data = file.read(name)?;
-            if data.shape[..] != [adapter.parameters()] {
-                return Err(Error::file(file.path(), format!("`{name}` does not fit the adapter")));
-            }
-            *moment = Tensor::from_data(data, (&model.device(), DType::F32));
-        }
+        state.moments = OptimizerState::read(keeping, adapter.parameters(), file, &model.device())?;
         Ok(())
     }
 
@@ -257,9 +263,7 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {
         let (_, adapter, state) = self.for_training()?;
         match settings {
-            Some(settings) => {
-                B::adamw(adapter.factors_mut(), &mut state.gradients, &mut state.moments, settings)
-            }
+            Some(settings) => state.moments.update(adapter.factors_mut(), &mut state.gradients, settings),
             None => state.gradients = state.gradients.zeros_like(),
         }
         state.loss = state.loss.zeros_like();
@@ -286,7 +290,10 @@ struct BurnDecoder<'a, B: Nf4Backend> {
 
 impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
     fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
-        Ok(to_floats(self.engine.model.next_logits(tokens, self.engine.adapter.as_ref(), &mut self.cache)))
+        let (model, adapter, cache) = (&self.engine.model, self.engine.adapter.as_ref(), &mut self.cache);
+        let mut read = || Ok(to_floats(model.next_logits(tokens, adapter, cache)));
+        // A token takes hundreds of short CPU kernels. From inside the pool, none has to wake a thread.
+        if TypeId::of::<B>() == TypeId::of::<kernels::Cpu>() { rayon::scope(|_| read()) } else { read() }
     }
 
     fn release(&mut self, rows: &Range<usize>) {

@@ -34,6 +34,7 @@ mod event;
 mod layers;
 mod memory;
 mod methods;
+mod optimizer_state;
 mod output;
 mod page;
 mod record;

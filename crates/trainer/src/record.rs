@@ -19,6 +19,7 @@ pub(crate) struct Record {
     /// The base model's Hub revision, if one was asked for.
     pub revision: Option<String>,
     pub quantization: Quantization,
+    pub system_prompt: Option<String>,
     /// With these, the folder's own tokenizer and template load as they were in training.
     pub template: TemplateOptions,
 }

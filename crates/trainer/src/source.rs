@@ -17,6 +17,8 @@ pub(crate) struct Source<Config = ModelConfig> {
     pub config: Config,
     pub tokenizer: ChatTokenizer,
     pub quantization: Quantization,
+    /// The one that the adapter was, or is being, trained with.
+    pub system_prompt: Option<String>,
 }
 
 impl<Config> Source<Config> {
@@ -47,12 +49,20 @@ impl<Config> Source<Config> {
             None => ChatTokenizer::load(&folder, &options.template)?,
         };
         tokenizer.notices().iter().for_each(|notice| events(Event::Notice(notice.clone())));
+        let system_prompt = record.as_ref().and_then(|record| record.system_prompt.clone());
         let quantization =
             options.quantization.or(record.map(|record| record.quantization)).unwrap_or_default();
         let absolute = Path::new(&name)
             .is_dir()
-            .then(|| std::path::absolute(&name).ok()?.into_os_string().into_string().ok());
-        Ok(Self { name: absolute.flatten().unwrap_or(name), hub, config, tokenizer, quantization })
+            .then(|| std::fs::canonicalize(&name).ok()?.into_os_string().into_string().ok());
+        Ok(Self {
+            name: absolute.flatten().unwrap_or(name),
+            hub,
+            config,
+            tokenizer,
+            quantization,
+            system_prompt,
+        })
     }
 }
 
@@ -68,7 +78,12 @@ impl Source {
 
     pub fn record(&self) -> Record {
         let template = self.tokenizer.saved_options().clone();
-        Record { revision: self.hub.revision.clone(), quantization: self.quantization, template }
+        Record {
+            revision: self.hub.revision.clone(),
+            quantization: self.quantization,
+            system_prompt: self.system_prompt.clone(),
+            template,
+        }
     }
 
     pub fn check_token(&self, token: u32) -> Result<()> {

@@ -50,16 +50,27 @@ fn grid(layers: &Layers, axes: &[Axis]) -> Result<Vec<(String, TrainConfig)>> {
             .flat_map(|point| values.iter().map(move |value| widen(point, value)))
             .collect::<Result<_>>()?;
     }
-    let mut trials = Vec::<(String, TrainConfig)>::new();
+    let (mut trials, mut seen) = (Vec::new(), Vec::<(String, TrainConfig)>::new());
     for (names, layers) in points {
         let (name, mut config) = (names.join(" "), layers.config()?);
         config.validate()?;
-        let folder =
-            name.chars().map(|c| if c.is_ascii_alphanumeric() || "-.=".contains(c) { c } else { '_' });
-        config.output_dir.push(folder.collect::<String>());
-        if trials.iter().any(|(_, other)| other.output_dir == config.output_dir) {
-            return Err(Error::option("grid", format!("two of its points are both {name}")));
+        let folder: String = name
+            .chars()
+            .map(|c| if c.is_ascii_alphanumeric() || "-.=".contains(c) { c } else { '_' })
+            .collect();
+        if seen.iter().any(|(other_folder, other)| *other_folder == folder || *other == config) {
+            return Err(Error::option(
+                "grid",
+                format!("{name} is the same run as another point; name each setting and value once"),
+            ));
         }
+        seen.push((folder.clone(), config.clone()));
+        config
+            .logging
+            .logging_dir
+            .iter_mut()
+            .chain([&mut config.output_dir])
+            .for_each(|place| place.push(&folder));
         trials.push((name, config));
     }
     Ok(trials)

@@ -13,10 +13,11 @@ use crate::device::{Device, LossScale};
 use crate::engine::{Engine, Policy, Slopes, load_options};
 use crate::error::AtPath;
 use crate::event::{Events, grouped};
+use crate::optimizer_state::Keeping;
 use crate::source::Source;
 use crate::{
-    Batch, Completion, Error, Event, ModelOptions, OptimizerOptions, Prompt, Quantization, Result, Sampling,
-    sample,
+    Batch, Completion, Error, Event, ModelOptions, Optimizer, OptimizerOptions, Prompt, Quantization, Result,
+    Sampling, sample,
 };
 
 /// A model on a device, with three verbs: [`forward_backward`](Self::forward_backward),
@@ -141,6 +142,11 @@ impl Trainer {
         &self.source.tokenizer
     }
 
+    /// The `--system-prompt` that the loaded adapter was trained with.
+    pub fn system_prompt(&self) -> Option<&str> {
+        self.source.system_prompt.as_deref()
+    }
+
     /// Starts afresh with an untrained adapter. `seed` fixes its values and its dropout.
     pub fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
         self.engine.new_adapter(config, seed)?;
@@ -161,15 +167,25 @@ impl Trainer {
         Ok(())
     }
 
-    fn restart(&mut self, seed: u64) {
+    pub(crate) fn restart(&mut self, seed: u64) {
         self.engine.set_reference(false);
         (self.pass.seed, self.pass.step, self.pass.first_token) = (seed, 0, 0);
         (self.updates, self.pending) = (0, Pending::default());
     }
 
-    /// Sets clipping and AdamW.
+    /// Sets clipping and AdamW. The kind of state can change only before an adapter's first batch.
     pub fn set_optimizer(&mut self, options: OptimizerOptions) -> Result<()> {
         options.validate()?;
+        if options.optim != self.optimizer.optim {
+            if self.pass.step > 0 || self.pending.tokens > 0 {
+                return Err(Error::Misuse("the optimiser cannot change once training has begun".into()));
+            }
+            self.engine.keep_optimizer_state(match options.optim {
+                Optimizer::AdamW => Keeping::Full,
+                Optimizer::AdamW8Bit => Keeping::Packed,
+                Optimizer::PagedAdamW8Bit => Keeping::Paged,
+            });
+        }
         self.optimizer = options;
         Ok(())
     }

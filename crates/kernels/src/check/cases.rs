@@ -160,7 +160,9 @@ impl Case {
             Self::LogProbs { shape, vocabulary, temperature } => {
                 log_probs(inputs, shape, vocabulary, temperature)
             }
-            Self::AdamW { count } => adamw(inputs, count),
+            Self::AdamW { count } => {
+                [adamw(inputs, count), super::packed_moments::adamw_8bit(inputs, count)].concat()
+            }
         }
     }
 }
@@ -288,6 +290,7 @@ fn log_probs<B: Kernels, const REFERENCE: bool>(
         ));
         [
             ("log_probs", to_floats(found.values)),
+            ("log_probs", to_floats(found.best)),
             ("log_probs", found.slopes.map(to_floats).unwrap_or_default()),
         ]
     };

@@ -7,6 +7,7 @@
 mod cases;
 mod hybrid;
 mod inputs;
+mod packed_moments;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

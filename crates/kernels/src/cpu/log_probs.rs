@@ -122,5 +122,7 @@ pub(super) fn log_probs(
         }
         floats(slopes, [rows, width], DType::F32, &device)
     });
-    LogProbs { values: floats(values, [rows], DType::F32, &device), slopes }
+    let best = softmaxes.iter().map(|row| -row.total().ln()).collect();
+    let [values, best] = [values, best].map(|each| floats(each, [rows], DType::F32, &device));
+    LogProbs { values, best, slopes }
 }

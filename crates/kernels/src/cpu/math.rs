@@ -57,6 +57,20 @@ const fn lanes<S: Simd>(_: S) -> usize {
 }
 
 impl Isa {
+    /// Starts fetching `range` of `values` from memory, as far as it lies inside them. Short pieces of
+    /// many rows are a pattern that the processor does not foresee.
+    #[inline(always)]
+    pub fn prefetch<T>(self, values: &[T], range: std::ops::Range<usize>) {
+        #[cfg(target_arch = "x86_64")]
+        for value in values.get(range).unwrap_or_default().iter().step_by(64 / size_of::<T>()) {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing that a program can see.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(value).cast()) };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (values, range);
+    }
+
     pub(crate) fn dot(self, a: &[f32], b: &[f32]) -> f32 {
         dispatch!(self, |simd| {
             let mut sum = simd.splat(0.0);

@@ -64,6 +64,8 @@ impl RowSource for Matrix<'_> {
         isa.run(
             #[inline(always)]
             || {
+                // The next block is usually the same columns of the rows below.
+                let ahead = rows.len() * self.stride;
                 for (index, row) in rows.enumerate() {
                     let from = row * self.stride + columns.start..row * self.stride + columns.end;
                     let out = &mut out[index * stride..][..columns.len()];
@@ -71,6 +73,7 @@ impl RowSource for Matrix<'_> {
                         Floats::F32(values) => out.copy_from_slice(&values[from]),
                         Floats::F16(values) => values[from].convert_to_f32_slice(out),
                         Floats::Bf16(values) => {
+                            isa.prefetch(values, from.start + ahead..from.end + ahead);
                             for (out, value) in out.iter_mut().zip(&values[from]) {
                                 *out = f32::from_bits(u32::from(value.to_bits()) << 16);
                             }

@@ -21,7 +21,7 @@ pub use matrix::RowSource;
 pub use simd::Isa;
 
 use crate::{
-    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, Projected,
+    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, PackedMoments, Projected,
     Projection, Rotary, Spans, Weight,
 };
 
@@ -131,5 +131,14 @@ impl Kernels for Cpu {
 
     fn adamw(parameters: &mut Flat, gradients: &mut Flat, moments: &mut Moments<Self>, settings: &AdamW) {
         trace_span!("adamw").in_scope(|| adamw::adamw(parameters, gradients, moments, settings));
+    }
+
+    fn adamw_8bit(
+        parameters: &mut Flat,
+        gradients: &mut Flat,
+        moments: &mut PackedMoments<Self>,
+        settings: &AdamW,
+    ) {
+        trace_span!("adamw_8bit").in_scope(|| adamw::adamw_8bit(parameters, gradients, moments, settings));
     }
 }

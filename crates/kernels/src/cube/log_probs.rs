@@ -21,6 +21,7 @@ fn log_probs_kernel<E: Float, N: Size>(
     logits: &mut Rows<Vector<E, N>>,
     targets: &Array<i32>,
     values: &mut Array<f32>,
+    best: &mut Array<f32>,
     first_row: usize,
     vectors: usize,
     sharpness: f32,
@@ -53,6 +54,7 @@ fn log_probs_kernel<E: Float, N: Size>(
     let value = cube_sum(picked, lanes) - log_total;
     if UNIT_POS == 0 {
         values[first_row + row] = value;
+        best[first_row + row] = peak - log_total;
     }
     if slopes {
         for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
@@ -75,17 +77,17 @@ fn chunk_rows<R: CubeRuntime>(head: &Matrix<R>) -> usize {
     1 << rows.ilog2()
 }
 
-/// Returns the values as one row, and their slopes if they are wanted.
+/// Returns the targets' values and the likeliest tokens', as a row each, and the first's slopes if they are wanted.
 pub(super) fn forward<R: CubeRuntime>(
     hidden: &Matrix<R>,
     head: &Matrix<R>,
     targets: Matrix<R>,
     temperature: f32,
     wants_slopes: bool,
-) -> (Matrix<R>, Option<Matrix<R>>) {
+) -> ([Matrix<R>; 2], Option<Matrix<R>>) {
     let (client, count, width, dtype) = (hidden.client(), hidden.rows(), hidden.columns(), hidden.dtype());
     let targets = targets.expect([1, count], DType::I32);
-    let values = hidden.empty([1, count], DType::F32);
+    let [values, best] = [(); 2].map(|()| hidden.empty([1, count], DType::F32));
     let slopes = wants_slopes.then(|| hidden.empty([count, width], DType::F32));
     let chunk = chunk_rows(head);
     for first_row in (0..count).step_by(chunk) {
@@ -96,7 +98,7 @@ pub(super) fn forward<R: CubeRuntime>(
         let logits = padded(hidden.scratch([bucket(rows), head.rows()]));
         product::forward(&states, head, &logits);
         let vector = Matrix::vector_size(&[&logits], &[]);
-        // SAFETY: there is a cube for each row of the chunk, which lies within `targets` and `values`.
+        // SAFETY: there is a cube for each row of the chunk, which lies within `targets` and the results.
         // Targets are only compared, so one outside the vocabulary reads nothing.
         unsafe {
             log_probs_kernel::launch_unchecked(
@@ -107,6 +109,7 @@ pub(super) fn forward<R: CubeRuntime>(
                 logits.argument(vector),
                 targets.array(),
                 values.array(),
+                best.array(),
                 first_row,
                 head.rows() / vector,
                 1.0 / temperature,
@@ -121,5 +124,5 @@ pub(super) fn forward<R: CubeRuntime>(
             copy_rows((&raised, 0), (slopes, first_row), rows, 1.0 / (GAIN * temperature));
         }
     }
-    (values, slopes)
+    ([values, best], slopes)
 }

@@ -102,11 +102,22 @@ macro_rules! enter {
 /// A view through which a kernel may change `tensor`, which no other tensor then shares.
 fn in_place<R: CubeRuntime, const D: usize>(tensor: &mut Tensor<Gpu<R>, D>) -> Matrix<R> {
     update(tensor, |tensor| {
-        let tensor = tensor.into_primitive().tensor();
-        let owned = if tensor.handle.can_mut() { tensor } else { tensor.copy() };
-        Tensor::from_primitive(TensorPrimitive::Float(burn_cubecl::kernel::into_contiguous_aligned(owned)))
+        Tensor::from_primitive(TensorPrimitive::Float(unshared(tensor.into_primitive().tensor())))
     });
     Matrix::new(tensor.clone())
+}
+
+/// The same for integers.
+fn codes_in_place<R: CubeRuntime>(codes: &mut Tensor<Gpu<R>, 1, Int>) -> Matrix<R> {
+    let placeholder = Tensor::empty([1], (&codes.device(), codes.dtype()));
+    *codes = Tensor::from_primitive(unshared(std::mem::replace(codes, placeholder).into_primitive()));
+    Matrix::from_primitive(codes.clone().into_primitive())
+}
+
+fn unshared<R: CubeRuntime>(
+    tensor: burn_cubecl::tensor::CubeTensor<R>,
+) -> burn_cubecl::tensor::CubeTensor<R> {
+    burn_cubecl::kernel::into_contiguous_aligned(if tensor.handle.can_mut() { tensor } else { tensor.copy() })
 }
 
 fn flat<R: CubeRuntime>(row: Matrix<R>) -> Tensor<Gpu<R>, 1> {
@@ -287,8 +298,9 @@ macro_rules! impl_kernels {
                 );
                 let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
                 let targets = Matrix::from_primitive(targets.into_primitive());
-                let (values, slopes) = log_probs::forward(&hidden, &head, targets, temperature, wants_slopes);
-                LogProbs { values: flat(values), slopes: slopes.map(Matrix::into_tensor) }
+                let ([values, best], slopes) =
+                    log_probs::forward(&hidden, &head, targets, temperature, wants_slopes);
+                LogProbs { values: flat(values), best: flat(best), slopes: slopes.map(Matrix::into_tensor) }
             }
 
             fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
@@ -305,6 +317,23 @@ macro_rules! impl_kernels {
                 enter!(parameters, "adamw", reference::adamw(parameters, gradients, moments, settings));
                 let buffers = [parameters, gradients, &mut moments.first, &mut moments.second].map(in_place);
                 adamw::update(buffers.each_ref(), settings);
+            }
+
+            fn adamw_8bit(
+                parameters: &mut Tensor<Self, 1>,
+                gradients: &mut Tensor<Self, 1>,
+                moments: &mut crate::PackedMoments<Self>,
+                settings: &AdamW,
+            ) {
+                enter!(
+                    parameters,
+                    "adamw_8bit",
+                    reference::adamw_8bit(parameters, gradients, moments, settings)
+                );
+                let codes = codes_in_place(&mut moments.codes);
+                let [parameters, gradients, scales] =
+                    [parameters, gradients, &mut moments.scales].map(in_place);
+                adamw::update_8bit([parameters, gradients, codes, scales], settings);
             }
         }
     };

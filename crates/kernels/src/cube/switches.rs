@@ -10,7 +10,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 19] = [
+pub const KERNELS: [&str; 20] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -30,6 +30,7 @@ pub const KERNELS: [&str; 19] = [
     "log_probs",
     "sum_of_squares",
     "adamw",
+    "adamw_8bit",
 ];
 
 static DISABLED: RwLock<Vec<String>> = RwLock::new(Vec::new());

@@ -17,17 +17,22 @@ pub fn log_probs<B: Backend>(
 ) -> LogProbs<B> {
     let (count, dtype) = (hidden.dims()[0], hidden.dtype());
     let head = head.decode(dtype);
-    let (mut values, mut slopes) = (Vec::new(), Vec::new());
+    let (mut values, mut best, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
     for start in (0..count).step_by(CHUNK_ROWS) {
         let chunk = start..count.min(start + CHUNK_ROWS);
         let targets = targets.clone().narrow(0, start, chunk.len());
         let logits = widen(rows(&hidden, chunk).matmul(head.clone().transpose())) / temperature;
         let log_probs = logits.clone() - log_sum_exp(logits);
         values.push(log_probs.clone().gather(1, targets.clone().unsqueeze_dim(1)).squeeze_dim(1));
+        best.push(log_probs.clone().max_dim(1).squeeze_dim(1));
         if wants_slopes {
             let expected_row = widen(log_probs.exp().cast(dtype).matmul(head.clone()));
             slopes.push((widen(head.clone().select(0, targets)) - expected_row) / temperature);
         }
     }
-    LogProbs { values: Tensor::cat(values, 0), slopes: wants_slopes.then(|| Tensor::cat(slopes, 0)) }
+    LogProbs {
+        values: Tensor::cat(values, 0),
+        best: Tensor::cat(best, 0),
+        slopes: wants_slopes.then(|| Tensor::cat(slopes, 0)),
+    }
 }

@@ -3,6 +3,7 @@
 //! These say what the kernels compute. They are written to be read, and make no effort to be fast.
 
 mod adamw;
+mod adamw_8bit;
 mod attention;
 mod blend;
 mod delta;
@@ -13,6 +14,8 @@ mod rope;
 mod swiglu;
 
 pub use adamw::{adamw, sum_of_squares};
+pub use adamw_8bit::adamw_8bit;
+pub(crate) use adamw_8bit::unpack;
 pub use attention::{attend, attend_backward, cache_keys};
 pub use blend::{blend, blend_backward};
 pub use delta::{delta_net, delta_net_backward, delta_net_cached};

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{Sampling, changed_options, require, require_count, require_not_negative, spelling};
 use crate::{Error, Result};
 
+const DPO_BETA: f64 = 0.1;
+
 /// What is learnt, and from what.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -196,6 +198,19 @@ impl MethodOptions {
         }
     }
 
+    /// Fills in the defaults that depend on the method.
+    pub(crate) fn spell_out(&mut self, method: Method) {
+        let (beta, loss_type) = match method {
+            Method::Sft => return,
+            Method::Dpo => (DPO_BETA, LossType::Sigmoid),
+            Method::Grpo => {
+                self.sampling = self.grpo_sampling();
+                (0.0, LossType::Dapo)
+            }
+        };
+        (self.beta, self.loss_type) = (self.beta.or(Some(beta)), self.loss_type.or(Some(loss_type)));
+    }
+
     /// The options that were given and that `method` has no use for.
     pub(crate) fn idle_options(&self, method: Method) -> Vec<String> {
         match method {
@@ -214,7 +229,7 @@ impl MethodOptions {
             Some(LossType::ApoZero) => DpoLoss::ApoZero,
             Some(other) => return Err(foreign(other, "DPO", "sigmoid, ipo, hinge, robust and apo_zero")),
         };
-        let mut dpo = Dpo::new(loss, self.beta.unwrap_or(0.1));
+        let mut dpo = Dpo::new(loss, self.beta.unwrap_or(DPO_BETA));
         (dpo.label_smoothing, dpo.sft_weight) = (self.dpo.label_smoothing, self.dpo.sft_weight);
         require(dpo.beta > 0.0 && dpo.beta.is_finite(), "beta", dpo.beta, "a positive number")?;
         require_not_negative("sft-weight", dpo.sft_weight)?;

@@ -37,7 +37,7 @@ pub enum ReportTo {
 #[serde(default)]
 #[non_exhaustive]
 pub struct CheckpointOptions {
-    /// When to save a checkpoint, besides the end and an interruption
+    /// When to save a checkpoint; a signal always saves one, and the end does unless this is no
     #[arg(long, value_enum, default_value_t = Strategy::Steps)]
     pub save_strategy: Strategy,
 
@@ -50,7 +50,7 @@ pub struct CheckpointOptions {
     pub save_total_limit: usize,
 
     /// Move a run that is in the output folder aside, instead of resuming it
-    #[arg(long, alias = "overwrite-output-dir", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
     pub overwrite: bool,
 
     /// How often to go back to the last checkpoint after a fault that may pass

@@ -46,6 +46,14 @@ pub enum Optimizer {
     #[value(name = "adamw_torch", aliases = ["adamw", "adamw_torch_fused"])]
     #[serde(rename = "adamw_torch")]
     AdamW,
+    /// AdamW with 8-bit state, a quarter of the size
+    #[value(name = "adamw_8bit", alias = "adamw_bnb_8bit")]
+    #[serde(rename = "adamw_8bit")]
+    AdamW8Bit,
+    /// The same, kept in host memory between updates if the GPU is short of memory
+    #[value(name = "paged_adamw_8bit")]
+    #[serde(rename = "paged_adamw_8bit")]
+    PagedAdamW8Bit,
 }
 
 impl OptimizerOptions {

@@ -196,9 +196,13 @@ pub struct EvalConfig {
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
-    /// Fixes the rows of --eval-split, and sampling
+    /// Fixes sampling
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
+
+    /// Fixes the rows of --eval-split [default: --seed]
+    #[arg(long, value_name = "SEED")]
+    pub data_seed: Option<u64>,
 
     /// The examples in one pass through the model
     #[arg(long, alias = "batch-size", value_name = "EXAMPLES", default_value_t = 8)]

@@ -12,6 +12,7 @@ use tensor_file::TensorFile;
 
 use super::faults;
 use crate::engine::{AdapterInfo, Decoder, Engine, Policy, Slopes, Totals};
+use crate::optimizer_state::Keeping;
 use crate::{Error, Result};
 
 /// What a [`Guarded`] engine needs of its device.
@@ -101,6 +102,10 @@ impl Engine for Guarded {
             self.inner.set_reference(is_adapted);
             Ok(())
         }));
+    }
+
+    fn keep_optimizer_state(&mut self, keeping: Keeping) {
+        self.inner.keep_optimizer_state(keeping);
     }
 
     fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>> {

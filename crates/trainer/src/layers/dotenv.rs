@@ -4,6 +4,10 @@ use super::Entry;
 
 const MAX_VALUE_BYTES: usize = 1 << 20;
 
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+}
+
 /// An empty value leaves its setting unset.
 pub(super) fn parse(text: &str) -> Result<Vec<Entry>, String> {
     let (mut entries, mut rest) = (Vec::<Entry>::new(), text.trim_start());
@@ -12,14 +16,15 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, String> {
             format!("line {}: {cause}", text[..text.len() - rest.len()].matches('\n').count() + 1)
         };
         let (line, next_lines) = rest.split_once('\n').unwrap_or((rest, ""));
-        if line.starts_with('#') {
+        // A name on its own sets nothing.
+        if line.starts_with('#') || is_name(line.trim()) {
             rest = next_lines.trim_start();
             continue;
         }
         let (key, _) = line.split_once('=').ok_or_else(|| fault("write NAME=value"))?;
         let after_key = &rest[key.len() + 1..];
         let key = key.strip_prefix("export ").unwrap_or(key).trim();
-        if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)) {
+        if !is_name(key) {
             return Err(fault("write NAME=value, with only letters, digits and _ in the name"));
         }
         let (value, after_value) = value(after_key).map_err(fault)?;
@@ -84,7 +89,7 @@ mod tests {
 
     #[test]
     fn reads_quotes_comments_and_references() {
-        let text = "# note\n\nexport A = a b, c # why\nB='x # y'\nC=\"two\nlines\\t\\\"\" # why\nD=C:\\new#1\nE=\nF=${A}/${NOT_SET_ANYWHERE:-z}";
+        let text = "# note\nDEBUG\n\nexport A = a b, c # why\nB='x # y'\nC=\"two\nlines\\t\\\"\" # why\nD=C:\\new#1\nE=\nF=${A}/${NOT_SET_ANYWHERE:-z}";
         let found: Vec<_> = parse(text)
             .unwrap()
             .into_iter()
@@ -95,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_fault_names_its_line_and_quotes_nothing() {
-        for text in ["A=1\nsecret", "A=1\nB=\"secret", "A=1\nB='a'secret", "A=1\nmy secret=2"] {
+        for text in ["A=1\na secret", "A=1\nB=\"secret", "A=1\nB='a'secret", "A=1\nmy secret=2"] {
             let message = parse(text).err().unwrap();
             assert!(message.starts_with("line 2: ") && !message.contains("secret"), "{message}");
         }

@@ -191,6 +191,18 @@ impl Layers {
                 }
                 continue;
             };
+            // In the environment, scripts write 0 for "off".
+            let (name, values) = match name {
+                "train-limit" | "eval-limit" | "eval-steps"
+                    if unknown == Unknown::Warn && values == ["0"] =>
+                {
+                    continue;
+                }
+                "save-steps" if unknown == Unknown::Warn && values == ["0"] => {
+                    ("save-strategy", vec!["no".into()])
+                }
+                _ => (name, values),
+            };
             let (name, values) = (name.to_owned(), values.into_iter().map(OsString::from).collect());
             parse([(&name, &values)]).map_err(|cause| refuse(&cause))?;
             match layer.get(&name) {

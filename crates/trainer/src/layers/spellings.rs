@@ -69,13 +69,14 @@ const SWITCHES: [(&str, &str, &str, Option<&str>); 7] = [
 ];
 
 /// Options that tune parts of the Python stack that temper does not have. The first are booleans.
-const IDLE_SWITCHES: [&str; 13] = [
+const IDLE_SWITCHES: [&str; 14] = [
     "dataloader-persistent-workers",
     "dataloader-pin-memory",
     "ddp-find-unused-parameters",
     "disable-tqdm",
     "group-by-length",
     "no-compile",
+    "overwrite-output-dir",
     "padding-free",
     "remove-unused-columns",
     "tf32",

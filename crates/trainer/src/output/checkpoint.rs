@@ -40,6 +40,8 @@ pub(crate) struct Progress {
     /// The steps since the last line of metrics.
     pub unlogged: Metrics,
     pub evaluation: Option<Evaluation>,
+    /// Whether this step's evaluation is due, and not yet done.
+    pub owes_evaluation: bool,
     pub best: Option<Best>,
     /// The evaluations since the last one that was better enough.
     pub stale_evaluations: usize,

@@ -59,15 +59,22 @@ impl RunFolder {
     /// Decides whether the run that is here goes on. Returns its report if it has nothing left to do.
     pub fn admit(&self, settings: &Settings, overwrite: bool, events: Events<'_>) -> Result<Option<Report>> {
         let entries = self.own_entries()?;
-        let has_results = entries.iter().any(|name| name == ADAPTER || checkpoint::step_of(name).is_some());
+        let has_checkpoint = entries.iter().any(|name| checkpoint::step_of(name).is_some());
         let stored = if overwrite { None } else { Settings::read(&self.path)? };
         let differences = stored.as_ref().map(|stored| stored.differences(settings));
-        if differences.as_ref().is_some_and(Vec::is_empty) {
-            let report = self.path.join(RESULT).exists().then(|| self.read_report()).transpose()?;
-            return Ok(report
-                .filter(|report| report.planned_steps == settings.steps() && report.adapter_dir.exists()));
+        if let Some(stored) = stored.filter(|_| differences.as_ref().is_some_and(Vec::is_empty)) {
+            let is_final = |report: &Report| {
+                let is_over = report.steps == report.planned_steps || stored.stops_early_as(settings);
+                is_over && report.planned_steps == settings.steps() && report.adapter_dir.exists()
+            };
+            let report =
+                self.path.join(RESULT).exists().then(|| self.read_report()).transpose()?.filter(is_final);
+            if report.is_none() && !has_checkpoint {
+                self.refuse_to_start_over()?;
+            }
+            return Ok(report);
         }
-        if has_results && !overwrite {
+        if (has_checkpoint || self.path.join(ADAPTER).exists()) && !overwrite {
             let unknown = || vec![format!("it has no {}", settings::FILE)];
             return Err(Error::OtherRun {
                 folder: self.path.clone(),
@@ -99,8 +106,13 @@ impl RunFolder {
         Ok(Report { adapter_dir: self.path.join(ADAPTER), ..report })
     }
 
-    pub fn has_adapter(&self) -> bool {
-        self.path.join(ADAPTER).exists()
+    /// Starting from the first step would replace a finished adapter.
+    pub fn refuse_to_start_over(&self) -> Result<()> {
+        if !self.path.join(ADAPTER).exists() {
+            return Ok(());
+        }
+        let differences = vec!["it has an adapter, but no sound checkpoint to go on from".into()];
+        Err(Error::OtherRun { folder: self.path.clone(), differences })
     }
 
     /// Marks the run as under way.

@@ -13,7 +13,7 @@ const VERSION: u64 = 1;
 /// Settings that may change between one part of a run and the next. Any other counts as a
 /// difference, so a new option is safe until it is listed here. Data and the starting adapter are
 /// compared by content, and the length by its steps.
-const FREE: [&str; 30] = [
+const FREE: [&str; 29] = [
     "adapter",
     "cache_memory",
     "dataset",
@@ -37,7 +37,6 @@ const FREE: [&str; 30] = [
     "overwrite",
     "per_device_eval_batch_size",
     "report_to",
-    "reward_command",
     "reward_timeout",
     "sample_answers",
     "save_steps",
@@ -93,6 +92,12 @@ impl Settings {
 
     pub fn steps(&self) -> u64 {
         self.resolved("steps").as_u64().unwrap_or(0)
+    }
+
+    pub fn stops_early_as(&self, other: &Self) -> bool {
+        ["early_stopping_patience", "early_stopping_threshold"]
+            .iter()
+            .all(|name| self.0.get(*name) == other.0.get(*name))
     }
 
     /// What makes `new` another run than this one. More steps do not.

@@ -210,6 +210,12 @@ fn samples(runs: &[RunFiles]) -> String {
 
 /// Writes a page to `page` about the runs in the output folders `runs`, finished or not.
 pub fn write_report(runs: &[impl AsRef<Path>], page: impl AsRef<Path>) -> Result<()> {
+    if !page.as_ref().extension().is_some_and(|ending| ending == "html" || ending == "htm") {
+        return Err(Error::option(
+            "output",
+            "its name must end in .html, so that the page replaces nothing else",
+        ));
+    }
     let runs = runs.iter().map(|folder| RunFiles::read(folder.as_ref())).collect::<Result<Vec<_>>>()?;
     let section = |heading: &str, body: String| {
         if body.is_empty() { body } else { format!("<h2>{heading}</h2>\n{body}") }

@@ -10,7 +10,7 @@ use crate::data::Reader;
 use crate::event::Events;
 use crate::output::{Settings, checksum};
 use crate::source::Source;
-use crate::{Error, Event, Method, Result, Strategy, TrainConfig, methods};
+use crate::{Error, Event, Method, ReportTo, Result, Strategy, Targets, TrainConfig, methods};
 
 pub(crate) struct Job {
     pub config: TrainConfig,
@@ -30,7 +30,7 @@ pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainCo
     if std::mem::take(&mut config.smoke) {
         shorten(&mut config);
     }
-    config.schedule.learning_rate = Some(config.learning_rate());
+    spell_out(&mut config);
     config.data = methods::data_options(config.method, &config.objective, &config.data);
 
     let (asked, group) = (config.per_device_train_batch_size, config.objective.grpo.num_generations);
@@ -45,6 +45,21 @@ pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainCo
     Ok(config)
 }
 
+/// Fills in the defaults, so that a run is the same whether or not they were typed.
+fn spell_out(config: &mut TrainConfig) {
+    config.schedule.learning_rate = Some(config.learning_rate());
+    config.data_seed = config.data_seed.filter(|seed| *seed != config.seed);
+    if config.model.adapter.is_none() {
+        let (lora, options) = (config.lora.config(), &mut config.lora);
+        (options.lora_r, options.lora_alpha) = (Some(lora.rank), Some(lora.alpha));
+        (options.lora_dropout, options.use_rslora) = (Some(lora.dropout), Some(lora.rank_stabilized));
+        if lora.targets == Targets::AllLinear {
+            options.lora_target_modules = vec![lora.targets.to_string()];
+        }
+    }
+    config.objective.spell_out(config.method);
+}
+
 /// Makes a smoke run of `config`.
 fn shorten(config: &mut TrainConfig) {
     let (data, sampling) = (&mut config.data, &mut config.objective.sampling);
@@ -55,6 +70,8 @@ fn shorten(config: &mut TrainConfig) {
         (config.evaluation.eval_strategy, config.evaluation.eval_steps) = (Some(Strategy::Steps), Some(10.0));
     }
     if config.method == Method::Grpo {
+        config.objective.grpo.max_prompt_length =
+            config.objective.grpo.max_prompt_length.map(|tokens| tokens.min(512));
         sampling.max_completion_length = sampling.max_completion_length.min(32);
     }
     config.per_device_train_batch_size = config.per_device_train_batch_size.min(2);
@@ -73,10 +90,27 @@ impl Job {
         let Splits { train, eval: held_out, .. } =
             reader.for_training(&config.dataset, &config.eval_dataset, events)?;
         let eval_strategy = config.evaluation.strategy(held_out.is_some())?;
-        if eval_strategy != Strategy::Steps && config.evaluation.eval_steps.is_some() {
-            events(Event::Warning(
-                "--eval-steps has no effect without held-out data and the steps strategy".into(),
-            ));
+        let (evaluation, logging) = (&config.evaluation, &config.logging);
+        for (option, is_idle, lack) in [
+            (
+                "eval-steps",
+                evaluation.eval_steps.is_some() && eval_strategy != Strategy::Steps,
+                "held-out data and the steps strategy",
+            ),
+            (
+                "metric-for-best-model",
+                evaluation.metric_for_best_model.is_some() && eval_strategy == Strategy::No,
+                "evaluations",
+            ),
+            (
+                "logging-dir",
+                logging.logging_dir.is_some() && logging.report_to == ReportTo::None,
+                "--report-to tensorboard",
+            ),
+        ] {
+            if is_idle {
+                events(Event::Warning(format!("--{option} has no effect without {lack}")));
+            }
         }
         let epochs = Epochs::new(&train, &config)?;
         Ok(Self {

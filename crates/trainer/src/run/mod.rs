@@ -93,12 +93,14 @@ impl<'a> Run<'a> {
             early.extend((!matches!(event, Event::Progress { .. })).then(|| event.clone()));
             on_event(event);
         };
-        let config = job::settle(self.config, events)?;
+        let mut config = job::settle(self.config, events)?;
         let sizes = (config.seed, config.per_device_train_batch_size);
         let mut learner = methods::learner(config.method, &config.objective, self.rewards, sizes, events)?;
         check_metric(&config, &*learner)?;
         let device = Device::choose(config.model.device)?;
-        let source = Source::open(&config.model, events)?;
+        config.model.dtype = Some(device.0.precision(config.model.dtype)?);
+        let mut source = Source::open(&config.model, events)?;
+        source.system_prompt = config.data.system_prompt.clone();
         let job = Job::read(config, &source, events)?;
         for dataset in job.datasets() {
             learner.check(
@@ -110,8 +112,9 @@ impl<'a> Run<'a> {
 
         let (folder, settings) = (RunFolder::lock(&job.config, &job.data_files())?, job.settings()?);
         if let Some(report) = folder.admit(&settings, job.config.checkpoints.overwrite, events)? {
+            let how = if report.steps < report.planned_steps { "by stopping early" } else { "as planned" };
             events(Event::Notice(format!(
-                "this run has already finished, after {} steps; more steps would extend it",
+                "this run has already finished {how}, after {} steps",
                 report.steps
             )));
             return Ok(report);
@@ -214,9 +217,8 @@ impl Attempts<'_> {
             checkpoints.restore(trainer, progress)?;
             learner.restore(progress.method.clone()).map_err(|cause| Error::file(&folder.path, cause))?;
             events(Event::Notice(format!("resuming after step {}", progress.step)));
-        } else if folder.has_adapter() {
-            let differences = vec!["it has an adapter, but no sound checkpoint to go on from".into()];
-            return Err(Error::OtherRun { folder: folder.path.clone(), differences });
+        } else {
+            folder.refuse_to_start_over()?;
         }
         let progress = resumed.unwrap_or_default();
 

@@ -10,6 +10,7 @@ use crate::{Event, Result, RunPlan, TrainConfig, Trainer};
 
 /// Puts the trainer where the run starts, whatever it did before.
 pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Events<'_>) -> Result<()> {
+    trainer.restart(config.seed);
     trainer.set_optimizer(config.optimizer.clone())?;
     trainer.pass = TrainingPass::new(config.seed, 0);
     config.schedule.idle_option().into_iter().for_each(|idle| events(Event::Warning(idle.into())));

@@ -45,14 +45,16 @@ impl Steps<'_> {
         }
 
         let (start, earlier) = (Instant::now(), self.progress.elapsed_s);
-        while !self.is_over() {
-            let log = self.step(|| earlier + start.elapsed().as_secs_f64())?;
-            let step = self.progress.step;
-            if let Some(log) = log {
-                self.log(log, logging.is_due(step, step == steps))?;
+        while self.progress.owes_evaluation || !self.is_over() {
+            if !self.progress.owes_evaluation {
+                let log = self.step(|| earlier + start.elapsed().as_secs_f64())?;
+                let step = self.progress.step;
+                log.map_or(Ok(()), |log| self.log(log, logging.is_due(step, step == steps)))?;
+                self.progress.owes_evaluation = evaluating.is_due(step, step == steps);
             }
-            let is_best = evaluating.is_due(step, step == steps) && self.evaluate()?;
-            let must_stop = self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) && !self.is_over();
+            let step = self.progress.step;
+            let is_best = self.progress.owes_evaluation && !self.must_stop() && self.evaluate_or_save()?;
+            let must_stop = self.must_stop();
             if must_stop
                 || saving.is_due(step, self.is_over())
                 || is_best && config.evaluation.load_best_model_at_end
@@ -64,6 +66,21 @@ impl Steps<'_> {
             }
         }
         self.finish()
+    }
+
+    fn must_stop(&self) -> bool {
+        self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed))
+    }
+
+    /// A fault in an evaluation must not cost the steps before it. The next part of the run repeats it.
+    fn evaluate_or_save(&mut self) -> Result<bool> {
+        let is_best = self.evaluate().inspect_err(|_| {
+            if let Err(fault) = self.save() {
+                (self.events)(Event::Warning(format!("no checkpoint could be saved: {fault}")));
+            }
+        })?;
+        self.progress.owes_evaluation = false;
+        Ok(is_best)
     }
 
     fn has_stalled(&self) -> bool {
@@ -213,9 +230,15 @@ impl Steps<'_> {
             )));
         }
         if let Some(best) = best.clone().filter(|best| options.load_best_model_at_end && best.step != step) {
-            Checkpoints(self.folder).load_adapter(self.trainer, best.step)?;
-            (self.events)(Event::Notice(format!("the best adapter is that of step {}", best.step)));
-            (adapter_step, evaluation) = (best.step, Some(best.evaluation));
+            match Checkpoints(self.folder).load_adapter(self.trainer, best.step) {
+                Ok(()) => {
+                    (self.events)(Event::Notice(format!("the best adapter is that of step {}", best.step)));
+                    (adapter_step, evaluation) = (best.step, Some(best.evaluation));
+                }
+                Err(fault) => (self.events)(Event::Warning(format!(
+                    "keeping the last adapter, because the best is lost: {fault}"
+                ))),
+            }
         }
         let adapter_dir = self.folder.save_adapter(self.trainer)?;
         self.answer_samples()?;

@@ -39,24 +39,43 @@ fn multiply_tiles<S: Simd>(
     stride: usize,
     write: Write,
 ) {
-    let width = S::TILE_VECTORS * S::LANES;
     for row in (0..left.rows).step_by(TILE_ROWS) {
         let left = left.block(row..left.rows.min(row + TILE_ROWS), 0..left.depth);
-        for column in (0..columns).step_by(width) {
-            let panel = &right.words()[column * right.depth..][..left.depth * width];
-            let out = &mut out[row * stride + column..];
-            match (columns - column).div_ceil(S::LANES).min(S::TILE_VECTORS) {
-                1 => tile::<S, 1>(simd, left, panel, out, stride, write),
-                2 => tile::<S, 2>(simd, left, panel, out, stride, write),
-                3 => tile::<S, 3>(simd, left, panel, out, stride, write),
-                _ => tile::<S, 4>(simd, left, panel, out, stride, write),
+        // Generation has only a few rows, and would otherwise pay for a whole tile.
+        match left.rows {
+            1 | 2 => tile_row::<S, 2>(simd, left, right, columns, &mut out[row * stride..], stride, write),
+            _ => {
+                tile_row::<S, TILE_ROWS>(simd, left, right, columns, &mut out[row * stride..], stride, write)
             }
         }
     }
 }
 
 #[inline(always)]
-fn tile<S: Simd, const VECTORS: usize>(
+fn tile_row<S: Simd, const ROWS: usize>(
+    simd: S,
+    left: Words<'_>,
+    right: &Panels,
+    columns: usize,
+    out: &mut [f32],
+    stride: usize,
+    write: Write,
+) {
+    let width = S::TILE_VECTORS * S::LANES;
+    for column in (0..columns).step_by(width) {
+        let panel = &right.words()[column * right.depth..][..left.depth * width];
+        let out = &mut out[column..];
+        match (columns - column).div_ceil(S::LANES).min(S::TILE_VECTORS) {
+            1 => tile::<S, ROWS, 1>(simd, left, panel, out, stride, write),
+            2 => tile::<S, ROWS, 2>(simd, left, panel, out, stride, write),
+            3 => tile::<S, ROWS, 3>(simd, left, panel, out, stride, write),
+            _ => tile::<S, ROWS, 4>(simd, left, panel, out, stride, write),
+        }
+    }
+}
+
+#[inline(always)]
+fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     left: Words<'_>,
     panel: &[f32],
@@ -67,13 +86,13 @@ fn tile<S: Simd, const VECTORS: usize>(
     let width = S::TILE_VECTORS * S::LANES;
     assert!(left.depth > 0 && panel.len() == left.depth * width);
     let reach = (left.depth - 1) * left.depth_step + 1;
-    // A short tile repeats its last row, so that one loop serves every height.
-    let mut rows = [left.words; TILE_ROWS];
+    // A short tile repeats its last row, so that a loop serves several heights.
+    let mut rows = [left.words; ROWS];
     for (index, row) in rows.iter_mut().enumerate() {
         *row = &left.words[index.min(left.rows - 1) * left.row_step..][..reach];
     }
 
-    let mut sums = [[simd.splat(0.0); VECTORS]; TILE_ROWS];
+    let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
     for (step, words) in panel.chunks_exact(width).enumerate() {
         let mut right = [simd.splat(0.0); VECTORS];
         for (index, right) in right.iter_mut().enumerate() {
