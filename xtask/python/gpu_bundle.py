@@ -192,12 +192,22 @@ def bench(config: Result, part: Part) -> bool:
     return True
 
 
+def methods(part: Part) -> bool:
+    """A DPO step, and a GRPO step with its generation, at the smaller model's shape."""
+    config, completion = SMALL if part.small else QWEN3_1_7B, part.length // 8
+    part.result["dpo"] = part.temper_bench(config, 2, "--method", "dpo", "--max-steps", 4)
+    grpo = ("--method", "grpo", "--max-completion-length", completion, "--max-steps", 2)
+    part.result["grpo"] = part.temper_bench(config, 16, *grpo)
+    return True
+
+
 PARTS: dict[str, Callable[[Part], bool]] = {
     "check": check,
     "matmul": matmul,
     "parity": parity,
     "bench-1.7b": partial(bench, QWEN3_1_7B),
     "bench-7b": partial(bench, QWEN2_5_7B),
+    "methods": methods,
 }
 
 

@@ -8,6 +8,7 @@ mod gpu;
 mod gsm8k;
 mod methods;
 mod parity;
+mod plan;
 mod process;
 mod program;
 mod python;
@@ -42,6 +43,8 @@ enum Task {
     Data(data::Args),
     /// Checks published configs, every kind of adapter in PEFT, LoftQ, and the memory that loading takes.
     Families(families::Args),
+    /// Compares the memory that `temper plan` expects with the peaks of real runs.
+    Plan(plan::Args),
     /// Writes the test fixtures again.
     Fixtures(workspace::Binary),
 }
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Task::Families(args) => families::run(&args),
         Task::Methods(args) => methods::run(&args),
         Task::Data(args) => data::run(&args),
+        Task::Plan(args) => plan::run(&args),
         Task::Fixtures(binary) => fixtures::run(&binary),
     };
     match result {

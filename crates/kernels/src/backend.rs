@@ -3,7 +3,9 @@
 use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
-use crate::{Blend, DeltaNet, DeltaState, Heads, PackedMoments, Projection, Rotary, Spans, Weight, reference};
+use crate::{
+    Blend, DeltaNet, DeltaState, Heads, PackedMoments, Projection, Rotary, Spans, Weight, reference,
+};
 
 /// An RMS norm's frozen parameters.
 #[derive(Debug, Clone)]

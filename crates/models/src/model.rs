@@ -132,13 +132,7 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<A>>,
         temperature: f32,
     ) -> Tensor<A, 1> {
-        let pass = self.pass(tokens, adapter, None);
-        let stream = self
-            .layers
-            .iter()
-            .fold(self.embed(tokens, adapter), |stream, layer| layer.forward(stream, &pass).0);
-        let [_, hidden] = stream.normalise(&self.norm);
-        let hidden = hidden.select(0, indices(&tokens.rows, &self.device()));
+        let hidden = self.hidden(tokens, adapter);
         let trained = self.trained(adapter, LayerKind::Head);
         let head = self.head_for(trained.as_ref());
         let values = ops::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature);
@@ -149,6 +143,39 @@ impl<B: Kernels> Model<B> {
             trained.head_slopes(&head, A::plain(hidden), (&tokens.targets, found.clone()), temperature);
         let zeros = found.zeros_like().unsqueeze_dim(1);
         values + A::record([trained.rows], zeros, move |d_values| [slopes.backward(d_values)]).squeeze_dim(1)
+    }
+
+    /// The same log-probabilities, and beside them that of each row's likeliest token.
+    pub fn predict(
+        &self,
+        tokens: &Tokens,
+        adapter: Option<&Adapter<B>>,
+        temperature: f32,
+    ) -> [Tensor<B, 1>; 2] {
+        let head = self.head_for(self.trained(adapter, LayerKind::Head).as_ref());
+        let found = B::log_probs(
+            self.hidden(tokens, adapter),
+            &head,
+            self.token_ids(&tokens.targets),
+            temperature,
+            false,
+        );
+        [found.values, found.best]
+    }
+
+    /// The normed last state of each row that predicts something.
+    fn hidden<A: Ops<Plain = B, Device = B::Device>>(
+        &self,
+        tokens: &Tokens,
+        adapter: Option<&Adapter<A>>,
+    ) -> Tensor<A, 2> {
+        let pass = self.pass(tokens, adapter, None);
+        let stream = self
+            .layers
+            .iter()
+            .fold(self.embed(tokens, adapter), |stream, layer| layer.forward(stream, &pass).0);
+        let [_, hidden] = stream.normalise(&self.norm);
+        hidden.select(0, indices(&tokens.rows, &self.device()))
     }
 
     /// Whether the head is the embedding.

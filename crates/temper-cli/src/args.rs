@@ -21,6 +21,8 @@ pub enum Command {
     Train(Box<Sources>),
     /// Train a grid of settings on one loaded model, and rank them
     Sweep(Box<SweepArgs>),
+    /// Work out a run's memory and steps, without loading any weights
+    Plan(Box<WithJson<Sources>>),
     /// Write one HTML page that plots and compares runs
     Report(ReportArgs),
     /// Measure the loss, the preferences or the rewards on a dataset

@@ -37,6 +37,11 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
     let (command, matches) = args::parse(|event| progress.show(event))?;
     match command {
         Command::Train(sources) => train::train(&sources, &matches, progress),
+        Command::Plan(args) => {
+            let config = args.config.layers(&matches, progress)?.config()?;
+            let plan = trainer::plan(&config, |event| progress.show(event))?;
+            print(&plan, args.json, progress)
+        }
         Command::Sweep(args) => train::sweep(&args, &matches, progress),
         Command::Report(args) => {
             trainer::write_report(&args.runs, &args.output)?;

@@ -46,7 +46,19 @@ fn a_bare_config_is_benchmarked_as_its_model_is() {
         messages.contains("--dataset has no effect") && messages.matches("no effect").count() == 1,
         "{messages}"
     );
-    scratch.fail("bench --model qwen2 --method dpo", 2, "--method");
+}
+
+#[test]
+fn each_method_is_benchmarked_with_its_own_passes() {
+    let grpo = "grpo --num-generations 2 --max-prompt-length 5 --max-completion-length 3 --optim adamw_8bit";
+    // For two layers: DPO's reference and policy; GRPO's three tokens and its policy.
+    for (method, tokens, attention_calls) in [("dpo --max-length 24", 96, 4), (grpo, 16, 8)] {
+        let found = Scratch::new().json(&format!("bench --device cpu --model qwen2 --batch-size 2 --max-steps 1 --gradient-checkpointing false --json --method {method}"));
+        let attend =
+            found["kernels"].as_array().unwrap().iter().find(|kernel| kernel["name"] == "attend").unwrap();
+        assert!(found["tokens_per_step"] == tokens && attend["calls"] == attention_calls, "{found}");
+        assert_eq!(found["generated_per_s"].is_number(), method == grpo);
+    }
 }
 
 #[test]

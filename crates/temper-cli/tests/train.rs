@@ -133,3 +133,19 @@ fn a_file_of_prompts_gets_the_answers_that_each_gets_alone() {
         format!("{}\n", first["completion"].as_str().unwrap())
     );
 }
+
+#[test]
+fn token_accuracy_counts_the_targets_that_greedy_decoding_writes() {
+    let (scratch, model) = (Scratch::new(), "--device cpu --model qwen3 --dtype f32");
+    let row = serde_json::json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]});
+    std::fs::write(scratch.path("one.jsonl"), row.to_string()).unwrap();
+    let accuracy = |more: &str| {
+        scratch.json(&format!("eval {model} --dataset @one.jsonl --json {more}"))["mean_token_accuracy"]
+            .as_f64()
+            .unwrap()
+    };
+    scratch
+        .succeed(&format!("train {model} --dataset @one.jsonl --max-steps 60 --lr 5e-3 --output-dir @out"));
+    assert_eq!(scratch.succeed(&format!("generate {model} --adapter @out/adapter Hi")).0, "Hello there\n");
+    assert!(accuracy("") < 0.3 && accuracy("--adapter @out/adapter") == 1.0);
+}

@@ -67,7 +67,8 @@ pub(crate) trait Engine {
     fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>>;
     fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()>;
 
-    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>>;
+    /// Each target's, and each likeliest token's.
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]>;
     /// Returns a mixture's router loss, which joins the gradient times `router_weight` and the batch's count.
     fn forward_backward(
         &mut self,
@@ -224,9 +225,9 @@ impl<B: Nf4Backend> Engine for BurnEngine<B> {
         Ok(())
     }
 
-    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>> {
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
         let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
-        Ok(to_floats(self.model.log_probs::<B>(tokens, adapter.as_ref(), temperature)))
+        Ok(self.model.predict(tokens, adapter.as_ref(), temperature).map(to_floats))
     }
 
     fn forward_backward(

@@ -53,6 +53,12 @@ pub enum Error {
     )]
     OtherRun { folder: PathBuf, differences: Vec<String> },
 
+    #[error(
+        "this run needs {needed}, and there is {}; try {remedies}; if there is more, say so with --memory",
+        crate::budget::size(*.available)
+    )]
+    DoesNotFit { needed: crate::MemoryParts, available: u64, remedies: String },
+
     #[error("stopped after step {step}, which is saved; the same command goes on from there")]
     Stopped { step: u64 },
 
@@ -101,7 +107,10 @@ impl Error {
     pub(crate) fn may_pass(&self) -> bool {
         matches!(
             self,
-            Self::Device(_) | Self::Reward { .. } | Self::Tensors(tensor_file::Error::Write { .. })
+            Self::Device(_)
+                | Self::OutOfMemory { .. }
+                | Self::Reward { .. }
+                | Self::Tensors(tensor_file::Error::Write { .. })
         )
     }
 

@@ -24,6 +24,7 @@
 
 mod batch;
 mod bench;
+mod budget;
 mod config;
 mod data;
 mod device;
@@ -37,6 +38,7 @@ mod methods;
 mod optimizer_state;
 mod output;
 mod page;
+mod plan;
 mod record;
 mod run;
 mod sample;
@@ -46,6 +48,7 @@ mod verbs;
 
 pub use batch::Batch;
 pub use bench::{Benchmark, KernelTime, MatmulRate, bench};
+pub use budget::MemoryParts;
 pub use chat_data::{self, Message, Sequence};
 pub use config::*;
 pub use data::{Prepared, prepare};
@@ -57,6 +60,7 @@ pub use layers::{Layers, lenient, respell_flags};
 pub use lora::{LoraConfig, Targets};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
 pub use page::write_report;
+pub use plan::{Plan, plan};
 pub use run::{Base, Report, Run, train};
 pub use sample::{Completion, Finish, Prompt};
 pub use sweep::{Axis, Trial, sweep};

@@ -2,16 +2,28 @@
 
 /// The resident bytes, where the system says.
 pub(crate) fn resident_bytes() -> Option<u64> {
-    status_bytes("VmRSS:")
+    listed_bytes("/proc/self/status", "VmRSS:")
 }
 
 /// The most that have been resident.
 pub(crate) fn peak_bytes() -> Option<u64> {
-    status_bytes("VmHWM:")
+    listed_bytes("/proc/self/status", "VmHWM:")
 }
 
-fn status_bytes(label: &str) -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+/// What is free and what this process already has, within its container's limit.
+pub(crate) fn available_bytes() -> Option<u64> {
+    let usable = listed_bytes("/proc/meminfo", "MemAvailable:")? + resident_bytes()?;
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    Some(
+        limits
+            .iter()
+            .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok())
+            .fold(usable, u64::min),
+    )
+}
+
+fn listed_bytes(path: &str, label: &str) -> Option<u64> {
+    let status = std::fs::read_to_string(path).ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix(label)?.trim().strip_suffix(" kB"))?;
     Some(kibibytes.parse::<u64>().ok()? * 1024)
 }

@@ -13,11 +13,10 @@ use crate::device::{Device, LossScale};
 use crate::engine::{Engine, Policy, Slopes, load_options};
 use crate::error::AtPath;
 use crate::event::{Events, grouped};
-use crate::optimizer_state::Keeping;
 use crate::source::Source;
 use crate::{
-    Batch, Completion, Error, Event, ModelOptions, Optimizer, OptimizerOptions, Prompt, Quantization, Result,
-    Sampling, sample,
+    Batch, Completion, Error, Event, ModelOptions, OptimizerOptions, Prompt, Quantization, Result, Sampling,
+    sample,
 };
 
 /// A model on a device, with three verbs: [`forward_backward`](Self::forward_backward),
@@ -180,11 +179,7 @@ impl Trainer {
             if self.pass.step > 0 || self.pending.tokens > 0 {
                 return Err(Error::Misuse("the optimiser cannot change once training has begun".into()));
             }
-            self.engine.keep_optimizer_state(match options.optim {
-                Optimizer::AdamW => Keeping::Full,
-                Optimizer::AdamW8Bit => Keeping::Packed,
-                Optimizer::PagedAdamW8Bit => Keeping::Paged,
-            });
+            self.engine.keep_optimizer_state(options.optim.keeping());
         }
         self.optimizer = options;
         Ok(())
@@ -237,14 +232,20 @@ impl Trainer {
     }
 
     fn log_probs_under(&self, policy: Policy, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        let [values, _] = self.predict(policy, batch)?;
+        Ok(batch.by_sequence(&values).into_iter().map(Vec::from).collect())
+    }
+
+    /// The log-probability of each supervised token, and of the likeliest token in its place.
+    pub(crate) fn predict(&self, policy: Policy, batch: &Batch) -> Result<[Vec<f32>; 2]> {
         self.source.check_token(batch.largest_token())?;
         let values =
             batch.for_model().map(|tokens| self.engine.log_probs(&tokens, policy, self.pass.temperature));
         let values = values.transpose()?.unwrap_or_default();
-        if !values.iter().all(|value| value.is_finite()) {
+        if !values[0].iter().all(|value| value.is_finite()) {
             return Err(Error::NotFinite);
         }
-        Ok(batch.by_sequence(&values).into_iter().map(Vec::from).collect())
+        Ok(values)
     }
 
     /// Adds the gradient of `objective` on `batch` to the step.
@@ -328,7 +329,18 @@ impl Trainer {
         sampling: &Sampling,
         mut on_token: impl FnMut(usize, usize, u32),
     ) -> Result<Vec<Vec<Completion>>> {
-        sample::complete(self, prompts, sampling, &mut on_token)
+        let Source { config, tokenizer, .. } = &self.source;
+        prompts
+            .iter()
+            .flat_map(|prompt| &prompt.tokens)
+            .try_for_each(|token| self.source.check_token(*token))?;
+        let speaker = sample::Speaker {
+            engine: &*self.engine,
+            vocabulary: config.vocabulary,
+            stop_tokens: [tokenizer.stop_tokens(), &config.stop_tokens].concat(),
+            tokenizer: Some(tokenizer),
+        };
+        sample::complete(&speaker, prompts, sampling, &mut on_token)
     }
 
     /// Writes the adapter in PEFT's format, with the tokenizer and the template. Each file is atomic.

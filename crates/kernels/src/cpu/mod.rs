@@ -21,8 +21,8 @@ pub use matrix::RowSource;
 pub use simd::Isa;
 
 use crate::{
-    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, PackedMoments, Projected,
-    Projection, Rotary, Spans, Weight,
+    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm,
+    PackedMoments, Projected, Projection, Rotary, Spans, Weight,
 };
 
 type Rows = Tensor<Cpu, 2>;

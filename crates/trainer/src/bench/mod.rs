@@ -3,29 +3,29 @@
 mod matmul;
 mod profile;
 mod report;
+mod steps;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use hub::{HubOptions, Needs};
-use kernels::{AdamW, Spans};
-use models::{ModelConfig, Tokens, TrainingPass};
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use models::ModelConfig;
 use serde_json::Value;
 
-use crate::device::{Device, LossScale};
-use crate::engine::{Engine, Slopes, load_options};
+use crate::device::Device;
+use crate::engine::{Engine, load_options};
 use crate::event::Events;
 use crate::source::fetch;
 use crate::{Error, Event, Method, Precision, Result, TrainConfig, memory};
 pub use report::{Benchmark, KernelTime, MatmulRate};
+use steps::{Shape, Steps};
 
 const DEFAULT_STEPS: usize = 5;
 
 /// The options that bear on a benchmark, besides the adapter's. Sequences are full, packed or not.
-const USED: [&str; 15] = [
+const USED: [&str; 17] = [
+    "method",
+    "optim",
     "model",
     "revision",
     "local_files_only",
@@ -43,15 +43,25 @@ const USED: [&str; 15] = [
     "gradient_checkpointing",
 ];
 
-/// Times `--max-steps` steps of supervised training, on sequences of `--max-length` random tokens.
+const SHAPING_GRPO: [&str; 8] = [
+    "num_generations",
+    "max_prompt_length",
+    "max_completion_length",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "cache_memory",
+];
+
+/// Times `--max-steps` steps of `--method`, on sequences of `--max-length` random tokens.
+///
+/// DPO pays for its reference pass, as in a first epoch. GRPO samples every completion to its full length.
 ///
 /// The model may be just a `config.json`, or a folder with no weights, which are then random.
 pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Benchmark> {
     let events: Events<'_> = &mut on_event;
     TrainConfig { dataset: vec![PathBuf::new()], ..config.clone() }.validate()?;
-    if config.method != Method::default() {
-        return Err(Error::option("method", "only sft can be benchmarked; leave it out"));
-    }
     warn_of_idle_options(config, events);
     let (device, description) = Device::choose(config.model.device)?;
     let dtype = device.precision(config.model.dtype)?;
@@ -64,8 +74,10 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         Some(folder) => engine.load_adapter(folder)?,
         None => engine.new_adapter(config.lora.config()?, config.seed)?,
     }
+    engine.keep_optimizer_state(config.optimizer.optim.keeping());
+    let shape = Shape::of(config);
     let (parameters, flops_per_token) =
-        (engine.weights().parameters, flops_per_token(&*engine, &model, config));
+        (engine.weights().parameters, flops_per_token(&*engine, &model, config, shape));
     let layers: BTreeSet<[usize; 2]> = model.product_shapes().into_iter().collect();
 
     let mut steps = Steps::new(engine, &model, config, dtype);
@@ -76,16 +88,16 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     events(Event::Notice(format!("timing {count} steps")));
     let step_s = (0..count).map(|_| steps.take()).collect::<Result<Vec<_>>>()?;
     let peak_memory_bytes = if device == Device::Cpu { memory::peak_bytes() } else { device.memory_in_use() };
+    let generated_per_s = steps.generated_per_s.get(config.gradient_accumulation_steps..).map(median);
     let (profiled, times) = profile::profile(|| steps.take());
     let kernels = kernel_times(times, profiled?);
     let gradient_checkpointing = steps.pass.recompute;
     drop(steps);
 
     events(Event::Notice("timing the device's products".into()));
-    let pass_tokens = config.per_device_train_batch_size * config.data.max_length;
-    let matmuls = matmul_rates(device, dtype, pass_tokens, layers)?;
+    let matmuls = matmul_rates(device, dtype, shape.rows(), layers)?;
     let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
-    let tokens_per_step = pass_tokens * config.gradient_accumulation_steps;
+    let tokens_per_step = shape.tokens() * config.gradient_accumulation_steps;
     let tokens_per_s = tokens_per_step as f64 / median(&step_s);
     let tflops = tokens_per_s * flops_per_token / 1e12;
     Ok(Benchmark {
@@ -95,7 +107,9 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         quantization,
         dtype,
         gradient_checkpointing,
-        sequence_length: config.data.max_length,
+        method: config.method,
+        sequence_length: shape.length(),
+        generated_per_s,
         tokens_per_step,
         first_step_s,
         step_s,
@@ -117,7 +131,9 @@ fn warn_of_idle_options(config: &TrainConfig, events: Events<'_>) {
     };
     for (name, value) in given {
         let shapes_adapter = name.contains("lora") && config.model.adapter.is_none();
-        if value != defaults[&name] && !shapes_adapter && !USED.contains(&name.as_str()) {
+        let shapes_method = config.method != Method::Sft && name == "beta"
+            || config.method == Method::Grpo && SHAPING_GRPO.contains(&name.as_str());
+        if value != defaults[&name] && !shapes_adapter && !shapes_method && !USED.contains(&name.as_str()) {
             events(Event::Warning(format!("--{} has no effect on a benchmark", name.replace('_', "-"))));
         }
     }
@@ -141,59 +157,15 @@ fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
 
 /// A frozen weight takes part in two products and a trained one in three. Attention has two forward
 /// and four backward, over half of all pairs of tokens.
-fn flops_per_token(engine: &dyn Engine, model: &ModelConfig, config: &TrainConfig) -> f64 {
+fn flops_per_token(engine: &dyn Engine, model: &ModelConfig, config: &TrainConfig, shape: Shape) -> f64 {
     let layer: usize = model.product_shapes().iter().map(|[outputs, inputs]| outputs * inputs).sum();
     let frozen = model.layers * layer + model.vocabulary * model.hidden;
     let trained = engine.adapter().map_or(0, |adapter| adapter.parameters);
-    (4 * frozen + 6 * trained + 6 * model.layers * config.data.max_length * model.attention_width()) as f64
-}
-
-struct Steps<'a> {
-    engine: Box<dyn Engine>,
-    config: &'a TrainConfig,
-    vocabulary: u32,
-    generator: StdRng,
-    pass: TrainingPass,
-    loss_scale: LossScale,
-}
-
-impl<'a> Steps<'a> {
-    fn new(engine: Box<dyn Engine>, model: &ModelConfig, config: &'a TrainConfig, dtype: Precision) -> Self {
-        let (generator, mut pass) = (StdRng::seed_from_u64(config.seed), TrainingPass::new(config.seed, 0));
-        pass.recompute = config.gradient_checkpointing.unwrap_or(true);
-        Self {
-            engine,
-            config,
-            vocabulary: model.vocabulary as u32,
-            generator,
-            pass,
-            loss_scale: LossScale::new(dtype),
-        }
-    }
-
-    /// Takes a step, and returns its seconds. The update runs on into the next step, as in training.
-    fn take(&mut self) -> Result<f64> {
-        let (start, config) = (Instant::now(), self.config);
-        let spans = Spans::from_lengths(vec![config.data.max_length; config.per_device_train_batch_size]);
-        let count = spans.tokens();
-        for _ in 0..config.gradient_accumulation_steps {
-            let mut draw = || (0..count).map(|_| self.generator.random_range(0..self.vocabulary)).collect();
-            let tokens = Tokens::new(draw(), spans.clone()).predicting((0..count as u32).collect(), draw());
-            let mut slope = [-1.0];
-            self.loss_scale.apply(&mut slope);
-            self.engine.forward_backward(&tokens, self.pass, Slopes::Constant(slope[0]), 0.0)?;
-        }
-        let totals = self.engine.totals()?;
-        let (factor, overflowed) = self.loss_scale.finish(totals.loss, totals.gradient_norm);
-        if !overflowed && !(totals.loss + totals.gradient_norm).is_finite() {
-            return Err(Error::NotFinite);
-        }
-        self.pass.step += 1;
-        let mut settings = AdamW::new(self.pass.step, config.learning_rate());
-        settings.gradient_scale = 1.0 / (factor * (count * config.gradient_accumulation_steps) as f64);
-        self.engine.finish_step((!overflowed).then_some(&settings))?;
-        Ok(start.elapsed().as_secs_f64())
-    }
+    let training =
+        (4 * frozen + 6 * trained + 6 * model.layers * shape.length() * model.attention_width()) as f64;
+    // The reference's pass, or generation, is one more forward pass. A shared prompt is computed once.
+    let passes = if config.method == Method::Sft { 1.0 } else { 1.5 };
+    training * passes * shape.rows() as f64 / shape.tokens() as f64
 }
 
 fn median(values: &[f64]) -> f64 {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::config::spelling;
 use crate::event::grouped;
-use crate::{Precision, Quantization};
+use crate::{Method, Precision, Quantization};
 
 /// The result of [`bench`](crate::bench()). Its `Display` is a report for a person to read.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -24,9 +24,13 @@ pub struct Benchmark {
     pub dtype: Precision,
     /// Whether layers were computed again in the backward pass.
     pub gradient_checkpointing: bool,
+    /// What a step does.
+    pub method: Method,
+    /// The new tokens a second while GRPO generates, its prompts' reading included.
+    pub generated_per_s: Option<f64>,
     /// The length of every sequence.
     pub sequence_length: usize,
-    /// The tokens of one optimiser step, all of them supervised.
+    /// The tokens of one optimiser step. A shared prompt counts for each of its sequences.
     pub tokens_per_step: usize,
     /// The first step, which compiles and tunes and so does not count.
     pub first_step_s: f64,
@@ -83,12 +87,21 @@ impl fmt::Display for Benchmark {
             format!("{parameters} {weights}parameters, quantization {quantization}, dtype {dtype}"),
         )?;
         let (sequences, length) = (self.tokens_per_step / self.sequence_length, self.sequence_length);
-        line("step", format!("{sequences} x {length} tokens, recomputation {recomputation}"))?;
+        line(
+            "step",
+            format!(
+                "{}, {sequences} x {length} tokens, recomputation {recomputation}",
+                spelling(&self.method)
+            ),
+        )?;
         let (speed, steps) = (grouped(self.tokens_per_s.round() as u64), self.step_s.len());
         line(
             "speed",
             format!("{speed} tokens/s, the median of {steps} steps after one of {:.1} s", self.first_step_s),
         )?;
+        if let Some(speed) = self.generated_per_s {
+            line("generation", format!("{} new tokens/s", grouped(speed.round() as u64)))?;
+        }
         if let Some(bytes) = self.peak_memory_bytes {
             line("peak memory", format!("{} MiB", grouped(bytes.div_ceil(1 << 20))))?;
         }

@@ -1,6 +1,7 @@
 //! The settings. They are the program's flags too, and their comments are its help.
 
 mod adapter;
+mod bytes;
 mod data;
 mod method;
 mod model;
@@ -11,6 +12,7 @@ mod schedule;
 mod train;
 
 pub use adapter::{AdapterKeys, LoraInit, LoraOptions};
+pub use bytes::Bytes;
 pub use data::DataConfig;
 pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
 pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};

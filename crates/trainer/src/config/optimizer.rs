@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{require, require_not_negative};
 use crate::Result;
+use crate::optimizer_state::Keeping;
 
 /// The optimiser's settings, as PyTorch and transformers define them.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
@@ -54,6 +55,17 @@ pub enum Optimizer {
     #[value(name = "paged_adamw_8bit")]
     #[serde(rename = "paged_adamw_8bit")]
     PagedAdamW8Bit,
+}
+
+impl Optimizer {
+    /// How its state is kept where no memory plan says that paging is needless.
+    pub(crate) fn keeping(self) -> Keeping {
+        match self {
+            Self::AdamW => Keeping::Full,
+            Self::AdamW8Bit => Keeping::Packed,
+            Self::PagedAdamW8Bit => Keeping::Paged,
+        }
+    }
 }
 
 impl OptimizerOptions {

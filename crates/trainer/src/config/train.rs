@@ -8,8 +8,8 @@ use lora::LoraConfig;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions, ModelOptions,
-    OptimizerOptions, Quantization, ScheduleOptions, require, require_count,
+    Bytes, CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions,
+    ModelOptions, OptimizerOptions, Quantization, ScheduleOptions, require, require_count,
 };
 use crate::{Error, Result};
 
@@ -68,6 +68,10 @@ pub struct TrainConfig {
     /// [default: as many as fit]
     #[arg(long, value_name = "TOKENS")]
     pub micro_batch_tokens: Option<usize>,
+
+    /// The memory to plan for, such as 8GiB [default: what the device has free]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Bytes>,
 
     /// Try the settings out: 20 short steps on a few rows, in `smoke` inside the output folder
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]

@@ -24,7 +24,7 @@ pub(crate) struct Gpu {
     api: Api,
     /// Tells its caches from those of any other card, driver or version of the kernels.
     fingerprint: u64,
-    total_bytes: Option<u64>,
+    pub(super) total_bytes: Option<u64>,
     has_bf16: bool,
     has_f16: bool,
 }

@@ -116,7 +116,7 @@ impl Engine for Guarded {
         self.guard.run(|| self.inner.restore_optimizer(file))
     }
 
-    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<Vec<f32>> {
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
         self.guard.run(|| self.inner.log_probs(tokens, policy, temperature))
     }
 

@@ -113,6 +113,15 @@ impl Device {
         }
     }
 
+    /// All that a run may use: what is free and what this process has, or a GPU's whole memory.
+    pub fn memory_available(self) -> Option<u64> {
+        match self {
+            Self::Cpu => memory::available_bytes(),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.total_bytes,
+        }
+    }
+
     /// The process's resident memory, or all that it has reserved on a GPU, which never falls.
     pub fn memory_in_use(self) -> Option<u64> {
         match self {

@@ -4,6 +4,7 @@ use chat_data::Dataset;
 use objectives::CrossEntropy;
 
 use super::{HeldOut, Learner, Step, Work, for_each_batch, passes};
+use crate::engine::Policy;
 use crate::event::Events;
 use crate::{Batch, Evaluation, Result, Trainer};
 
@@ -32,19 +33,26 @@ impl Learner for SftLearner {
         held_out: HeldOut<'_>,
         events: Events<'_>,
     ) -> Result<Evaluation> {
-        let (mut sum, mut tokens) = (0.0, 0);
+        let (mut sum, mut tokens, mut hits) = (0.0, 0, 0);
         for_each_batch(held_out, events, |examples| {
             for batch in micro_batches(held_out.dataset, examples, held_out.pass_tokens) {
-                sum -= trainer.log_probs(&batch)?.into_iter().flatten().map(f64::from).sum::<f64>();
+                let [values, best] = trainer.predict(Policy::Live, &batch)?;
+                hits += values.iter().zip(best).filter(|(value, best)| *value >= best).count();
+                sum -= values.into_iter().map(f64::from).sum::<f64>();
                 tokens += batch.supervised_tokens();
             }
             Ok(())
         })?;
         let loss = sum / tokens as f64;
-        Ok(Evaluation::new(loss, tokens, held_out.dataset, [("perplexity".into(), loss.exp())].into()))
+        Ok(Evaluation::new(
+            loss,
+            tokens,
+            held_out.dataset,
+            self.metric_names().into_iter().zip([loss.exp(), hits as f64 / tokens as f64]).collect(),
+        ))
     }
 
     fn metric_names(&self) -> Vec<String> {
-        vec!["perplexity".into()]
+        vec!["perplexity".into(), "mean_token_accuracy".into()]
     }
 }

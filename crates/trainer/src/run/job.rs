@@ -30,7 +30,7 @@ pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainCo
     if std::mem::take(&mut config.smoke) {
         shorten(&mut config);
     }
-    spell_out(&mut config);
+    spell_out(&mut config)?;
     config.data = methods::data_options(config.method, &config.objective, &config.data);
 
     let (asked, group) = (config.per_device_train_batch_size, config.objective.grpo.num_generations);
@@ -46,11 +46,11 @@ pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainCo
 }
 
 /// Fills in the defaults, so that a run is the same whether or not they were typed.
-fn spell_out(config: &mut TrainConfig) {
+fn spell_out(config: &mut TrainConfig) -> Result<()> {
     config.schedule.learning_rate = Some(config.learning_rate());
     config.data_seed = config.data_seed.filter(|seed| *seed != config.seed);
     if config.model.adapter.is_none() {
-        let (lora, options) = (config.lora.config(), &mut config.lora);
+        let (lora, options) = (config.lora.config()?, &mut config.lora);
         (options.lora_r, options.lora_alpha) = (Some(lora.rank), Some(lora.alpha));
         (options.lora_dropout, options.use_rslora) = (Some(lora.dropout), Some(lora.rank_stabilized));
         if lora.targets == Targets::AllLinear {
@@ -58,6 +58,7 @@ fn spell_out(config: &mut TrainConfig) {
         }
     }
     config.objective.spell_out(config.method);
+    Ok(())
 }
 
 /// Makes a smoke run of `config`.
@@ -132,8 +133,9 @@ impl Job {
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        let weights =
-            self.config.model.adapter.as_ref().map(|folder| folder.join("adapter_model.safetensors"));
+        let mut weights = self.config.model.adapter.iter().flat_map(|folder| {
+            ["safetensors", "bin"].map(|kind| folder.join(format!("adapter_model.{kind}")))
+        });
         let (train, held_out) = (self.train.summary(), self.held_out.as_ref().map(Dataset::summary));
         let resolved = json!({
             "temper_version": env!("CARGO_PKG_VERSION"),
@@ -145,7 +147,7 @@ impl Job {
             "train_data_hash": train.fingerprint,
             "eval_rows": held_out.map(|data| data.rows),
             "eval_data_hash": held_out.map(|data| &data.fingerprint),
-            "starting_adapter_hash": weights.filter(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
+            "starting_adapter_hash": weights.find(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
         });
         Ok(Settings::new(&self.config, resolved))
     }

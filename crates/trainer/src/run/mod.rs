@@ -13,12 +13,13 @@ use chat_data::SpecialTokens;
 use objectives::rewards::Reward;
 use serde::{Deserialize, Serialize};
 
+use crate::budget::Fit;
 use crate::device::Device;
 use crate::event::Events;
 use crate::methods::{self, Learner, OwnRewards};
 use crate::output::{Checkpoints, Journal, Logs, RunFolder, Settings};
 use crate::source::Source;
-use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer};
+use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer, plan};
 use job::Job;
 use steps::Steps;
 
@@ -119,6 +120,12 @@ impl<'a> Run<'a> {
             )));
             return Ok(report);
         }
+        let budget = plan::budget(&job.config, &source.config, Some(device.0))?;
+        let load = plan::load(&job.config, Some(&job));
+        let fit = budget.fit(load);
+        budget.require(&fit)?;
+        events(Event::Notice(format!("memory: about {}", fit.parts)));
+
         let mut journal = Journal::new(&folder.path, device.1.clone());
         early.iter().try_for_each(|event| journal.observe(event))?;
         let mut is_journal_whole = true;
@@ -133,14 +140,22 @@ impl<'a> Run<'a> {
         };
 
         let mut own_base = Base::default();
-        let result = self
-            .base
-            .unwrap_or(&mut own_base)
-            .load(source, device, &job.config.model, events)
-            .and_then(|trainer| {
-                Attempts { job, trainer, learner: &mut *learner, folder: &folder, settings, stop: self.stop }
+        let result =
+            self.base.unwrap_or(&mut own_base).load(source, device, &job.config.model, events).and_then(
+                |trainer| {
+                    Attempts {
+                        job,
+                        trainer,
+                        learner: &mut *learner,
+                        folder: &folder,
+                        settings,
+                        fit,
+                        batch_tokens: load.batch,
+                        stop: self.stop,
+                    }
                     .run(events)
-            });
+                },
+            );
         let closed = journal.close(result.as_ref().err());
         result.and_then(|report| closed.map(|()| report))
     }
@@ -185,6 +200,9 @@ struct Attempts<'a> {
     learner: &'a mut dyn Learner,
     folder: &'a RunFolder,
     settings: Settings,
+    fit: Fit,
+    /// The tokens of the largest batch.
+    batch_tokens: usize,
     stop: Option<&'a AtomicBool>,
 }
 
@@ -195,6 +213,10 @@ impl Attempts<'_> {
             match self.attempt(events) {
                 Err(fault) if fault.may_pass() && retries < allowed => {
                     retries += 1;
+                    if matches!(fault, Error::OutOfMemory { .. }) {
+                        self.fit.pass_tokens = self.fit.pass_tokens.min(self.batch_tokens).div_ceil(2);
+                        self.fit.recompute = self.job.config.gradient_checkpointing.unwrap_or(true);
+                    }
                     events(Event::Warning(format!(
                         "{fault}\ntrying again from the last checkpoint ({retries} of {allowed})"
                     )));
@@ -205,11 +227,12 @@ impl Attempts<'_> {
     }
 
     fn attempt(&mut self, events: Events<'_>) -> Result<Report> {
-        let Self { job, trainer, learner, folder, settings, stop } = self;
+        let Self { job, trainer, learner, folder, settings, fit, stop, .. } = self;
         setup::configure(trainer, &job.config, events)?;
         learner.begin(trainer, events)?;
-        let pass_tokens = job.config.micro_batch_tokens.unwrap_or(usize::MAX);
-        trainer.set_gradient_checkpointing(job.config.gradient_checkpointing.unwrap_or(true));
+        let pass_tokens = fit.pass_tokens;
+        trainer.set_gradient_checkpointing(fit.recompute);
+        trainer.engine.keep_optimizer_state(fit.keeping);
 
         let checkpoints = Checkpoints(folder);
         let resumed = checkpoints.newest(events)?;

@@ -30,7 +30,7 @@ pub(super) fn facts(trainer: &Trainer, pass_tokens: usize) -> Value {
         "lora_target_modules": adapter.kinds,
         "trainable_parameters": adapter.parameters,
         "gradient_checkpointing": trainer.pass.recompute,
-        "micro_batch_tokens": (pass_tokens < usize::MAX).then_some(pass_tokens),
+        "micro_batch_tokens": pass_tokens,
     })
 }
 

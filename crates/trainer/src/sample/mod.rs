@@ -6,7 +6,7 @@ mod rows;
 
 use std::ops::Range;
 
-use chat_data::SpecialTokens;
+use chat_data::{ChatTokenizer, SpecialTokens};
 use kernels::{Span, Spans};
 use models::Tokens;
 use rand::SeedableRng;
@@ -14,7 +14,8 @@ use rand::rngs::ChaCha8Rng;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{Error, Result, Sampling, Trainer};
+use crate::engine::Engine;
+use crate::{Error, Result, Sampling};
 use rows::FreeRows;
 
 /// Bounds the activations of one pass: a long prompt is read in pieces of this many tokens.
@@ -26,7 +27,7 @@ const BATCH_SEQUENCES: usize = 256;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prompt {
-    /// Usually from [`ChatTokenizer::prompt`](chat_data::ChatTokenizer::prompt).
+    /// Usually from [`ChatTokenizer::prompt`].
     pub tokens: Vec<u32>,
     /// The completions wanted.
     pub count: usize,
@@ -69,6 +70,14 @@ pub enum Finish {
     Length,
 }
 
+/// A model that completes prompts. A benchmark's has no tokenizer, and gives no text.
+pub(crate) struct Speaker<'a> {
+    pub engine: &'a dyn Engine,
+    pub vocabulary: usize,
+    pub stop_tokens: Vec<u32>,
+    pub tokenizer: Option<&'a ChatTokenizer>,
+}
+
 /// A prompt that has rows of the cache: its own, and then each completion's.
 struct Group {
     prompt: usize,
@@ -88,33 +97,30 @@ struct Writer {
 }
 
 pub(crate) fn complete(
-    trainer: &Trainer,
+    speaker: &Speaker<'_>,
     prompts: &[Prompt],
     sampling: &Sampling,
     on_token: &mut dyn FnMut(usize, usize, u32),
 ) -> Result<Vec<Vec<Completion>>> {
     sampling.validate()?;
-    let (source, limit) = (&trainer.source, sampling.max_completion_length);
-    for prompt in prompts {
-        let largest =
-            prompt.tokens.iter().max().ok_or_else(|| Error::Misuse("a prompt has no tokens".into()))?;
-        source.check_token(*largest)?;
+    let limit = sampling.max_completion_length;
+    if prompts.iter().any(|prompt| prompt.tokens.is_empty()) {
+        return Err(Error::Misuse("a prompt has no tokens".into()));
     }
     let rows_for = |prompt: &Prompt| prompt.count.saturating_mul(limit).saturating_add(prompt.tokens.len());
     // A group's recurrent states are charged to its rows.
     let state_share = |prompt: &Prompt| {
-        trainer
+        speaker
             .engine
             .cache_bytes_per_sequence()
             .saturating_mul(prompt.count.saturating_add(1))
             .div_ceil(rows_for(prompt))
     };
     let row_bytes =
-        trainer.engine.cache_bytes_per_token() + prompts.iter().map(state_share).max().unwrap_or(1);
+        speaker.engine.cache_bytes_per_token() + prompts.iter().map(state_share).max().unwrap_or(1);
     let capacity = cache_rows(prompts.iter().map(rows_for), row_bytes, sampling)?;
-    let (mut decoder, mut free) = (trainer.engine.decoder(capacity)?, FreeRows::new(capacity));
-    let is_stop =
-        |token| source.tokenizer.stop_tokens().contains(&token) || source.config.stop_tokens.contains(&token);
+    let (mut decoder, mut free) = (speaker.engine.decoder(capacity)?, FreeRows::new(capacity));
+    let is_stop = |token| speaker.stop_tokens.contains(&token);
 
     let mut finished: Vec<Vec<Option<Completion>>> =
         prompts.iter().map(|prompt| vec![None; prompt.count]).collect();
@@ -133,7 +139,7 @@ pub(crate) fn complete(
         }
 
         let logits = decoder.next_logits(&next_pass(&mut groups, prompts, limit))?;
-        let logits: Vec<&[f32]> = logits.chunks(source.config.vocabulary).collect();
+        let logits: Vec<&[f32]> = logits.chunks(speaker.vocabulary).collect();
         groups.par_iter_mut().flat_map(|group| &mut group.writers).try_for_each(|writer| {
             if let Some(row) = writer.logits {
                 writer
@@ -155,7 +161,10 @@ pub(crate) fn complete(
                         continue;
                     }
                 };
-                let text = source.tokenizer.decode(&writer.tokens[..spoken], SpecialTokens::Skip)?;
+                let decode = |tokenizer: &ChatTokenizer| {
+                    tokenizer.decode(&writer.tokens[..spoken], SpecialTokens::Skip)
+                };
+                let text = speaker.tokenizer.map(decode).transpose()?.unwrap_or_default();
                 finished[*prompt][writer.index] = Some(Completion { tokens: writer.tokens, text, finish });
             }
         }

@@ -1,0 +1,73 @@
+//! Planning, and what training makes of the plan.
+
+mod common;
+
+use common::{Scratch, assert_near};
+use serde_json::json;
+
+/// Qwen2.5-7B's shape.
+fn seven_billion(scratch: &Scratch) {
+    let config = json!({
+        "model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28,
+        "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
+    });
+    std::fs::write(scratch.path("config.json"), config.to_string()).unwrap();
+}
+
+#[test]
+fn a_bare_config_is_planned_for_a_card_that_is_not_there() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    let plan = |more: &str| scratch.json(&format!("plan --model @config.json --json {more}"));
+    let (large, small) = (plan("--memory 80GiB"), plan("--memory 8GiB --optim paged_adamw_8bit"));
+    // PEFT's count for rank 16; and 6.525 billion weights at 4.127 bits, with two bf16 tables.
+    assert_eq!(large["trainable_parameters"], 40_370_176);
+    assert_near(
+        &large["memory"]["weights"],
+        &json!(6.525e9 * 4.127 / 8.0 + 2.0 * 2.0 * 152_064.0 * 3584.0),
+        1e-3,
+    );
+    assert!(
+        large["gradient_checkpointing"] == false
+            && small["gradient_checkpointing"] == true
+            && small["refusal"].is_null()
+    );
+
+    let longest = small["longest_context"].as_u64().unwrap();
+    let at = |length| plan(&format!("--memory 8GiB --optim paged_adamw_8bit --max-length {length}"));
+    assert!(at(longest)["refusal"].is_null() && at(longest)["memory"]["optimizer"] == 0);
+    assert!(at(longest + 1)["refusal"].as_str().unwrap().contains(&format!("--max-length {longest}")));
+    scratch.fail("plan --model @config.json --memory 8", 2, "such as 8GiB");
+}
+
+#[test]
+fn training_follows_the_plan_and_refuses_what_cannot_fit() {
+    let (scratch, options) = (
+        Scratch::new(),
+        "--device cpu --model qwen3 --dataset chats.jsonl --batch-size 24 --epochs 2 --dtype f32",
+    );
+    let roomy = scratch.json(&format!("plan {options} --memory 1GiB --json"));
+    let short =
+        roomy["peak_bytes"].as_u64().unwrap() - roomy["memory"]["activations"].as_u64().unwrap() * 3 / 4;
+    let tight = scratch.json(&format!("plan {options} --memory {short} --json"));
+    assert!(
+        roomy["steps"] == 2
+            && roomy["gradient_checkpointing"] == false
+            && tight["gradient_checkpointing"] == true
+    );
+
+    scratch.succeed(&format!("train {options} --memory 1GiB --output-dir @roomy"));
+    let (_, err) = scratch.succeed(&format!("train {options} --memory {short} --output-dir @tight"));
+    assert!(
+        err.contains("recomputation on")
+            && err.contains("trainable parameters: 38,912 ")
+            && tight["trainable_parameters"] == 38_912,
+        "{err}"
+    );
+    assert_near(
+        &scratch.lines("tight/metrics.jsonl")[1]["loss"],
+        &scratch.lines("roomy/metrics.jsonl")[1]["loss"],
+        1e-5,
+    );
+    scratch.fail(&format!("train {options} --memory 2MiB --output-dir @none"), 1, "this run needs");
+}

@@ -1,0 +1,226 @@
+//! What a run needs in memory, and how to make it fit.
+
+use std::fmt;
+
+use lora::LoraConfig;
+use models::{Footprint, ModelConfig};
+use serde::Serialize;
+
+use crate::optimizer_state::Keeping;
+use crate::{Error, Method, Optimizer, Precision, Quantization, Result, TrainConfig};
+
+const MIB: f64 = (1 << 20) as f64;
+/// Longer passes are no faster, on a CPU and on a GPU, so they are not chosen even if they fit.
+const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
+/// Below this, short passes cost more than recomputation does.
+const EFFICIENT_PASS_TOKENS: usize = 512;
+
+/// Bytes, by what they are for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MemoryParts {
+    /// The frozen model.
+    pub weights: u64,
+    /// The adapter and its gradient, and the reference's copy if there is one.
+    pub adapter: u64,
+    /// AdamW's moments.
+    pub optimizer: u64,
+    /// One pass's activations, or GRPO's cache if that is larger.
+    pub activations: u64,
+    /// The program, the tokenizer, scratch buffers and what the allocator keeps.
+    pub overhead: u64,
+}
+
+impl MemoryParts {
+    /// All of them together.
+    pub fn total(&self) -> u64 {
+        self.weights + self.adapter + self.optimizer + self.activations + self.overhead
+    }
+
+    fn named(&self) -> [(&'static str, u64); 5] {
+        let Self { weights, adapter, optimizer, activations, overhead } = *self;
+        [
+            ("weights", weights),
+            ("adapter", adapter),
+            ("optimiser", optimizer),
+            ("activations", activations),
+            ("overhead", overhead),
+        ]
+    }
+}
+
+impl fmt::Display for MemoryParts {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.named().map(|(name, bytes)| format!("{name} {}", size(bytes)));
+        write!(formatter, "{} ({})", size(self.total()), parts.join(", "))
+    }
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    match bytes as f64 / MIB {
+        small @ ..1024.0 => format!("{small:.0} MiB"),
+        large => format!("{:.2} GiB", large / 1024.0),
+    }
+}
+
+/// The tokens that go through the model together.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Load {
+    /// In the longest example, which no pass can split.
+    pub longest: usize,
+    /// In the largest batch.
+    pub batch: usize,
+}
+
+/// How a run uses its memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fit {
+    pub recompute: bool,
+    pub pass_tokens: usize,
+    pub keeping: Keeping,
+    pub parts: MemoryParts,
+}
+
+pub(crate) struct Budget<'a> {
+    pub config: &'a TrainConfig,
+    pub model: &'a ModelConfig,
+    pub footprint: Footprint,
+    pub precision: Precision,
+    pub adapter_parameters: usize,
+    pub is_gpu: bool,
+    /// Unknown on some systems, where anything is taken to fit.
+    pub available: Option<u64>,
+}
+
+/// The parameters of a new adapter on the model's plain linear layers.
+pub(crate) fn adapter_parameters(lora: &LoraConfig, footprint: &Footprint) -> usize {
+    // Targets that match nothing here get their error from the loaded model, which knows more names.
+    let chosen = lora.targets.select(&footprint.linears).unwrap_or_default();
+    footprint
+        .linears
+        .iter()
+        .zip(chosen)
+        .filter(|(_, chosen)| *chosen)
+        .map(|(layer, _)| lora.rank * (layer.dims[0] + layer.dims[1]))
+        .sum()
+}
+
+impl Budget<'_> {
+    fn parts(&self, tokens: usize, recompute: bool, keeping: Keeping) -> MemoryParts {
+        let (config, footprint, hidden) = (self.config, &self.footprint, self.model.hidden);
+        let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter_parameters as f64);
+        let packed = match config.model.quantization.unwrap_or_default() {
+            Quantization::Nf4 => 4.127 / 8.0,
+            Quantization::Int8 => 1.0,
+            Quantization::None => value,
+        };
+        let widest = footprint.kept.iter().copied().max().unwrap_or(0);
+        let kept =
+            if recompute { footprint.kept.len() * hidden + widest } else { footprint.kept.iter().sum() };
+        // The head's slopes and their scaled copy are f32.
+        let training = tokens as f64 * ((kept + footprint.passing) as f64 * value + 8.0 * hidden as f64);
+        let sampling = match config.method {
+            Method::Grpo => {
+                let completions = config.per_device_train_batch_size * config.gradient_accumulation_steps;
+                let rows = completions * config.objective.sampling.max_completion_length + tokens;
+                ((rows * footprint.cached) as f64 * value)
+                    .min(config.objective.sampling.cache_memory as f64 * MIB)
+            }
+            Method::Sft | Method::Dpo => 0.0,
+        };
+        let activations = training.max(sampling);
+        let overhead = if self.is_gpu {
+            // The driver's context, one decoded weight or a chunk of logits, and the pool's slack.
+            let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;
+            let scratch = logits.min(self.available.map_or(f64::MAX, |bytes| bytes as f64 / 32.0));
+            500.0 * MIB + scratch.max(footprint.largest_product as f64 * value) + 0.25 * activations
+        } else {
+            // The program, a tokenizer's tables, and the gaps that glibc leaves.
+            40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations
+        };
+        let has_reference = config.method != Method::Sft && config.model.adapter.is_some();
+        let moments = match keeping {
+            Keeping::Full => 8.0,
+            Keeping::Packed => 2.016,
+            Keeping::Paged => 0.0,
+        };
+        MemoryParts {
+            weights: (footprint.packable as f64 * packed + footprint.dense as f64 * value) as u64,
+            adapter: (parameters * if has_reference { 12.0 } else { 8.0 }) as u64,
+            optimizer: (parameters * moments) as u64,
+            activations: activations as u64,
+            overhead: overhead as u64,
+        }
+    }
+
+    /// The most tokens that fit in one pass.
+    fn capacity(&self, recompute: bool, keeping: Keeping) -> usize {
+        const MOST: usize = 1 << 24;
+        let fits = |tokens| {
+            self.available.is_none_or(|bytes| self.parts(tokens, recompute, keeping).total() <= bytes)
+        };
+        (0..=MOST.ilog2())
+            .rev()
+            .fold(0, |found, bit| if fits(found | 1 << bit) { found | 1 << bit } else { found })
+            .min(MOST)
+    }
+
+    /// The ways to keep the optimiser's state, the fastest first.
+    fn keepings(&self) -> &'static [Keeping] {
+        match self.config.optimizer.optim {
+            Optimizer::AdamW => &[Keeping::Full],
+            Optimizer::PagedAdamW8Bit if self.is_gpu => &[Keeping::Packed, Keeping::Paged],
+            Optimizer::AdamW8Bit | Optimizer::PagedAdamW8Bit => &[Keeping::Packed],
+        }
+    }
+
+    /// The longest example that fits, with every saving that the config allows.
+    pub fn longest_context(&self) -> Option<usize> {
+        let leanest = self.keepings()[self.keepings().len() - 1];
+        self.available.map(|_| self.capacity(self.config.gradient_checkpointing != Some(false), leanest))
+    }
+
+    /// The fastest way that fits, or else the leanest. What the config gives is never changed.
+    pub fn fit(&self, load: Load) -> Fit {
+        let (given_tokens, given_recompute) =
+            (self.config.micro_batch_tokens, self.config.gradient_checkpointing);
+        let wanted = given_tokens.unwrap_or(EFFICIENT_PASS_TOKENS).min(load.batch).max(load.longest);
+        let recomputes = [false, true]
+            .into_iter()
+            .filter(|recompute| given_recompute.is_none_or(|given| given == *recompute));
+        let ways: Vec<_> = recomputes
+            .flat_map(|recompute| self.keepings().iter().map(move |keeping| (recompute, *keeping)))
+            .collect();
+        let fitting = ways.iter().find(|(recompute, keeping)| self.capacity(*recompute, *keeping) >= wanted);
+        let (recompute, keeping) = *fitting.unwrap_or(&ways[ways.len() - 1]);
+        let chosen_tokens =
+            self.capacity(recompute, keeping).min(USEFUL_PASS_TOKENS[usize::from(self.is_gpu)]);
+        let pass_tokens = given_tokens.unwrap_or(chosen_tokens.max(load.longest));
+        Fit {
+            recompute,
+            pass_tokens,
+            keeping,
+            parts: self.parts(pass_tokens.min(load.batch).max(load.longest), recompute, keeping),
+        }
+    }
+
+    /// Refuses a run that does not fit.
+    pub fn require(&self, fit: &Fit) -> Result<()> {
+        let Some(available) = self.available.filter(|bytes| fit.parts.total() > *bytes) else {
+            return Ok(());
+        };
+        let config = self.config;
+        let context = self.longest_context().filter(|tokens| *tokens >= 16);
+        let remedies = [
+            (!fit.recompute).then(|| "--gradient-checkpointing true".into()),
+            config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
+            context.map(|tokens| format!("--max-length {tokens}")),
+            (config.model.quantization.unwrap_or_default() != Quantization::Nf4)
+                .then(|| "--quantization nf4".into()),
+            (fit.keeping == Keeping::Full).then(|| "--optim paged_adamw_8bit".into()),
+            Some("a lower --lora-r or a smaller model".to_owned()),
+        ];
+        let remedies = remedies.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        Err(Error::DoesNotFit { needed: fit.parts, available, remedies })
+    }
+}
