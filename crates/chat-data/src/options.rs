@@ -28,6 +28,10 @@ pub struct TemplateOptions {
     /// More variables for the template, as a JSON object
     #[cfg_attr(feature = "clap", arg(long, value_name = "JSON", value_parser = json_object))]
     pub chat_template_kwargs: Option<Map<String, Value>>,
+
+    /// The time for a template that prints the date, as in 2026-01-31T09:00:00Z [default: now, or the run's start]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME"))]
+    pub template_time: Option<String>,
 }
 
 impl TemplateOptions {
@@ -38,6 +42,7 @@ impl TemplateOptions {
             chat_template: self.chat_template.or(recorded.chat_template),
             enable_thinking: self.enable_thinking.or(recorded.enable_thinking),
             chat_template_kwargs: self.chat_template_kwargs.or(recorded.chat_template_kwargs),
+            template_time: self.template_time.or(recorded.template_time),
         }
     }
 }

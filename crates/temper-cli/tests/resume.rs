@@ -234,3 +234,18 @@ fn the_best_checkpoint_is_spared_and_stalling_stops_the_run() {
         "there are loss, perplexity",
     );
 }
+
+#[test]
+fn a_template_that_prints_the_date_resumes_on_another_day() {
+    let scratch = Scratch::new();
+    let template = fs::read_to_string(common::fixtures().join("qwen3/chat_template.jinja")).unwrap();
+    fs::write(scratch.path("dated.jinja"), format!("{{{{ strftime_now('%d %b %Y') }}}}{template}")).unwrap();
+    let args = format!("{BASE} {SFT} --chat-template @dated.jinja --output-dir @out");
+    scratch.succeed(&format!("{args} --max-steps 1 --template-time 2001-02-03T04:05:06Z"));
+    assert!(scratch.succeed(&format!("{args} --max-steps 2")).1.contains("resuming after step 1"));
+    scratch.fail(
+        &format!("{args} --max-steps 3 --template-time 2001-02-04T04:05:06Z"),
+        1,
+        "the training data has changed",
+    );
+}

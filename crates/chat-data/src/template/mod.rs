@@ -50,8 +50,13 @@ pub(crate) struct Template {
 }
 
 impl Template {
-    /// Compiles `sources`, with `variables` visible in every rendering.
-    pub fn new(sources: Sources, variables: &Map<String, serde_json::Value>) -> Result<Self, String> {
+    /// Compiles `sources`, with `variables` visible in every rendering. All rows get the one moment
+    /// `now`, so that midnight cannot fall between two renderings of a chat.
+    pub fn new(
+        sources: Sources,
+        variables: &Map<String, serde_json::Value>,
+        now: chrono::DateTime<chrono::FixedOffset>,
+    ) -> Result<Self, String> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
@@ -62,8 +67,6 @@ impl Template {
         environment.add_filter(source::GENERATION, generation);
         environment.add_function(source::CHECK, check_bounds);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-        // One moment for all rows, so that midnight cannot fall between two renderings of a chat.
-        let now = chrono::Local::now();
         environment.add_function("strftime_now", move |format: &str| {
             let mut text = String::new();
             write!(text, "{}", now.format(format)).map_err(|_| invalid("bad format for strftime_now"))?;

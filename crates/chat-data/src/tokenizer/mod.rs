@@ -34,6 +34,7 @@ pub struct ChatTokenizer {
     pub(crate) needs_eos: bool,
     /// A hash of all that decides the tokens of a row.
     pub(crate) fingerprint: u128,
+    template_time: Option<String>,
 }
 
 impl ChatTokenizer {
@@ -52,7 +53,15 @@ impl ChatTokenizer {
         let mut notices = Vec::new();
         let sources = choose_template(&files, options, &mut notices)?;
         let variables = template_variables(&files, options, &sources, &mut notices)?;
-        let template = Template::new(sources, &variables).map_err(|cause| {
+        let now =
+            options.template_time.as_deref().map_or(Ok(chrono::Local::now().fixed_offset()), str::parse);
+        let now = now.map_err(|_| DataError::Option {
+            option: "template-time",
+            cause: "write it as in 2026-01-31T09:00:00Z".into(),
+        })?;
+        let reads_clock =
+            [&sources.default].into_iter().chain(&sources.tool_use).any(|text| text.contains("strftime_now"));
+        let template = Template::new(sources, &variables, now).map_err(|cause| {
             DataError::file(options.chat_template.as_deref().map_or(folder, Path::new), cause)
         })?;
 
@@ -75,7 +84,8 @@ impl ChatTokenizer {
         Ok(Self {
             fingerprint: xxh3_128(format!("{settings}{}", files.tokenizer_json).as_bytes()),
             encoder: Encoder::new(tokenizer).map_err(unusable)?,
-            options: TemplateOptions { chat_template: None, ..options.clone() },
+            options: TemplateOptions { chat_template: None, template_time: None, ..options.clone() },
+            template_time: reads_clock.then(|| now.to_rfc3339()),
             needs_eos: closers.known() && !has_end_token && !foreign,
             files,
             special,
@@ -95,6 +105,12 @@ impl ChatTokenizer {
     /// The options with which a folder written by [`save`](Self::save) loads as this tokenizer.
     pub fn saved_options(&self) -> &TemplateOptions {
         &self.options
+    }
+
+    /// The time that the template sees, if it asks. As [`TemplateOptions::template_time`], it gives the
+    /// same tokens on another day.
+    pub fn template_time(&self) -> Option<&str> {
+        self.template_time.as_deref()
     }
 
     /// What the user should hear about the template, such as that ChatML stands in for a missing one.

@@ -136,7 +136,7 @@ impl<'a> Steps<'a> {
                 self.engine.log_probs(&tokens, Policy::Reference, 1.0)?;
             }
             // DPO and GRPO wait for the log-probabilities. What they then make of them costs nothing.
-            let mut wait = |log_probs: &[f32]| Ok(vec![slope[0]; log_probs.len()]);
+            let mut wait = |log_probs: &[f32]| Ok((vec![slope[0]; log_probs.len()], 0.0));
             let slopes = if config.method == Method::Sft {
                 Slopes::Constant(slope[0])
             } else {

@@ -86,6 +86,12 @@ impl Settings {
         write_versioned(&folder.join(FILE), VERSION, &fields)
     }
 
+    /// The time that the run in `folder` showed its template. A resumed run must show the same.
+    pub fn template_time(folder: &Path) -> Option<String> {
+        // A file that cannot be read is reported later, with the folder locked.
+        Some(Self::read(folder).ok()??.0.get("template_time")?.as_str()?.to_owned())
+    }
+
     fn resolved(&self, name: &str) -> &Value {
         self.0.get("resolved").map_or(&Value::Null, |resolved| &resolved[name])
     }

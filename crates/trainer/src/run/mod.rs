@@ -100,7 +100,11 @@ impl<'a> Run<'a> {
         check_metric(&config, &*learner)?;
         let device = Device::choose(config.model.device)?;
         config.model.dtype = Some(device.0.precision(config.model.dtype)?);
+        if config.model.template.template_time.is_none() && !config.checkpoints.overwrite {
+            config.model.template.template_time = Settings::template_time(&config.output_dir);
+        }
         let mut source = Source::open(&config.model, events)?;
+        config.model.template.template_time = source.tokenizer.template_time().map(String::from);
         source.system_prompt = config.data.system_prompt.clone();
         let job = Job::read(config, &source, events)?;
         for dataset in job.datasets() {
