@@ -293,8 +293,12 @@ impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
     fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
         let (model, adapter, cache) = (&self.engine.model, self.engine.adapter.as_ref(), &mut self.cache);
         let mut read = || Ok(to_floats(model.next_logits(tokens, adapter, cache)));
+        if TypeId::of::<B>() != TypeId::of::<kernels::Cpu>() {
+            return read();
+        }
         // A token takes hundreds of short CPU kernels. From inside the pool, none has to wake a thread.
-        if TypeId::of::<B>() == TypeId::of::<kernels::Cpu>() { rayon::scope(|_| read()) } else { read() }
+        let tracer = tracing::dispatcher::get_default(Clone::clone);
+        rayon::scope(|_| tracing::dispatcher::with_default(&tracer, read))
     }
 
     fn release(&mut self, rows: &Range<usize>) {
