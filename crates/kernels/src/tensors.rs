@@ -23,7 +23,7 @@ pub fn indices<B: Backend>(values: &[u32], device: &B::Device) -> Tensor<B, 1, I
 
 /// A tensor's values in row-major order. This waits for the device.
 pub fn to_floats<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
-    tensor.into_data().convert::<f32>().iter::<f32>().collect()
+    tensor.into_data().convert::<f32>().into_vec().expect("they were just made f32")
 }
 
 /// Adds `gradient`, in row-major order, to `range` of a flat f32 buffer.

@@ -1,5 +1,6 @@
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 
 use burn::tensor::TensorData;
@@ -19,21 +20,30 @@ pub fn write(path: &Path, tensors: &[(String, TensorData)]) -> Result<(), Error>
         views.push((name, TensorView::new(dtype, data.shape.to_vec(), data.as_bytes()).map_err(unwritable)?));
     }
     let notes = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    write_atomically(path, &safetensors::serialize(views, Some(notes)).map_err(unwritable)?)
+    replace(path, |temporary| {
+        // This streams the tensors, and puts a private file of its own in the temporary one's place.
+        let permissions = temporary.metadata()?.permissions();
+        safetensors::serialize_to_file(views, Some(notes), temporary).map_err(io::Error::other)?;
+        fs::set_permissions(temporary, permissions)
+    })
 }
 
 /// Replaces the file at `path` in one step: a reader, or a crash, sees the old bytes or the new ones.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    replace(path, |temporary| fs::write(temporary, bytes))
+}
+
+fn replace(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let attempt = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         // A temporary file is private by default; this one should follow the umask.
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let mut file = builder.tempfile_in(folder)?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
+        let temporary = builder.tempfile_in(folder)?.into_temp_path();
+        fill(&temporary)?;
+        File::options().write(true).open(&temporary)?.sync_all()?;
+        temporary.persist(path)?;
         Ok(())
     };
     attempt().map_err(|source| Error::Write { path: path.into(), source })

@@ -25,7 +25,7 @@ pub struct MemoryParts {
     pub adapter: u64,
     /// AdamW's moments.
     pub optimizer: u64,
-    /// One pass's activations, or GRPO's cache if that is larger.
+    /// One pass's activations, or GRPO's cache or a save's copies if those are larger.
     pub activations: u64,
     /// The program, the tokenizer, scratch buffers and what the allocator keeps.
     pub overhead: u64,
@@ -128,7 +128,9 @@ impl Budget<'_> {
             }
             Method::Sft | Method::Dpo => 0.0,
         };
-        let activations = training.max(sampling);
+        // A save copies the adapter twice, and then the moments, into memory that activations have left.
+        let saving = if self.is_gpu { 0.0 } else { 8.0 * parameters };
+        let activations = training.max(sampling).max(saving);
         let overhead = if self.is_gpu {
             // The driver's context, one decoded weight or a chunk of logits, and the pool's slack.
             let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;

@@ -262,7 +262,10 @@ impl Learner for GrpoLearner<'_> {
         self.judge.check(dataset, prompt_text, events)
     }
 
-    fn begin(&mut self, trainer: &mut Trainer, _: Events<'_>) -> Result<()> {
+    fn begin(&mut self, trainer: &mut Trainer, events: Events<'_>) -> Result<()> {
+        if trainer.source.config.router_loss_weight().is_some() {
+            events(Event::Notice("GRPO logs the routers' auxiliary loss, and does not train on it".into()));
+        }
         self.rollout = None;
         trainer.set_temperature(self.sampling.temperature.unwrap_or(1.0))
     }
