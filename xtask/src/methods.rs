@@ -101,14 +101,14 @@ impl Bench<'_> {
             .model()
             .with("--dataset", self.args.data.join("datasets/preference_alpaca.json"))
             .and("--method dpo --eval-split 100");
-        let results = self.before_and_after("dpo", &pairs, &pairs.and("--learning-rate 2e-4"), 15)?;
+        let results = self.before_and_after("dpo", &pairs, &pairs.and("--learning-rate 5e-4"), 30)?;
         // TRL's `rewards/accuracies` starts at 0 by its definition, so it must beat chance instead.
         let [before, after] =
             results.each_ref().map(|result| result["logps/accuracies"].as_f64().unwrap_or(f64::NAN));
         let by_reward = results[1]["rewards/accuracies"].as_f64().unwrap_or(f64::NAN);
         self.verdict.check(
             after > before && by_reward > 0.5,
-            format!("DPO, 15 steps: the chosen answer is likelier in {before:.2} -> {after:.2} of held-out pairs; rewards/accuracies {by_reward:.2}"),
+            format!("DPO, 30 steps: the chosen answer is likelier in {before:.2} -> {after:.2} of held-out pairs; rewards/accuracies {by_reward:.2}"),
         );
         Ok(())
     }

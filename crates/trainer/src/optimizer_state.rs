@@ -19,6 +19,7 @@ pub(crate) enum Keeping {
     Paged,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a run has one")]
 pub(crate) enum OptimizerState<B: Kernels> {
     Full(Moments<B>),
     Packed(PackedMoments<B>),
