@@ -10,4 +10,7 @@ def score(completion: str, answer: str) -> float:
 
 # One line comes in for each batch, and one list of scores must go out.
 for line in sys.stdin:
-    print(json.dumps([score(one["completion"], str(one["columns"]["answer"])) for one in json.loads(line)]), flush=True)
+    print(
+        json.dumps([score(one["completion"], str(one["columns"]["answer"])) for one in json.loads(line)]),
+        flush=True,
+    )

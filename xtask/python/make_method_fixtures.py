@@ -34,9 +34,7 @@ DPO_RUNS = [
     f"{DPO} {TRAINED}",
     f"{DPO} --model qwen2 --adapter qwen2/adapter --loss-type ipo --beta 0.5",
 ]
-GRPO = (
-    f"--method grpo --dataset prompts.jsonl --beta 0 {COMMON} {TRAINED} --num-generations 4 --max-completion-length 48"
-)
+GRPO = f"--method grpo --dataset prompts.jsonl --beta 0 {COMMON} {TRAINED} --num-generations 4 --max-completion-length 48"
 GRPO_RUNS: list[tuple[str, dict[str, Any]]] = [
     ("--max-steps 3 --per-device-train-batch-size 12", {}),
     (
