@@ -92,7 +92,7 @@ def with_config(folder: Path, config: dict[str, Any]) -> Path:
 
 
 def peer_loss(model: Any) -> float:
-    return peer.mean_loss(model.eval(), peer.load_tokenizer(str(FIXTURES / "llama")), str(CHATS), "cpu")[
+    return peer.mean_loss(model.eval(), transformers.AutoTokenizer.from_pretrained(str(FIXTURES / "llama")), str(CHATS), "cpu")[
         "loss"
     ]
 

@@ -34,11 +34,15 @@ DPO_RUNS = [
     f"{DPO} {TRAINED}",
     f"{DPO} --model qwen2 --adapter qwen2/adapter --loss-type ipo --beta 0.5",
 ]
-GRPO = f"--method grpo --dataset prompts.jsonl --beta 0 {COMMON} {TRAINED} --num-generations 4 --max-completion-length 48"
+GRPO = (
+    f"--method grpo --dataset prompts.jsonl --beta 0 {COMMON} {TRAINED} "
+    "--num-generations 4 --max-completion-length 48"
+)
 GRPO_RUNS: list[tuple[str, dict[str, Any]]] = [
     ("--max-steps 3 --per-device-train-batch-size 12", {}),
     (
-        "--max-steps 4 --per-device-train-batch-size 4 --gradient-accumulation-steps 2 --beta 0.3 --loss-type grpo",
+        "--max-steps 4 --per-device-train-batch-size 4 --gradient-accumulation-steps 2 "
+        "--beta 0.3 --loss-type grpo",
         {
             "num_iterations": 2,
             "temperature": 1.3,

@@ -45,7 +45,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     transformers.set_seed(0)
     transformers.logging.disable_progress_bar()
-    tokenizer = peer.load_tokenizer(args.tokenizer)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(**COMMON, **SHAPES[args.shape], **tokens)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
