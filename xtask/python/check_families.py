@@ -92,9 +92,9 @@ def with_config(folder: Path, config: dict[str, Any]) -> Path:
 
 
 def peer_loss(model: Any) -> float:
-    return peer.mean_loss(model.eval(), transformers.AutoTokenizer.from_pretrained(str(FIXTURES / "llama")), str(CHATS), "cpu")[
-        "loss"
-    ]
+    return peer.mean_loss(
+        model.eval(), transformers.AutoTokenizer.from_pretrained(str(FIXTURES / "llama")), str(CHATS), "cpu"
+    )["loss"]
 
 
 def same_loss(temper: Temper, model: Path, adapter: Path, adapted: Any, what: str) -> tuple[bool, str]:

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 import transformers
 
-import peer
-
 COMMON = {
     "hidden_size": 1024,
     "num_attention_heads": 8,
