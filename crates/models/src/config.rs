@@ -129,17 +129,6 @@ fn stop_tokens(settings: &Settings) -> Result<Vec<u32>, Error> {
 }
 
 impl ModelConfig {
-    /// The `[outputs, inputs]` of each product in a layer. Linear layers that share an input make one.
-    pub fn product_shapes(&self) -> Vec<[usize; 2]> {
-        let (hidden, heads, mlp) = (self.hidden, self.attention.heads, self.mlp.width);
-        vec![[heads.width(), hidden], [hidden, heads.query_width()], [2 * mlp, hidden], [hidden, mlp]]
-    }
-
-    /// The width of all query heads together.
-    pub fn attention_width(&self) -> usize {
-        self.attention.heads.query_width()
-    }
-
     /// Reads the config in a model's folder, or one that is named itself. It needs no weights.
     pub fn load(folder: &Path) -> Result<Self, Error> {
         if folder.is_file() {

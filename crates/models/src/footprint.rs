@@ -15,8 +15,11 @@ pub struct Footprint {
     pub packable: usize,
     /// The embedding, the head and the routers.
     pub dense: usize,
-    /// The most weights that one product takes.
-    pub largest_product: usize,
+    /// The `[outputs, inputs]` of every product that a token goes through, the head aside. Layers that
+    /// share an input make one.
+    pub products: Vec<[usize; 2]>,
+    /// The widths of all query heads, in all layers that attend.
+    pub query_width: usize,
     /// For each layer, the activations that a token leaves for the backward pass.
     pub kept: Vec<usize>,
     /// The most gradient values that a token has at one time in a layer's backward pass.
@@ -32,8 +35,9 @@ impl Footprint {
             LinearShape::new(format!("{parent}.{name}"), [*outputs, inputs])
         };
         self.linears.extend(layers.iter().map(shape));
-        let weights = inputs * layers.iter().map(|(_, outputs)| outputs).sum::<usize>();
-        (self.packable, self.largest_product) = (self.packable + weights, self.largest_product.max(weights));
+        let outputs = layers.iter().map(|(_, outputs)| outputs).sum();
+        self.products.push([outputs, inputs]);
+        self.packable += outputs * inputs;
     }
 
     /// Each of these three returns the activations that its part keeps.
@@ -57,7 +61,7 @@ impl Footprint {
                     &[("q_proj", queries * (1 + gates)), ("k_proj", keys), ("v_proj", keys)],
                 );
                 self.project(&name, queries, &[("o_proj", model.hidden)]);
-                self.cached += 2 * keys;
+                (self.cached, self.query_width) = (self.cached + 2 * keys, self.query_width + queries);
                 heads.width() * (1 + usize::from(config.head_norms)) + queries * (1 + 2 * gates)
             }
             MixerConfig::Delta(heads) => {
@@ -80,6 +84,7 @@ impl Footprint {
         let Some(mixture) = layer.mixture else { return self.mlp(name, hidden, model.mlp.width) };
         self.packable += mixture.experts * 3 * mixture.width * hidden;
         self.dense += mixture.experts * hidden;
+        self.products.extend([[2 * mixture.width, hidden], [hidden, mixture.width]].repeat(mixture.active));
         self.passing = self.passing.max(mixture.active * 2 * hidden);
         let shared = mixture.shared_width.map_or(0, |width| {
             let kept = self.mlp(&format!("{name}.shared_expert"), hidden, width);

@@ -129,3 +129,21 @@ fn experts_are_quantised_however_they_are_stored() {
         assert!((11.5..12.0).contains(&(8.0 * saved as f64 / packed as f64)), "{name}: {saved} of {packed}");
     }
 }
+
+#[test]
+fn the_footprint_counts_what_loading_finds() {
+    for name in ["llama", "qwen2", "qwen3", "mistral", "qwen3_5", "qwen3_moe", "qwen3_5_moe"] {
+        let model = load(&copy_of(name)).unwrap();
+        let footprint = model.config().footprint();
+        let share = (footprint.packable + footprint.dense) as f64 / model.weights().parameters as f64;
+        // The rest is norms, biases and convolutions.
+        assert!((0.97..=1.0).contains(&share), "{name}: {share}");
+        for layer in &footprint.linears {
+            let name = layer.name.trim_start_matches("model");
+            assert!(
+                model.linear_layers().iter().any(|own| own.name.ends_with(name) && own.dims == layer.dims),
+                "{name}"
+            );
+        }
+    }
+}

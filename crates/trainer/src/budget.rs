@@ -133,9 +133,10 @@ impl Budget<'_> {
         let activations = training.max(sampling).max(saving);
         let overhead = if self.is_gpu {
             // The driver's context, one decoded weight or a chunk of logits, and the pool's slack.
+            let largest = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).max();
             let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;
             let scratch = logits.min(self.available.map_or(f64::MAX, |bytes| bytes as f64 / 32.0));
-            500.0 * MIB + scratch.max(footprint.largest_product as f64 * value) + 0.25 * activations
+            500.0 * MIB + scratch.max(largest.unwrap_or(0) as f64 * value) + 0.25 * activations
         } else {
             // The program, a tokenizer's tables, and the gaps that glibc leaves.
             40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations

@@ -48,7 +48,7 @@ pub struct Trainer {
     /// The calls of `optim_step` that changed the adapter.
     pub(crate) updates: u64,
     pending: Pending,
-    loss_scale: LossScale,
+    pub(crate) loss_scale: LossScale,
     router_loss_weight: f64,
 }
 
@@ -168,6 +168,7 @@ impl Trainer {
 
     pub(crate) fn restart(&mut self, seed: u64) {
         self.engine.set_reference(false);
+        self.loss_scale.restart();
         (self.pass.seed, self.pass.step, self.pass.first_token) = (seed, 0, 0);
         (self.updates, self.pending) = (0, Pending::default());
     }

@@ -78,7 +78,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     let shape = Shape::of(config);
     let (parameters, flops_per_token) =
         (engine.weights().parameters, flops_per_token(&*engine, &model, config, shape));
-    let layers: BTreeSet<[usize; 2]> = model.product_shapes().into_iter().collect();
+    let layers: BTreeSet<[usize; 2]> = model.footprint().products.into_iter().collect();
 
     let mut steps = Steps::new(engine, &model, config, dtype);
     events(Event::Notice("warming up".into()));
@@ -158,11 +158,11 @@ fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
 /// A frozen weight takes part in two products and a trained one in three. Attention has two forward
 /// and four backward, over half of all pairs of tokens.
 fn flops_per_token(engine: &dyn Engine, model: &ModelConfig, config: &TrainConfig, shape: Shape) -> f64 {
-    let layer: usize = model.product_shapes().iter().map(|[outputs, inputs]| outputs * inputs).sum();
-    let frozen = model.layers * layer + model.vocabulary * model.hidden;
+    let footprint = model.footprint();
+    let layers: usize = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).sum();
+    let frozen = layers + model.vocabulary * model.hidden;
     let trained = engine.adapter().map_or(0, |adapter| adapter.parameters);
-    let training =
-        (4 * frozen + 6 * trained + 6 * model.layers * shape.length() * model.attention_width()) as f64;
+    let training = (4 * frozen + 6 * trained + 6 * shape.length() * footprint.query_width) as f64;
     // The reference's pass, or generation, is one more forward pass. A shared prompt is computed once.
     let passes = if config.method == Method::Sft { 1.0 } else { 1.5 };
     training * passes * shape.rows() as f64 / shape.tokens() as f64

@@ -1,5 +1,7 @@
 //! Dynamic loss scaling, which keeps gradients within f16's narrow range.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Precision;
 
 /// Exponents of two for a token's slope. At the first, a sum over 4,096 tokens is scaled as PyTorch
@@ -11,7 +13,7 @@ const HIGHEST: i32 = 10;
 const PATIENCE: u32 = 500;
 
 /// What a step's slopes are multiplied by: always a power of two, so that it rounds nothing.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct LossScale {
     /// The largest slope is brought to about two to this power. Only f16 has one.
     exponent: Option<i32>,
@@ -23,6 +25,10 @@ pub(crate) struct LossScale {
 impl LossScale {
     pub fn new(precision: Precision) -> Self {
         Self { exponent: (precision == Precision::F16).then_some(FIRST), calm_steps: 0, factor: None }
+    }
+
+    pub fn restart(&mut self) {
+        *self = Self { exponent: self.exponent.map(|_| FIRST), calm_steps: 0, factor: None };
     }
 
     /// Scales one micro-batch's slopes.

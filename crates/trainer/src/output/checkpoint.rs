@@ -15,6 +15,7 @@ use tensor_file::TensorFile;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::RunFolder;
+use crate::device::LossScale;
 use crate::error::AtPath;
 use crate::event::Events;
 use crate::record::{read_versioned, write_versioned};
@@ -34,6 +35,7 @@ pub(crate) struct Progress {
     pub updates: u64,
     /// The last steps that did not.
     pub skipped_in_a_row: u64,
+    pub loss_scale: Option<LossScale>,
     pub num_tokens: u64,
     pub elapsed_s: f64,
     pub loss_sum: f64,
@@ -149,6 +151,9 @@ impl Checkpoints<'_> {
         trainer.engine.load_adapter(&folder)?;
         trainer.engine.restore_optimizer(&mut TensorFile::open(&folder.join(OPTIMIZER))?)?;
         (trainer.pass.step, trainer.updates) = (progress.step, progress.updates);
+        if let Some(scale) = &progress.loss_scale {
+            trainer.loss_scale = scale.clone();
+        }
         Ok(())
     }
 

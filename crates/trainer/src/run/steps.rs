@@ -180,6 +180,7 @@ impl Steps<'_> {
 
     fn save(&mut self) -> Result<()> {
         (self.progress.log_bytes, self.progress.method) = (self.logs.sync()?, self.learner.state());
+        self.progress.loss_scale = Some(self.trainer.loss_scale.clone());
         let checkpoints = Checkpoints(self.folder);
         (self.events)(Event::Checkpoint(checkpoints.save(self.trainer, &self.progress)?));
         checkpoints.prune(
