@@ -37,3 +37,13 @@ pub(crate) fn keep_freed_memory() {
         unsafe { libc::mallopt(setting, value) };
     }
 }
+
+/// Returns what [`keep_freed_memory`] has kept. A save's large copies do not fit the gaps that
+/// activations leave, and would otherwise come on top of them.
+pub(crate) fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` takes an integer, locks the allocator, and touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
