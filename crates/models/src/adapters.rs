@@ -7,8 +7,8 @@ use lora::{Adapter, LoraConfig};
 use crate::checkpoint::Checkpoint;
 use crate::{Error, Model};
 
-/// Rows that training tells apart have cosines far below this.
-const ALIKE: f32 = 0.99;
+/// SmolLM2-135M's turn markers have cosines of 0.9998 with unused tokens, and 0.993 once it is instruct-tuned.
+const ALIKE: f32 = 0.999;
 /// A row this much shorter than is usual has only ever decayed.
 const FADED: f32 = 0.02;
 
