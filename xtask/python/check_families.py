@@ -33,6 +33,8 @@ NARROW |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_si
 
 # A fixture, the options that a new adapter is trained with, and the class that must apply it.
 WRITTEN = [
+    ("qwen3_5", "", TEXT),
+    ("qwen3_5", "", MULTIMODAL),
     ("qwen3_5", "--adapter-keys text", TEXT),
     ("qwen3_5", "--adapter-keys multimodal", MULTIMODAL),
     (

@@ -64,17 +64,27 @@ pub enum KeyStyle {
     /// `model.layers`, for `AutoModelForCausalLM`.
     #[default]
     Text,
-    /// `model.language_model.layers`, for the `...ForConditionalGeneration` classes.
+    /// `model.language_model.layers`, for the `...ForConditionalGeneration` classes and for vLLM.
     Multimodal,
+    /// Each tensor under both names. Every loader takes those that fit it, and passes over the rest.
+    Both,
 }
 
 impl KeyStyle {
-    /// A layer's or a tensor's name in this style, whichever it was in.
+    /// A layer's or a tensor's name in this style, whichever it was in. `Both` gives that of `Text`.
     pub fn spell(self, name: &str) -> String {
         let text = name.replacen("model.language_model.", "model.", 1);
         match (self, text.strip_prefix("model.")) {
             (Self::Multimodal, Some(rest)) => format!("model.language_model.{rest}"),
             _ => text,
         }
+    }
+
+    /// Every name that a file in this style has for `name`.
+    pub(crate) fn spellings(self, name: &str) -> Vec<String> {
+        let mut names = vec![self.spell(name)];
+        names.extend((self == Self::Both).then(|| Self::Multimodal.spell(name)));
+        names.dedup();
+        names
     }
 }

@@ -118,12 +118,12 @@ impl Checkpoint {
 }
 
 /// The vision tower, the multi-token-prediction head, and the rotary frequencies that old checkpoints store.
-fn is_unused(name: &str) -> bool {
+pub fn is_unused(name: &str) -> bool {
     name.starts_with("model.visual.") || name.starts_with("mtp.") || name.ends_with(".rotary_emb.inv_freq")
 }
 
 /// As in transformers, safetensors win over PyTorch's own format, and a single file over an index.
-fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
+pub fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
     let index_of = |single: &str| folder.join(format!("{single}.index.json"));
     let is_there = |single: &&str| folder.join(single).exists() || index_of(single).exists();
     let Some(single) = ["model.safetensors", "pytorch_model.bin"].into_iter().find(is_there) else {

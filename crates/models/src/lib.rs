@@ -41,6 +41,8 @@ mod tokens;
 mod training;
 
 pub use cache::Cache;
+#[doc(hidden)]
+pub use checkpoint::{is_unused, shard_names};
 pub use config::ModelConfig;
 pub use error::Error;
 pub use footprint::Footprint;

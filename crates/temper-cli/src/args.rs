@@ -1,7 +1,9 @@
 //! The command line.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use trainer::{DoctorConfig, EvalConfig, Event};
 
@@ -86,6 +88,12 @@ pub fn parse(on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMatche
     let mut matches = command().get_matches_from(trainer::respell_flags(std::env::args_os(), on_event)?);
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     Ok((command, matches.remove_subcommand().map(|(_, own)| own).unwrap_or_default()))
+}
+
+/// The options that were typed, as flags spell them.
+pub fn given(matches: &ArgMatches) -> BTreeSet<String> {
+    let is_typed = |id: &&str| matches.value_source(id) == Some(ValueSource::CommandLine);
+    matches.ids().map(clap::Id::as_str).filter(is_typed).map(|id| id.replace('_', "-")).collect()
 }
 
 #[cfg(test)]

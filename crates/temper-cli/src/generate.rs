@@ -3,9 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use trainer::chat_data::{DataOptions, Loader, Order, SpecialTokens, Task};
-use trainer::{Event, Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
+use clap::{ArgAction, Args};
+use trainer::chat_data::{Order, SpecialTokens};
+use trainer::{Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
 
 use crate::Fault;
 use crate::progress::{Progress, harmless};
@@ -28,6 +28,10 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "TEXT")]
     system_prompt: Option<String>,
 
+    /// Continue the prompt as it is, with no chat template [default: if the adapter was trained on plain text]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true", conflicts_with = "prompts")]
+    plain: Option<bool>,
+
     /// Fixes the draws
     #[arg(long, default_value_t = 42)]
     seed: u64,
@@ -43,6 +47,10 @@ impl GenerateArgs {
     fn system_prompt(&self, trainer: &Trainer) -> Option<String> {
         self.system_prompt.as_deref().or(trainer.system_prompt()).map(String::from)
     }
+
+    fn is_plain(&self, trainer: &Trainer) -> bool {
+        self.plain.unwrap_or(trainer.takes_plain_prompts())
+    }
 }
 
 pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
@@ -51,6 +59,10 @@ pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
     progress.clear();
     if let Some(path) = &args.prompts {
         return answer_file(&trainer, args, path, progress);
+    }
+    if args.is_plain(&trainer) && args.system_prompt.is_some() {
+        let cause = "a plain prompt has no system turn; add --plain false to chat".into();
+        return Err(trainer::Error::Option { option: "system-prompt", cause }.into());
     }
     let mut chat: Vec<Message> = args.system_prompt(&trainer).into_iter().map(Message::system).collect();
     if let Some(prompt) = args.prompt.as_ref().or(args.bare_prompt.as_ref()) {
@@ -77,11 +89,7 @@ fn answer_file(
 ) -> Result<(), Fault> {
     // Enough to keep a batch full, and few enough that answers start to appear soon.
     const PROMPTS_AT_ONCE: usize = 256;
-    let mut options = DataOptions::default();
-    (options.system_prompt, options.max_length) = (args.system_prompt(trainer), 1 << 24);
-    let dataset =
-        Loader::new(trainer.tokenizer(), &options).with_task(Task::Prompts).for_evaluation(&[path])?;
-    dataset.summary().warnings.iter().for_each(|warning| progress.show(Event::Warning(warning.to_string())));
+    let dataset = trainer.read_prompts(path, args.system_prompt.as_deref(), |event| progress.show(event))?;
     for indices in dataset.plan(Order::Sequential, PROMPTS_AT_ONCE).iter() {
         let rows: Vec<_> = indices.iter().map(|index| dataset.example(*index)).collect();
         let prompts = rows.iter().map(|row| {
@@ -102,7 +110,7 @@ fn answer_file(
     Ok(())
 }
 
-/// Adds a question and its answer to `chat`, and prints the answer as it comes.
+/// Adds a question and its answer to `chat`, and prints the answer as it comes. A plain one stands alone.
 fn answer(
     trainer: &Trainer,
     args: &GenerateArgs,
@@ -111,7 +119,9 @@ fn answer(
     progress: &mut Progress,
 ) -> Result<(), Fault> {
     chat.push(Message::user(question));
-    let prompt = Prompt::new(trainer.tokenizer().prompt(chat)?, args.seed.wrapping_add(chat.len() as u64));
+    let tokenizer = trainer.tokenizer();
+    let tokens = if args.is_plain(trainer) { tokenizer.encode(question)? } else { tokenizer.prompt(chat)? };
+    let prompt = Prompt::new(tokens, args.seed.wrapping_add(chat.len() as u64));
     let (mut stream, mut out) = (trainer.tokenizer().stream(SpecialTokens::Skip), io::stdout());
     let mut print = |text: String| {
         let text = if out.is_terminal() { harmless(&text) } else { text };

@@ -59,7 +59,8 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
             trainer::write_report(&args.runs, &args.output)?;
             Ok(writeln!(io::stdout(), "{}", args.output.display())?)
         }
-        Command::Eval(args) => {
+        Command::Eval(mut args) => {
+            args.config.model.given = args::given(&matches);
             let evaluation = trainer::evaluate(&args.config, |event| progress.show(event))?;
             print(&evaluation, args.json, progress)
         }

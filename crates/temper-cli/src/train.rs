@@ -97,13 +97,13 @@ pub fn sweep(args: &SweepArgs, matches: &ArgMatches, progress: &mut Progress) ->
     let mut trials =
         trainer::sweep(&layers, &args.grid, &signals.stop, |event| signals.show(event, progress))?;
     progress.clear();
-    let options = layers.config()?.evaluation;
-    let is_held_out = trials[0].result.as_ref().is_ok_and(|report| report.evaluation.is_some());
-    let heading = if is_held_out { format!("eval_{}", options.metric()) } else { "train_loss".into() };
     let (mut out, width) =
         (io::stdout(), trials.iter().map(|trial| trial.name.len()).max().unwrap_or(0).max(8));
-    writeln!(out, "{heading:>12}  {:width$}  adapter", "settings")?;
-    for trial in &trials {
+    for (index, trial) in trials.iter().enumerate() {
+        if index == 0 || trial.group != trials[index - 1].group {
+            let gap = if index == 0 { "" } else { "\n" };
+            writeln!(out, "{gap}{:>12}  {:width$}  adapter", trial.metric, "settings")?;
+        }
         let score = trial.score.map_or("failed".into(), |score| format!("{score:.4}"));
         let place =
             trial.result.as_ref().map_or(String::new(), |report| report.adapter_dir.display().to_string());

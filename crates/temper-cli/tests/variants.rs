@@ -31,7 +31,7 @@ fn a_new_adapter_has_the_tensors_that_peft_makes_and_changes_nothing() {
     let patterns = r"--lora-target-modules .*\.(0\.mlp\.\w+_proj|[qv]_proj) --use-rslora
         --lora-rank-pattern q_proj=2 layers\.0\.mlp\.up_proj=7";
     for (model, theirs, options) in [
-        ("qwen3_5", "qwen3_5/adapter", ""),
+        ("qwen3_5", "qwen3_5/adapter", "--adapter-keys text"),
         ("qwen3_moe", "qwen3_moe/adapter", ""),
         ("qwen3_5_moe", "qwen3_5_moe/adapter", ""),
         (

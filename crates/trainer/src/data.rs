@@ -9,7 +9,9 @@ use models::ModelConfig;
 use crate::event::Events;
 use crate::run::job::settle;
 use crate::source::{Source, hub_event};
-use crate::{Event, Phase, Result, TrainConfig};
+use crate::{Event, Phase, Result, TrainConfig, Trainer};
+
+const UNLIMITED_TOKENS: usize = 1 << 24;
 
 /// The examples that a run would get, and the tokenizer to read them with.
 #[derive(Debug)]
@@ -39,8 +41,9 @@ pub struct Prepared {
 /// ```
 pub fn prepare(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Prepared> {
     let events: Events<'_> = &mut on_event;
-    let config = settle(config, events)?;
-    let source = Source::open_with(&config.model, events, |_| Ok(()))?;
+    let mut config = settle(config, events)?;
+    let source = Source::open_with(&config.model, None, events, |_| Ok(()))?;
+    source.inherit_for_training(&mut config, events)?;
     let reader = Reader {
         source: &source,
         options: &config.data,
@@ -49,6 +52,28 @@ pub fn prepare(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<
     };
     let splits = reader.splits(&config.dataset, &config.eval_dataset, events)?;
     Ok(Prepared { tokenizer: source.tokenizer, splits, config })
+}
+
+impl Trainer {
+    /// Whether the loaded adapter was trained on plain text, so that its prompts take no chat template.
+    pub fn takes_plain_prompts(&self) -> bool {
+        self.source.is_plain()
+    }
+
+    /// Every prompt of a file, read with the loaded adapter's columns and, unless another is given, its
+    /// system prompt.
+    pub fn read_prompts(
+        &self,
+        path: impl Into<PathBuf>,
+        system_prompt: Option<&str>,
+        mut on_event: impl FnMut(Event),
+    ) -> Result<Dataset> {
+        let (source, paths, mut options) = (&self.source, [path.into()], DataOptions::default());
+        (options.system_prompt, options.max_length) = (system_prompt.map(String::from), UNLIMITED_TOKENS);
+        let options = source.inherit_for_answers(&options, &paths, &mut on_event)?;
+        Reader { source, options: &options, task: Task::Prompts, seed: 0 }
+            .for_evaluation(&paths, &mut on_event)
+    }
 }
 
 /// How to read datasets for one model.
@@ -108,6 +133,14 @@ impl<Config> Reader<'_, Config> {
         Ok(splits)
     }
 
+    /// The first row of local `paths`, which tells what files they stand for, and whether the columns fit.
+    pub fn first_row(&self, paths: &[PathBuf]) -> chat_data::Result<Dataset> {
+        let mut options = self.options.clone();
+        (options.eval_split, options.eval_limit, options.skip_invalid) = (None, Some(1), false);
+        options.max_length = UNLIMITED_TOKENS;
+        Loader::new(&self.source.tokenizer, &options).with_task(self.task).for_evaluation(paths)
+    }
+
     fn loader<'a>(&'a self, events: Events<'a>) -> Loader<'a> {
         Loader::new(&self.source.tokenizer, self.options)
             .with_task(self.task)
@@ -122,7 +155,7 @@ impl<Config> Reader<'_, Config> {
     }
 
     /// `paths`, with each Hub dataset replaced by its files.
-    fn fetch(&self, paths: &[PathBuf], splits: &[&str], events: Events<'_>) -> Result<Vec<PathBuf>> {
+    pub fn fetch(&self, paths: &[PathBuf], splits: &[&str], events: Events<'_>) -> Result<Vec<PathBuf>> {
         // `--revision` is the model's.
         let mut options = self.source.hub.clone();
         options.revision = None;
@@ -138,8 +171,8 @@ impl<Config> Reader<'_, Config> {
 }
 
 /// The splits to try, in order, where a Hub dataset's name has none.
-const TRAIN_SPLITS: &[&str] = &["train"];
-const EVAL_SPLITS: &[&str] = &["validation", "test"];
+pub(crate) const TRAIN_SPLITS: &[&str] = &["train"];
+pub(crate) const EVAL_SPLITS: &[&str] = &["validation", "test"];
 
 /// `OWNER/NAME[/SUBSET][:SPLIT]`.
 #[derive(Debug, PartialEq)]

@@ -54,6 +54,12 @@ pub enum Error {
     OtherRun { folder: PathBuf, differences: Vec<String> },
 
     #[error(
+        "{model} has other weights than the adapter was trained on; give those as --model, \
+         or add --allow-other-base if the change is meant"
+    )]
+    OtherBase { model: String },
+
+    #[error(
         "this run needs {needed}, and there is {}; try {remedies}; if there is more, say so with --memory",
         crate::budget::size(*.available)
     )]

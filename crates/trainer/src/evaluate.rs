@@ -66,13 +66,14 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
         methods::learner(config.method, &config.objective, Vec::new(), (config.seed, batch_size), events)?;
     let device = Device::choose(config.model.device)?;
     let source = Source::open(&config.model, events)?;
-    let mut options = methods::data_options(config.method, &config.objective, &config.data);
-    options.system_prompt = options.system_prompt.or(source.system_prompt.clone());
+    let options = methods::data_options(config.method, &config.objective, &config.data);
+    let (options, data_seed) =
+        source.inherit((&options, config.data_seed), config.method.task(), &config.dataset, events)?;
     let reader = Reader {
         source: &source,
         options: &options,
         task: config.method.task(),
-        seed: config.data_seed.unwrap_or(config.seed),
+        seed: data_seed.unwrap_or(config.seed),
     };
     let dataset = reader.for_evaluation(&config.dataset, events)?;
     learner.check(&dataset, &|tokens| Ok(source.tokenizer.decode(tokens, SpecialTokens::Keep)?), events)?;

@@ -34,6 +34,7 @@ mod evaluate;
 mod event;
 mod exporting;
 mod layers;
+mod lineage;
 mod memory;
 mod methods;
 mod optimizer_state;

@@ -123,7 +123,10 @@ pub(crate) fn budget<'a>(
         Some(file) => file
             .names()
             .iter()
-            .filter_map(|name| file.shape(name))
+            // A tensor may be there under both of its names.
+            .filter_map(|name| Some((name.replacen(".language_model.", ".", 1), file.shape(name)?)))
+            .collect::<std::collections::BTreeMap<_, _>>()
+            .values()
             .map(|shape| shape.iter().product::<usize>())
             .sum(),
         None => adapter_parameters(&config.lora.config()?, &footprint),

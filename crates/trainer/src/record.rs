@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::AtPath;
+use crate::lineage::{Fingerprint, RowSettings};
 use crate::{Error, Quantization, Result};
 
 const FILE: &str = "temper.json";
+const PEFT_FILE: &str = "adapter_config.json";
 const VERSION: u64 = 1;
 const MAX_JSON_BYTES: u64 = 256 << 20;
 
@@ -18,6 +20,9 @@ const MAX_JSON_BYTES: u64 = 256 << 20;
 pub(crate) struct Record {
     /// The commit of a base model from the Hub. Earlier adapters have the revision asked for, or none.
     pub revision: Option<String>,
+    /// Its weights. Earlier adapters lack this, and `rows`.
+    pub base: Option<Fingerprint>,
+    pub rows: Option<RowSettings>,
     pub quantization: Quantization,
     pub system_prompt: Option<String>,
     /// With these, the folder's own tokenizer and template load as they were in training.
@@ -31,21 +36,42 @@ impl Record {
         path.exists().then(|| read_versioned(&path, VERSION)).transpose()
     }
 
+    /// Writes it beside PEFT's files, and gives the commit to PEFT too.
     pub fn write(&self, adapter: &Path) -> Result<()> {
+        if let Some(commit) = &self.revision {
+            let path = adapter.join(PEFT_FILE);
+            let mut config = read_json(&path)?;
+            config["revision"] = commit.as_str().into();
+            tensor_file::write_atomically(&path, format!("{config:#}\n").as_bytes())?;
+        }
         write_versioned(&adapter.join(FILE), VERSION, self)
     }
 }
 
-/// The model that an adapter's PEFT config names.
-pub(crate) fn base_model(adapter: &Path) -> Result<Option<String>> {
-    let path = adapter.join("adapter_config.json");
-    if !path.exists() {
-        return Err(lora::Error::NotAnAdapter { folder: adapter.into() }.into());
+/// What an adapter's PEFT config says about its base.
+#[derive(Default)]
+pub(crate) struct PeftBase {
+    pub name: Option<String>,
+    pub revision: Option<String>,
+    /// Only Unsloth says.
+    pub quantization: Option<Quantization>,
+}
+
+impl PeftBase {
+    pub fn read(adapter: &Path) -> Result<Self> {
+        let path = adapter.join(PEFT_FILE);
+        if !path.exists() {
+            return Err(lora::Error::NotAnAdapter { folder: adapter.into() }.into());
+        }
+        let config = read_json(&path)?;
+        let text = |key: &str| config[key].as_str().filter(|text| !text.is_empty()).map(String::from);
+        let quantization = match text("unsloth_training_method").as_deref() {
+            Some("qlora") => Some(Quantization::Nf4),
+            Some("lora") => Some(Quantization::None),
+            _ => None,
+        };
+        Ok(Self { name: text("base_model_name_or_path"), revision: text("revision"), quantization })
     }
-    Ok(read_json(&path)?["base_model_name_or_path"]
-        .as_str()
-        .filter(|name| !name.is_empty())
-        .map(String::from))
 }
 
 pub(crate) fn read_json(path: &Path) -> Result<Value> {

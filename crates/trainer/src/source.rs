@@ -1,5 +1,6 @@
 //! All of a model but its weights. This is quick to load, so faults in the data show first.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use chat_data::ChatTokenizer;
@@ -7,7 +8,8 @@ use hub::{HubOptions, Needs};
 use models::ModelConfig;
 
 use crate::event::Events;
-use crate::record::{self, Record};
+use crate::lineage::{BaseCheck, Fingerprint, RowSettings, foreign_tokenizer};
+use crate::record::{PeftBase, Record, read_json};
 use crate::{Error, Event, ModelOptions, Phase, Quantization, Result};
 
 pub(crate) struct Source<Config = ModelConfig> {
@@ -16,6 +18,15 @@ pub(crate) struct Source<Config = ModelConfig> {
     /// Its revision is the commit that the tokenizer came from, so that the weights come from there too.
     pub hub: HubOptions,
     pub config: Config,
+    /// Whether the checkpoint has its text model inside one with a vision tower.
+    pub is_multimodal: bool,
+    pub base: BaseCheck,
+    /// How rows became, or are becoming, the adapter's examples.
+    pub rows: Option<RowSettings>,
+    /// See [`ModelOptions::given`].
+    pub given: BTreeSet<String>,
+    /// How the adapter's base was held in training, if the adapter says.
+    pub trained_quantization: Option<Quantization>,
     pub tokenizer: ChatTokenizer,
     pub quantization: Quantization,
     /// The one that the adapter was, or is being, trained with.
@@ -24,26 +35,33 @@ pub(crate) struct Source<Config = ModelConfig> {
 
 impl<Config> Source<Config> {
     /// `configure` reads what is wanted from the model's folder. Looking at data needs nothing.
+    /// If the model is the one that `pin` names, it is taken at the commit that follows the name.
     pub fn open_with(
         options: &ModelOptions,
+        pin: Option<(&str, &str)>,
         events: Events<'_>,
         configure: fn(&Path) -> Result<Config>,
     ) -> Result<Self> {
         let adapter = options.adapter.as_deref();
-        let base = adapter.map(record::base_model).transpose()?.flatten();
+        let base = adapter.map(PeftBase::read).transpose()?.unwrap_or_default();
         let record = adapter.map(Record::read).transpose()?.flatten();
-        let name = options.model.clone().or(base.clone());
+        let name = options.model.clone().or(base.name.clone());
         let name = name.ok_or_else(|| Error::option("model", "is needed; give a folder or a Hub name"))?;
 
         let mut hub = HubOptions::from_env()?;
         hub.local_files_only |= options.local_files_only;
         let is_local = Path::new(&name).is_dir();
-        let recorded_revision = record.as_ref().and_then(|record| record.revision.clone());
-        hub.revision = options
-            .revision
-            .clone()
-            .or(recorded_revision.filter(|_| !is_local && base.as_ref() == Some(&name)));
-        let folder = fetch(&name, Needs::Tokenizer, &hub, events)?;
+        let is_adapters_own = base.name.as_ref() == Some(&name);
+        let recorded = base.revision.or(record.as_ref().and_then(|record| record.revision.clone()));
+        let pinned = pin.filter(|(model, _)| *model == name && !is_local).map(|(_, commit)| commit.into());
+        hub.revision =
+            pinned.or(options.revision.clone()).or(recorded.filter(|_| !is_local && is_adapters_own));
+        if options.model.is_none() && !is_local && !hub::is_repo_name(&name) {
+            let cause = format!("the adapter's base is no longer in {name}; say where it is now");
+            return Err(Error::option("model", cause));
+        }
+        let (folder, inherits) =
+            (fetch(&name, Needs::Tokenizer, &hub, events)?, options.inherit != Some(false));
         if !is_local {
             // A snapshot's folder has its commit's name.
             hub.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
@@ -54,16 +72,29 @@ impl<Config> Source<Config> {
             Some((adapter, record)) => {
                 ChatTokenizer::load(adapter, &options.template.clone().or(record.template.clone()))?
             }
-            None => ChatTokenizer::load(&folder, &options.template)?,
+            None => match adapter.filter(|_| inherits) {
+                Some(adapter) => foreign_tokenizer(adapter, &folder, &options.template)?,
+                None => ChatTokenizer::load(&folder, &options.template)?,
+            },
         };
         tokenizer.notices().iter().for_each(|notice| events(Event::Notice(notice.clone())));
-        let system_prompt = record.as_ref().and_then(|record| record.system_prompt.clone());
-        let quantization =
-            options.quantization.or(record.map(|record| record.quantization)).unwrap_or_default();
+        let inherited = record.as_ref().filter(|_| inherits);
+        let rows =
+            inherited.and_then(|record| record.rows.clone().or_else(|| RowSettings::of_run_around(adapter?)));
+        let trained_quantization = record.as_ref().map(|record| record.quantization).or(base.quantization);
+        let system_prompt = inherited.and_then(|record| record.system_prompt.clone());
+        let quantization = options.quantization.or(trained_quantization).unwrap_or_default();
         let absolute =
             is_local.then(|| std::fs::canonicalize(&name).ok()?.into_os_string().into_string().ok());
+        let name = absolute.flatten().unwrap_or(name);
         Ok(Self {
-            name: absolute.flatten().unwrap_or(name),
+            is_multimodal: read_json(&folder.join("config.json"))
+                .is_ok_and(|config| config["text_config"].is_object()),
+            base: BaseCheck::new(options, record.as_ref(), base.name.as_ref() != Some(&name)),
+            rows,
+            given: options.given.clone(),
+            trained_quantization,
+            name,
             hub,
             config,
             tokenizer,
@@ -75,11 +106,37 @@ impl<Config> Source<Config> {
 
 impl Source {
     pub fn open(options: &ModelOptions, events: Events<'_>) -> Result<Self> {
-        Self::open_with(options, events, |folder| Ok(ModelConfig::load(folder)?))
+        Self::open_pinned(options, None, events)
     }
 
-    /// The folder with the weights, which are downloaded if need be.
+    pub fn open_pinned(
+        options: &ModelOptions,
+        pin: Option<(&str, &str)>,
+        events: Events<'_>,
+    ) -> Result<Self> {
+        let mut source = Self::open_with(options, pin, events, |folder| Ok(ModelConfig::load(folder)?))?;
+        source.is_multimodal &= source.config.has_multimodal_class();
+        Ok(source)
+    }
+
+    /// The folder with the weights, which are downloaded if need be, and must be the adapter's.
     pub fn weights(&self, events: Events<'_>) -> Result<PathBuf> {
+        let folder = self.fetch_weights(events)?;
+        self.base.check(&self.name, &folder, events)?;
+        Ok(folder)
+    }
+
+    /// What identifies those weights.
+    pub fn fingerprint(&self, events: Events<'_>) -> Result<&Fingerprint> {
+        self.base.check(&self.name, &self.fetch_weights(events)?, events)
+    }
+
+    /// Whether the adapter was trained on plain text, with no chat template.
+    pub fn is_plain(&self) -> bool {
+        self.rows.as_ref().is_some_and(|rows| rows.plain)
+    }
+
+    fn fetch_weights(&self, events: Events<'_>) -> Result<PathBuf> {
         // A commit never changes, so the Hub has nothing to say about weights that are in the cache.
         fetch(&self.name, Needs::Weights, &self.hub.clone().with_local_files_only(true), events)
             .or_else(|_| fetch(&self.name, Needs::Weights, &self.hub, events))
@@ -89,6 +146,8 @@ impl Source {
         let template = self.tokenizer.saved_options().clone();
         Record {
             revision: self.hub.revision.clone(),
+            base: self.base.found().cloned(),
+            rows: self.rows.clone(),
             quantization: self.quantization,
             system_prompt: self.system_prompt.clone(),
             template,

@@ -168,6 +168,7 @@ impl Trainer {
 
     /// Starts afresh from the adapter in `folder`. `seed` fixes its dropout.
     pub fn load_adapter(&mut self, folder: impl AsRef<Path>, seed: u64) -> Result<()> {
+        self.source.base.check_later(&self.source.name, folder.as_ref())?;
         self.engine.load_adapter(folder.as_ref())?;
         self.restart(seed);
         Ok(())

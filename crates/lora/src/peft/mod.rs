@@ -84,10 +84,9 @@ impl<B: Backend> Adapter<B> {
             if !own.iter().all(|value| value.is_finite()) {
                 return Err(Error::NotFinite { path, name });
             }
-            written.push((
-                format!("{PREFIX}{}", self.config().key_style.spell(&name)),
-                TensorData::new(own, shape),
-            ));
+            let (data, names) = (TensorData::new(own, shape), self.config().key_style.spellings(&name));
+            let copies = std::iter::repeat_n(data, names.len());
+            written.extend(names.iter().map(|name| format!("{PREFIX}{name}")).zip(copies));
         }
         tensor_file::write(&path, &written)?;
         let settings = format!("{:#}\n", settings::describe(&self.layout, base_model));

@@ -39,7 +39,9 @@ impl SavedAdapter {
         let names: BTreeMap<_, _> = file.names().into_iter().map(|name| (plain(&name), name)).collect();
         let mut unused = names.clone();
         unused.retain(|name, _| !is_vision(name));
-        if unused.values().any(|name| name.contains(".language_model.")) {
+        if names.len() < file.names().len() {
+            config.key_style = KeyStyle::Both;
+        } else if unused.values().any(|name| name.contains(".language_model.")) {
             config.key_style = KeyStyle::Multimodal;
         }
         let mismatch =

@@ -12,7 +12,7 @@ use crate::{Error, LayerKind, LoraConfig, Targets};
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 /// Settings that say nothing about what a saved adapter computes.
-const INERT: [&str; 14] = [
+const INERT: [&str; 15] = [
     "auto_mapping",
     "base_model_name_or_path",
     "corda_config",
@@ -27,6 +27,7 @@ const INERT: [&str; 14] = [
     "revision",
     "runtime_config",
     "task_type",
+    "unsloth_training_method",
 ];
 
 /// Settings that take layers away from the targets. The file's tensors say which are left.
@@ -148,12 +149,12 @@ pub(super) fn describe(layout: &Layout, base_model: &str) -> Value {
         let is_anchored = name.starts_with("model.") || name.contains("language_model");
         let full =
             layout.adapted().map(|slot| &slot.layer.name).find(|full| is_anchored && is_named(full, name));
-        full.map_or(name.clone(), |full| config.key_style.spell(full))
+        full.map_or(vec![name.clone()], |full| config.key_style.spellings(full))
     };
     let targets: Vec<String> = match &config.targets {
         Targets::AllLinear => kinds(modules()),
-        Targets::Names(names) => names.iter().map(spell).collect(),
-        Targets::Pattern(_) => modules().map(|layer| config.key_style.spell(&layer.name)).collect(),
+        Targets::Names(names) => names.iter().flat_map(spell).collect(),
+        Targets::Pattern(_) => modules().flat_map(|layer| config.key_style.spellings(&layer.name)).collect(),
     };
     let mut settings = json!({
         "peft_type": "LORA",
@@ -173,7 +174,7 @@ pub(super) fn describe(layout: &Layout, base_model: &str) -> Value {
         settings["use_dora"] = true.into();
     }
     if !config.target_parameters.is_empty() {
-        settings["target_parameters"] = config.target_parameters.iter().map(spell).collect();
+        settings["target_parameters"] = config.target_parameters.iter().flat_map(spell).collect();
     }
     if !layout.tables.is_empty() {
         let name = |kind: &LayerKind| TABLES[usize::from(*kind == LayerKind::Head)];

@@ -59,7 +59,7 @@ pub struct LoraOptions {
     #[arg(long, alias = "trainable-token-indices", value_name = "TOKEN", num_args = 1..)]
     pub trainable_tokens: Vec<String>,
 
-    /// The class that the saved adapter names a multimodal model's layers for [default: text]
+    /// The class that the saved adapter names a multimodal model's layers for [default: both, for such a model]
     #[arg(long, value_enum)]
     pub adapter_keys: Option<AdapterKeys>,
 }
@@ -83,8 +83,10 @@ pub enum LoraInit {
 pub enum AdapterKeys {
     /// model.layers, for AutoModelForCausalLM
     Text,
-    /// model.language_model.layers, for AutoModelForImageTextToText
+    /// model.language_model.layers, for AutoModelForImageTextToText and vLLM
     Multimodal,
+    /// Each tensor under both names, for either class and for vLLM, in a file of twice the size
+    Both,
 }
 
 /// `PATTERN=NUMBER` words, or `base` if there are none.
@@ -126,6 +128,7 @@ impl LoraOptions {
         base.key_style = match self.adapter_keys {
             Some(AdapterKeys::Text) => KeyStyle::Text,
             Some(AdapterKeys::Multimodal) => KeyStyle::Multimodal,
+            Some(AdapterKeys::Both) => KeyStyle::Both,
             None => base.key_style,
         };
         Ok(base)
@@ -179,7 +182,11 @@ impl From<LoraConfig> for LoraOptions {
                 .chain(&config.head_tokens)
                 .map(u32::to_string)
                 .collect(),
-            adapter_keys: (config.key_style == KeyStyle::Multimodal).then_some(AdapterKeys::Multimodal),
+            adapter_keys: match config.key_style {
+                KeyStyle::Multimodal => Some(AdapterKeys::Multimodal),
+                KeyStyle::Both => Some(AdapterKeys::Both),
+                _ => None,
+            },
         }
     }
 }

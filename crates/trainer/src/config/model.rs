@@ -1,5 +1,6 @@
 //! Which model, and how it is held.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -31,6 +32,22 @@ pub struct ModelOptions {
     /// A PEFT adapter to apply, or to go on training
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+
+    /// Go on although the model's weights are not those that the adapter, or the run so far, was trained on
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
+    pub allow_other_base: bool,
+
+    /// Take what is not given from --adapter: its system prompt, columns, lengths and held-out rows, and a
+    /// tokenizer that another program saved with it [default: true]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub inherit: Option<bool>,
+
+    /// The command's options that were given, as flags spell them. These are never inherited, even where
+    /// they were given their default.
+    #[doc(hidden)]
+    #[arg(skip)]
+    #[serde(skip)]
+    pub given: BTreeSet<String>,
 
     /// Where to compute: auto takes a GPU if there is one
     #[arg(long, value_name = "auto|cpu|cuda|cuda:N|wgpu", default_value_t)]

@@ -39,7 +39,7 @@ pub struct TrainConfig {
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
 
-    /// Fixes the order of the data and the rows of --eval-split [default: --seed]
+    /// Fixes the order of the data and the rows of --eval-split [default: that of the adapter's split, else --seed]
     #[arg(long, value_name = "SEED")]
     pub data_seed: Option<u64>,
 
@@ -76,6 +76,10 @@ pub struct TrainConfig {
     /// The memory to plan for, such as 8GiB [default: what the device has free]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
+
+    /// Resume a run although a script of --reward-command was edited, as after mending a crash
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
+    pub allow_edited_reward: bool,
 
     /// Try the settings out: 20 short steps on a few rows, in `smoke` inside the output folder
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
@@ -242,7 +246,7 @@ pub struct EvalConfig {
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
 
-    /// Fixes the rows of --eval-split [default: --seed]
+    /// Fixes the rows of --eval-split [default: that of the adapter's split, else --seed]
     #[arg(long, value_name = "SEED")]
     pub data_seed: Option<u64>,
 

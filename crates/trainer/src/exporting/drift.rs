@@ -47,9 +47,9 @@ pub(super) struct Comparison {
 
 impl Comparison {
     pub fn new(config: &ExportConfig, source: &Source, events: Events<'_>) -> Result<Self> {
-        let mut options = DataOptions::default();
-        options.system_prompt = source.system_prompt.clone();
-        let reader = Reader { source, options: &options, task: Task::default(), seed: 0 };
+        let (options, seed) =
+            source.inherit((&DataOptions::default(), None), Task::default(), &config.dataset, events)?;
+        let reader = Reader { source, options: &options, task: Task::default(), seed: seed.unwrap_or(0) };
         let dataset = reader.for_evaluation(&config.dataset, events)?;
         Ok(Self { dataset, device: Device::choose(config.model.device)? })
     }

@@ -12,7 +12,6 @@ use serde::Serialize;
 use crate::budget::size;
 use crate::engine::load_options;
 use crate::event::Events;
-use crate::record::Record;
 use crate::source::Source;
 use crate::{Event, Phase, Precision, Quantization, Result};
 pub use config::{ExportConfig, ExportFormat, GgufType, MergeBase};
@@ -74,7 +73,7 @@ fn run(config: &ExportConfig, events: Events<'_>) -> Result<Exported> {
     let format = config.validate()?;
     format.check(&config.output_dir)?;
     let mut source = Source::open(&config.model, events)?;
-    if !is_quantization_known(config)? {
+    if !is_quantization_known(config, &source) {
         // A guess of NF4 would put its error into weights that may never have had it.
         source.quantization = Quantization::None;
         if config.model.adapter.is_some() && !config.adapter_only {
@@ -124,7 +123,7 @@ fn run(config: &ExportConfig, events: Events<'_>) -> Result<Exported> {
 }
 
 /// To ask for the dequantised base is to say that there was one.
-fn is_quantization_known(config: &ExportConfig) -> Result<bool> {
-    let record = config.model.adapter.as_deref().map(Record::read).transpose()?.flatten();
-    Ok(config.model.quantization.is_some() || record.is_some() || config.base == Some(MergeBase::Dequantized))
+fn is_quantization_known(config: &ExportConfig, source: &Source) -> bool {
+    config.model.quantization.or(source.trained_quantization).is_some()
+        || config.base == Some(MergeBase::Dequantized)
 }

@@ -149,7 +149,9 @@ impl Layers {
 
     /// The defaults, with every source over them.
     pub fn config(&self) -> Result<TrainConfig> {
-        parse(&self.values).map_err(Error::Setting)
+        let mut config = parse(&self.values).map_err(Error::Setting)?;
+        config.model.given = self.values.keys().cloned().collect();
+        Ok(config)
     }
 
     fn add(

@@ -6,6 +6,7 @@ mod logs;
 mod settings;
 mod tensorboard;
 
+use std::cell::RefCell;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
@@ -16,7 +17,7 @@ pub(crate) use settings::Settings;
 
 use crate::error::AtPath;
 use crate::event::Events;
-use crate::record::{read_versioned, write_versioned};
+use crate::record::{Record, read_versioned, write_versioned};
 use crate::{Error, Event, Report, Result, TrainConfig, Trainer};
 
 const ADAPTER: &str = "adapter";
@@ -32,9 +33,46 @@ fn is_own(name: &str) -> bool {
     fixed.contains(&name) || logs::FILES.contains(&name) || checkpoint::step_of(name).is_some()
 }
 
+/// The record of the newest checkpoint in `folder` that has one, or else of its adapter.
+pub(crate) fn newest_record(folder: &Path) -> Option<Record> {
+    let mut names = own_entries(folder).ok()?;
+    names.retain(|name| is_adapter(name));
+    names.sort_by_key(|name| checkpoint::step_of(name));
+    names.iter().rev().find_map(|name| Record::read(&folder.join(name)).ok().flatten())
+}
+
+/// The settings of the run that `adapter` is the result or a checkpoint of, if it still lies there.
+pub(crate) fn run_config(adapter: &Path) -> Option<TrainConfig> {
+    let adapter = adapter.canonicalize().ok()?;
+    let run = adapter
+        .parent()
+        .filter(|_| adapter.file_name().is_some_and(|name| is_adapter(&name.to_string_lossy())))?;
+    Settings::read(run).ok()??.config()
+}
+
+fn is_adapter(name: &str) -> bool {
+    name == ADAPTER || checkpoint::step_of(name).is_some()
+}
+
+fn own_entries(folder: &Path) -> Result<Vec<String>> {
+    let names =
+        fs::read_dir(folder).at(folder)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    Ok(names.filter(|name| is_own(name)).collect())
+}
+
+/// What has become of a run that `--overwrite` replaces.
+#[derive(Default)]
+enum Replaced {
+    #[default]
+    Nothing,
+    InPlace,
+    MovedTo(PathBuf),
+}
+
 /// An output folder that this process has locked.
 pub(crate) struct RunFolder {
     pub path: PathBuf,
+    replaced: RefCell<Replaced>,
     /// The system releases it however the process ends.
     _lock: File,
 }
@@ -52,16 +90,25 @@ impl RunFolder {
                 "another run is using it; wait for that one, or choose another --output-dir",
             )),
             // Some network file systems have no locks, which is no reason to refuse them.
-            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { path: path.clone(), _lock: lock }),
+            Ok(()) | Err(TryLockError::Error(_)) => {
+                Ok(Self { path: path.clone(), replaced: RefCell::default(), _lock: lock })
+            }
         }
     }
 
     /// Decides whether the run that is here goes on. Returns its report if it has nothing left to do.
-    pub fn admit(&self, settings: &Settings, overwrite: bool, events: Events<'_>) -> Result<Option<Report>> {
+    /// One that is overwritten stays until [`make_way`](Self::make_way).
+    pub fn admit(
+        &self,
+        settings: &Settings,
+        is_same_base: Option<bool>,
+        overwrite: bool,
+        events: Events<'_>,
+    ) -> Result<Option<Report>> {
         let entries = self.own_entries()?;
         let has_checkpoint = entries.iter().any(|name| checkpoint::step_of(name).is_some());
         let stored = if overwrite { None } else { Settings::read(&self.path)? };
-        let differences = stored.as_ref().map(|stored| stored.differences(settings));
+        let differences = stored.as_ref().map(|stored| stored.differences(settings, is_same_base));
         if let Some(stored) = stored.filter(|_| differences.as_ref().is_some_and(Vec::is_empty)) {
             let is_final = |report: &Report| {
                 let is_over = report.steps == report.planned_steps || stored.stops_early_as(settings);
@@ -74,31 +121,68 @@ impl RunFolder {
             }
             return Ok(report);
         }
-        if (has_checkpoint || self.path.join(ADAPTER).exists()) && !overwrite {
+        if !entries.iter().any(|name| is_adapter(name)) {
+            self.move_aside(events)?;
+        } else if overwrite {
+            self.replaced.replace(Replaced::InPlace);
+        } else {
             let unknown = || vec![format!("it has no {}", settings::FILE)];
             return Err(Error::OtherRun {
                 folder: self.path.clone(),
                 differences: differences.unwrap_or_else(unknown),
             });
         }
-        if !entries.is_empty() {
-            let free =
-                (1..).map(|number| self.path.join(format!("previous-{number}"))).find(|path| !path.exists());
-            let aside = free.expect("the numbers never end");
-            fs::create_dir(&aside).at(&aside)?;
-            entries
-                .iter()
-                .try_for_each(|name| fs::rename(self.path.join(name), aside.join(name)).at(&aside))?;
-            events(Event::Notice(format!("moved the earlier run to {}", aside.display())));
-        }
         Ok(None)
     }
 
+    /// Whether the files here are still those of the run that is overwritten.
+    pub fn holds_replaced_run(&self) -> bool {
+        matches!(*self.replaced.borrow(), Replaced::InPlace)
+    }
+
+    /// Moves that run aside, now that the new one is ready for its first step.
+    pub fn make_way(&self, events: Events<'_>) -> Result<()> {
+        if self.holds_replaced_run() {
+            // Said afterwards, when the notice can go into the new run's files.
+            let mut notices = Vec::new();
+            let aside = self.move_aside(&mut |event| notices.push(event))?;
+            self.replaced.replace(aside.map_or(Replaced::Nothing, Replaced::MovedTo));
+            notices.into_iter().for_each(events);
+        }
+        Ok(())
+    }
+
+    /// Puts it back, after the new one failed in its first step and saved nothing.
+    pub fn put_back(&self, events: Events<'_>) -> Result<()> {
+        let entries = self.own_entries()?;
+        let Replaced::MovedTo(aside) = self.replaced.take() else { return Ok(()) };
+        if entries.iter().any(|name| is_adapter(name)) {
+            return Ok(());
+        }
+        for path in entries.iter().map(|name| self.path.join(name)) {
+            if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.at(&path)?;
+        }
+        move_entries(&aside, &self.path)?;
+        fs::remove_dir(&aside).at(&aside)?;
+        events(Event::Notice("the new run took no step, so the earlier one is back in its place".into()));
+        Ok(())
+    }
+
+    fn move_aside(&self, events: Events<'_>) -> Result<Option<PathBuf>> {
+        if self.own_entries()?.is_empty() {
+            return Ok(None);
+        }
+        let free =
+            (1..).map(|number| self.path.join(format!("previous-{number}"))).find(|path| !path.exists());
+        let aside = free.expect("the numbers never end");
+        fs::create_dir(&aside).at(&aside)?;
+        move_entries(&self.path, &aside)?;
+        events(Event::Notice(format!("moved the earlier run to {}", aside.display())));
+        Ok(Some(aside))
+    }
+
     fn own_entries(&self) -> Result<Vec<String>> {
-        let names = fs::read_dir(&self.path)
-            .at(&self.path)?
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        Ok(names.filter(|name| is_own(name)).collect())
+        own_entries(&self.path)
     }
 
     fn read_report(&self) -> Result<Report> {
@@ -154,6 +238,10 @@ impl RunFolder {
         }
         remove_if_there(&discarded)
     }
+}
+
+fn move_entries(from: &Path, to: &Path) -> Result<()> {
+    own_entries(from)?.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)).at(to))
 }
 
 fn remove_if_there(folder: &Path) -> Result<()> {

@@ -13,8 +13,10 @@ const VERSION: u64 = 1;
 /// Settings that may change between one part of a run and the next. Any other counts as a
 /// difference, so a new option is safe until it is listed here. Data and the starting adapter are
 /// compared by content, and the length by its steps.
-const FREE: [&str; 32] = [
+const FREE: &[&str] = &[
     "adapter",
+    "allow_edited_reward",
+    "allow_other_base",
     "cache_memory",
     "dataset",
     "dataset_cache_dir",
@@ -25,6 +27,7 @@ const FREE: [&str; 32] = [
     "eval_steps",
     "eval_strategy",
     "gradient_checkpointing",
+    "inherit",
     "local_files_only",
     "logging_dir",
     "logging_steps",
@@ -47,6 +50,9 @@ const FREE: [&str; 32] = [
     "save_total_limit",
     "resolved",
 ];
+
+/// The settings that say where the model's weights are.
+const BASE: [&str; 2] = ["model", "revision"];
 
 /// The facts under `resolved` that are part of a run's identity, each as messages name it.
 const CONTENTS: [(&str, &str); 3] = [
@@ -76,6 +82,11 @@ impl Settings {
         Self(fields)
     }
 
+    /// The config that they describe, unless the file was edited out of shape.
+    pub fn config(self) -> Option<TrainConfig> {
+        serde_json::from_value(self.0.into()).ok()
+    }
+
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         path.exists().then(|| read_versioned(&path, VERSION).map(Self)).transpose()
@@ -84,16 +95,17 @@ impl Settings {
     /// Writes them with `more` facts, which are for people to read.
     pub fn write(&self, folder: &Path, more: Value) -> Result<()> {
         let mut fields = self.0.clone();
+        // It is leave for one edit, and not for the next.
+        fields.insert("allow_edited_reward".into(), json!(false));
         if let (Some(Value::Object(resolved)), Value::Object(more)) = (fields.get_mut("resolved"), more) {
             resolved.extend(more);
         }
         write_versioned(&folder.join(FILE), VERSION, &fields)
     }
 
-    /// The time that the run in `folder` showed its template. A resumed run must show the same.
-    pub fn template_time(folder: &Path) -> Option<String> {
-        // A file that cannot be read is reported later, with the folder locked.
-        Some(Self::read(folder).ok()??.0.get("template_time")?.as_str()?.to_owned())
+    /// Null if there is no such option.
+    pub fn get(&self, option: &str) -> &Value {
+        self.0.get(option).unwrap_or(&Value::Null)
     }
 
     fn resolved(&self, name: &str) -> &Value {
@@ -110,15 +122,19 @@ impl Settings {
             .all(|name| self.0.get(*name) == other.0.get(*name))
     }
 
-    /// What makes `new` another run than this one. More steps do not.
-    pub fn differences(&self, new: &Self) -> Vec<String> {
+    /// What makes `new` another run than this one. More steps do not. Where `is_same_base` is unknown, the
+    /// models are compared by name.
+    pub fn differences(&self, new: &Self, is_same_base: Option<bool>) -> Vec<String> {
         // An option that is newer than the stored run had its default then.
         let (defaults, mut differences) = (fields(&TrainConfig::default()), Vec::new());
         let shown = |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
         // How the data was made, and where the result goes, are no part of the training.
         let around = [json!(SyntheticOptions::default()), json!(PushOptions::default())];
-        let is_free =
-            |name: &str| FREE.contains(&name) || around.iter().any(|group| group.get(name).is_some());
+        let is_free = |name: &str| {
+            FREE.contains(&name)
+                || around.iter().any(|group| group.get(name).is_some())
+                || is_same_base == Some(true) && BASE.contains(&name)
+        };
         for (name, value) in new.0.iter().filter(|(name, _)| !is_free(name)) {
             let old = self.0.get(name).or(defaults.get(name)).unwrap_or(&Value::Null);
             if old != value {
@@ -132,6 +148,21 @@ impl Settings {
         }
         let changed = CONTENTS.iter().filter(|(name, _)| self.resolved(name) != new.resolved(name));
         differences.extend(changed.map(|(_, what)| format!("{what} has changed")));
+        if is_same_base == Some(false) {
+            differences
+                .push("the model's weights have changed; if that is meant, add --allow-other-base".into());
+        } else if is_same_base.is_none() && BASE.iter().any(|name| self.get(name) != new.get(name)) {
+            differences.push("if the same weights have only moved, add --allow-other-base".into());
+        }
+        // Earlier runs have no such hashes.
+        let [old, now] = [self, new].map(|settings| settings.resolved("reward_script_hashes"));
+        let is_edited =
+            self.get("reward_command") == new.get("reward_command") && !old.is_null() && old != now;
+        if is_edited && *new.get("allow_edited_reward") != true {
+            differences.push(
+                "a script of --reward-command has changed; if the run should go on with it, add --allow-edited-reward".into(),
+            );
+        }
         if new.steps() < self.steps() {
             differences.push(format!("it had {} steps, and now has only {}", self.steps(), new.steps()));
         }

@@ -16,7 +16,10 @@ pub(super) fn prepare(trainer: &mut Trainer, config: &TrainConfig, events: Event
     if !tokens.is_empty() {
         (asked.embedding_tokens, asked.head_tokens) = (tokens.clone(), tokens);
     }
-    if asked.key_style == KeyStyle::Multimodal && !trainer.source.config.has_multimodal_class() {
+    if config.lora.adapter_keys.is_none() && trainer.source.is_multimodal {
+        asked.key_style = KeyStyle::Both;
+    }
+    if asked.key_style != KeyStyle::Text && !trainer.source.config.has_multimodal_class() {
         return Err(Error::option("adapter-keys", "this architecture has no multimodal class; use text"));
     }
     match own {

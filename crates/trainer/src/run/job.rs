@@ -6,6 +6,7 @@ use chat_data::{Dataset, Splits};
 use serde_json::json;
 
 use super::epochs::Epochs;
+use super::scripts;
 use crate::data::Reader;
 use crate::event::Events;
 use crate::output::{Settings, checksum};
@@ -48,7 +49,6 @@ pub(crate) fn settle(config: &TrainConfig, events: Events<'_>) -> Result<TrainCo
 /// Fills in the defaults, so that a run is the same whether or not they were typed.
 fn spell_out(config: &mut TrainConfig) -> Result<()> {
     config.schedule.learning_rate = Some(config.learning_rate());
-    config.data_seed = config.data_seed.filter(|seed| *seed != config.seed);
     if config.model.adapter.is_none() {
         let (lora, options) = (config.lora.config()?, &mut config.lora);
         (options.lora_r, options.lora_alpha) = (Some(lora.rank), Some(lora.alpha));
@@ -86,6 +86,7 @@ impl Job {
     pub fn read(mut config: TrainConfig, source: &Source, events: Events<'_>) -> Result<Self> {
         (config.model.model, config.model.quantization) =
             (Some(source.name.clone()), Some(source.quantization));
+        source.inherit_for_training(&mut config, events)?;
         let reader =
             Reader { source, options: &config.data, task: config.method.task(), seed: config.data_seed() };
         let Splits { train, eval: held_out, .. } =
@@ -137,6 +138,11 @@ impl Job {
             ["safetensors", "bin"].map(|kind| folder.join(format!("adapter_model.{kind}")))
         });
         let (train, held_out) = (self.train.summary(), self.held_out.as_ref().map(Dataset::summary));
+        let rewards = if self.config.method == Method::Grpo {
+            &self.config.objective.grpo.reward_command[..]
+        } else {
+            &[]
+        };
         let resolved = json!({
             "temper_version": env!("CARGO_PKG_VERSION"),
             "steps": self.steps,
@@ -148,6 +154,7 @@ impl Job {
             "eval_rows": held_out.map(|data| data.rows),
             "eval_data_hash": held_out.map(|data| &data.fingerprint),
             "starting_adapter_hash": weights.find(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
+            "reward_script_hashes": scripts::checksums(rewards)?,
         });
         Ok(Settings::new(&self.config, resolved))
     }

@@ -1,8 +1,10 @@
 //! The upper level: a config in, an adapter out.
 
 mod adapter;
+mod earlier;
 mod epochs;
 pub(crate) mod job;
+mod scripts;
 mod setup;
 mod steps;
 
@@ -16,11 +18,13 @@ use serde::{Deserialize, Serialize};
 use crate::budget::Fit;
 use crate::device::Device;
 use crate::event::Events;
+use crate::lineage::RowSettings;
 use crate::methods::{self, Learner, OwnRewards};
 use crate::output::{Checkpoints, Journal, Logs, RunFolder, Settings};
 use crate::publishing::Destination;
 use crate::source::Source;
 use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer, plan, synthesis};
+use earlier::Earlier;
 use job::Job;
 use steps::Steps;
 
@@ -113,13 +117,11 @@ impl<'a> Run<'a> {
         check_metric(&config, &*learner)?;
         let device = Device::choose(config.model.device)?;
         config.model.dtype = Some(device.0.precision(config.model.dtype)?);
-        if config.model.template.template_time.is_none() && !config.checkpoints.overwrite {
-            config.model.template.template_time = Settings::template_time(&config.output_dir);
-        }
-        let mut source = Source::open(&config.model, events)?;
-        config.model.template.template_time = source.tokenizer.template_time().map(String::from);
-        source.system_prompt = crate::synthesis::system_prompt(&config);
+        let earlier = Earlier::of(&config);
+        let mut source = earlier.open(&mut config.model, events)?;
         let job = Job::read(config, &source, events)?;
+        source.system_prompt = crate::synthesis::system_prompt(&job.config);
+        source.rows = Some(RowSettings::of_run(&job.config, &job.train, &source.tokenizer)?);
         for dataset in job.datasets() {
             learner.check(
                 dataset,
@@ -129,7 +131,10 @@ impl<'a> Run<'a> {
         }
 
         let (folder, settings) = (RunFolder::lock(&job.config, &job.data_files())?, job.settings()?);
-        if let Some(report) = folder.admit(&settings, job.config.checkpoints.overwrite, events)? {
+        let is_same_base = earlier.accepts(&source, &job.config.model, events)?;
+        if let Some(report) =
+            folder.admit(&settings, is_same_base, job.config.checkpoints.overwrite, events)?
+        {
             let how = if report.steps < report.planned_steps { "by stopping early" } else { "as planned" };
             events(Event::Notice(format!(
                 "this run has already finished {how}, after {} steps",
@@ -144,11 +149,19 @@ impl<'a> Run<'a> {
         events(Event::Notice(format!("memory: about {}", fit.parts)));
 
         let mut journal = Journal::new(&folder.path, device.1.clone());
-        early.iter().try_for_each(|event| journal.observe(event))?;
-        let mut is_journal_whole = true;
+        if !folder.holds_replaced_run() {
+            early.drain(..).try_for_each(|event| journal.observe(&event))?;
+        }
+        let (mut is_journal_whole, mut has_stepped) = (true, false);
         let events: Events<'_> = &mut |event| {
+            has_stepped |= matches!(event, Event::Step(_));
+            if folder.holds_replaced_run() {
+                early.extend((!matches!(event, Event::Progress { .. })).then(|| event.clone()));
+                return on_event(event);
+            }
             // The metrics and checkpoints report their own faults; this one need not stop the run.
-            if let Err(fault) = journal.observe(&event)
+            if let Err(fault) =
+                early.drain(..).chain([event.clone()]).try_for_each(|event| journal.observe(&event))
                 && std::mem::take(&mut is_journal_whole)
             {
                 on_event(Event::Warning(fault.to_string()));
@@ -173,7 +186,16 @@ impl<'a> Run<'a> {
                     .run(events)
                 },
             );
+        if folder.holds_replaced_run() {
+            return result;
+        }
         let closed = journal.close(result.as_ref().err());
+        if result.is_err()
+            && !has_stepped
+            && let Err(fault) = folder.put_back(on_event)
+        {
+            on_event(Event::Warning(format!("the earlier run could not be put back: {fault}")));
+        }
         result.and_then(|report| closed.map(|()| report))
     }
 }
@@ -198,8 +220,13 @@ impl Base {
         events: Events<'_>,
     ) -> Result<&mut Trainer> {
         // Each run loads its own adapter, and its template is no part of the weights.
-        let weights = ModelOptions { adapter: None, template: Default::default(), ..options.clone() };
-        let trainer = match self.0.take().filter(|(loaded, _)| *loaded == weights) {
+        let mut weights = ModelOptions { adapter: None, inherit: None, ..options.clone() };
+        (weights.template, weights.given) = Default::default();
+        let found = source.fingerprint(events)?;
+        let is_same = |(loaded, trainer): &(ModelOptions, Trainer)| {
+            *loaded == weights && trainer.source.base.found() == Some(found)
+        };
+        let trainer = match self.0.take().filter(is_same) {
             Some((_, mut trainer)) => {
                 trainer.source = Source { quantization: trainer.source.quantization, ..source };
                 trainer
@@ -253,6 +280,7 @@ impl Attempts<'_> {
         trainer.pass.recomputed_layers = fit.recomputed_layers;
         trainer.engine.keep_optimizer_state(fit.keeping);
 
+        folder.make_way(events)?;
         let checkpoints = Checkpoints(folder);
         let resumed = checkpoints.newest(events)?;
         if let Some(progress) = &resumed {

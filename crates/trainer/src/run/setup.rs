@@ -30,6 +30,8 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
 pub(super) fn facts(trainer: &Trainer, pass_tokens: usize) -> Value {
     let adapter = trainer.engine.adapter().expect("the run has an adapter");
     json!({
+        "base_commit": trainer.source.hub.revision,
+        "base_hash": trainer.source.base.found().map(|base| &base.weights),
         "lora_r": adapter.config.rank,
         "lora_alpha": adapter.config.alpha,
         "lora_dropout": adapter.config.dropout,

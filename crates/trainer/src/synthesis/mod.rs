@@ -62,11 +62,13 @@ fn make(
 
 fn rehearse(student: &TrainConfig, records: &Path) -> Result<()> {
     let (source, silence) = (Source::open(&student.model, &mut |_| {})?, &mut |_| {});
+    let others: Vec<_> = student.dataset.iter().filter(|path| *path != records).cloned().collect();
+    let mut inherited = TrainConfig { dataset: others.clone(), ..student.clone() };
+    source.inherit_for_training(&mut inherited, silence)?;
     // The rows that are there may be too few to split.
-    let mut options = student.data.clone();
+    let mut options = inherited.data;
     options.eval_split = None;
     let reader = Reader { source: &source, options: &options, task: student.method.task(), seed: 0 };
-    let others: Vec<_> = student.dataset.iter().filter(|path| *path != records).cloned().collect();
     if !others.is_empty() {
         reader.for_training(&others, &[], silence)?;
     }

@@ -1,0 +1,11 @@
+//! What a command takes from the adapter that it is given: its base, its tokenizer, and its way with rows.
+
+mod base;
+mod fingerprint;
+mod foreign;
+mod rows;
+
+pub(crate) use base::BaseCheck;
+pub(crate) use fingerprint::Fingerprint;
+pub(crate) use foreign::foreign_tokenizer;
+pub(crate) use rows::RowSettings;

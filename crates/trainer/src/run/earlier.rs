@@ -1,0 +1,62 @@
+//! What a run that is resumed keeps from its earlier part.
+
+use crate::event::Events;
+use crate::output::{Settings, newest_record};
+use crate::record::Record;
+use crate::source::Source;
+use crate::{ModelOptions, Result, TrainConfig};
+
+/// The run in the output folder, as far as it can be read. Faults are reported later, with the folder locked.
+#[derive(Default)]
+pub(super) struct Earlier {
+    settings: Option<Settings>,
+    /// That of its newest checkpoint or adapter, if it saved any.
+    record: Option<Record>,
+}
+
+impl Earlier {
+    pub fn of(config: &TrainConfig) -> Self {
+        if config.checkpoints.overwrite {
+            return Self::default();
+        }
+        let folder = &config.output_dir;
+        Self { settings: Settings::read(folder).ok().flatten(), record: newest_record(folder) }
+    }
+
+    fn text(&self, option: &str) -> Option<&str> {
+        self.settings.as_ref()?.get(option).as_str()
+    }
+
+    /// Opens the model as that run had it: on the same day, and at the same commit, wherever its branch is now.
+    pub fn open(&self, options: &mut ModelOptions, events: Events<'_>) -> Result<Source> {
+        let time = &mut options.template.template_time;
+        *time = time.take().or(self.text("template_time").map(String::from));
+        if options.adapter.is_some() {
+            // A run from before the option took nothing from its adapter.
+            let stored = self.record.as_ref().and(self.settings.as_ref());
+            options.inherit =
+                options.inherit.or(Some(stored.is_none_or(|stored| *stored.get("inherit") == true)));
+        }
+        let commit = self.record.as_ref().and_then(|record| record.revision.as_deref());
+        let pin =
+            self.text("model").zip(commit).filter(|_| self.text("revision") == options.revision.as_deref());
+        let source = Source::open_pinned(options, pin, events)?;
+        options.template.template_time = source.tokenizer.template_time().map(String::from);
+        Ok(source)
+    }
+
+    /// Whether `source` may stand for that run's model. `None` leaves it to their names.
+    pub fn accepts(
+        &self,
+        source: &Source,
+        options: &ModelOptions,
+        events: Events<'_>,
+    ) -> Result<Option<bool>> {
+        let Some(record) = &self.record else { return Ok(None) };
+        let is_same_commit = record.revision.is_some() && record.revision == source.hub.revision;
+        if options.allow_other_base || is_same_commit {
+            return Ok(Some(true));
+        }
+        record.base.as_ref().map(|base| Ok(base == source.fingerprint(events)?)).transpose()
+    }
+}
