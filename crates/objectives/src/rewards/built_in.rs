@@ -6,14 +6,15 @@ use std::str::FromStr;
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::text::{final_answer, format_score, is_json, is_number, last_number, word_f1};
+use super::numeric::{Answer, is_mathematical};
+use super::text::{final_answer, format_score, is_json, word_f1};
 use super::{Attempt, Reward, RewardError};
 
-/// A reward from 0 to 1, parsed from its name. The reference is the row's `answer`, else its `output`.
+/// A reward from 0 to 1, parsed from its name. The reference is the row's `answer`, `output` or `solution`.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum BuiltIn {
-    /// `numeric`: the last numbers of the completion and the reference are equal.
+    /// `numeric`: the completion's answer has the value of the reference's, however each is written.
     Numeric,
     /// `exact`: their final answers are the same text.
     Exact,
@@ -29,7 +30,7 @@ pub enum BuiltIn {
     Json,
     /// `length`: 1 up to half the longest length allowed, falling to 0 there; 0 if it is empty.
     Length,
-    /// `combined`: 0.6 for being right (`numeric` if the reference's final answer is a number, else
+    /// `combined`: 0.6 for being right (`numeric` if the reference's final answer is a number or is boxed, else
     /// `f1`), 0.3 for `format` and 0.1 for `length`.
     Combined,
 }
@@ -71,7 +72,8 @@ fn reference(columns: &Map<String, Value>) -> Result<Cow<'_, str>, RewardError> 
     };
     Ok(text("answer")
         .or_else(|| text("output"))
-        .ok_or("the row has no `answer` or `output` to compare with")?)
+        .or_else(|| text("solution"))
+        .ok_or("the row has no `answer`, `output` or `solution` to compare with")?)
 }
 
 impl BuiltIn {
@@ -86,8 +88,9 @@ impl BuiltIn {
         let (completion, reference) = (attempt.completion, || reference(attempt.columns));
         Ok(match self {
             Self::Numeric => {
-                let wanted = last_number(&reference()?).ok_or("the row's reference has no number in it")?;
-                f64::from(last_number(completion) == Some(wanted))
+                let wanted =
+                    Answer::of_reference(&reference()?).ok_or("the row's reference has no number in it")?;
+                f64::from(wanted.is_given_by(completion))
             }
             Self::Exact => f64::from(final_answer(completion) == final_answer(&reference()?)),
             Self::Contains => {
@@ -100,7 +103,7 @@ impl BuiltIn {
             Self::Length if completion.trim().is_empty() => 0.0,
             Self::Length => (2.0 * (1.0 - attempt.length_share)).clamp(0.0, 1.0),
             Self::Combined => {
-                let right = if is_number(final_answer(&reference()?)) { Self::Numeric } else { Self::F1 };
+                let right = if is_mathematical(&reference()?) { Self::Numeric } else { Self::F1 };
                 0.6 * right.score_one(attempt)?
                     + 0.3 * format_score(completion)
                     + 0.1 * Self::Length.score_one(attempt)?

@@ -10,7 +10,9 @@
 //! ```
 
 mod built_in;
+mod numeric;
 mod text;
+mod value;
 
 use serde_json::{Map, Value};
 

@@ -5,18 +5,6 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// A minus is a sign only where it does not follow a word, a number or a bracket.
-static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?:(?:^|[^\w)])(?<sign>[-−]))?(?<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.[0-9]+)?)")
-        .expect("a constant")
-});
-
-pub(super) fn last_number(text: &str) -> Option<f64> {
-    let found = NUMBER.captures_iter(text).last()?;
-    let size: f64 = found["digits"].replace(',', "").parse().ok()?;
-    Some(if found.name("sign").is_some() { -size } else { size })
-}
-
 /// What is between the last answer tags; or after GSM8K's `####`; or else all of it.
 pub(super) fn final_answer(text: &str) -> &str {
     let tagged = text.rsplit_once("<answer>").and_then(|(_, rest)| rest.split_once("</answer>"));
@@ -24,7 +12,7 @@ pub(super) fn final_answer(text: &str) -> &str {
     tagged.map(|(answer, _)| answer).or(marked).unwrap_or(text).trim()
 }
 
-pub(super) fn is_number(text: &str) -> bool {
+fn is_number(text: &str) -> bool {
     text.trim().replace(',', "").parse::<f64>().is_ok_and(f64::is_finite)
 }
 
