@@ -57,19 +57,25 @@ impl Sources {
     }
 }
 
-/// SIGINT and SIGTERM. During training the first asks for a checkpoint; at any other time, and the
-/// second time, the program ends at once.
+/// During training SIGINT, SIGTERM and SIGHUP ask for a checkpoint; at any other time they end the program.
+///
+/// So does a SIGINT after any of them. The other two may come twice unasked: `timeout` signals the process
+/// and then its group, and a closed terminal's hangup comes from the shell and from the kernel.
 struct Signals {
     stop: Arc<AtomicBool>,
-    ends_at_once: Arc<AtomicBool>,
+    has_nothing_to_save: Arc<AtomicBool>,
 }
 
 impl Signals {
     fn catch() -> io::Result<Self> {
-        let signals = Self { stop: Arc::default(), ends_at_once: Arc::new(true.into()) };
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_default(signal, signals.ends_at_once.clone())?;
-            flag::register(signal, signals.ends_at_once.clone())?;
+        let signals = Self { stop: Arc::default(), has_nothing_to_save: Arc::new(true.into()) };
+        #[cfg(unix)]
+        let hangup = Some(signal_hook::consts::SIGHUP).filter(|signal| !trainer::is_signal_ignored(*signal));
+        #[cfg(not(unix))]
+        let hangup = None;
+        flag::register_conditional_default(SIGINT, signals.stop.clone())?;
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
+            flag::register_conditional_default(signal, signals.has_nothing_to_save.clone())?;
             flag::register(signal, signals.stop.clone())?;
         }
         Ok(signals)
@@ -77,8 +83,8 @@ impl Signals {
 
     fn show(&self, event: Event, progress: &mut Progress) {
         match event {
-            Event::Started(_) => self.ends_at_once.store(false, Ordering::SeqCst),
-            Event::Saved(_) => self.ends_at_once.store(true, Ordering::SeqCst),
+            Event::Started(_) => self.has_nothing_to_save.store(false, Ordering::SeqCst),
+            Event::Saved(_) => self.has_nothing_to_save.store(true, Ordering::SeqCst),
             _ => {}
         }
         progress.show(event);

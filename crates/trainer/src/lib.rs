@@ -45,6 +45,7 @@ mod publishing;
 mod record;
 mod run;
 mod sample;
+mod signals;
 mod source;
 mod sweep;
 mod synthesis;
@@ -71,6 +72,9 @@ pub use plan::{Plan, plan};
 pub use publishing::*;
 pub use run::{Base, Report, Run, train};
 pub use sample::{Completion, Finish, Prompt};
+#[cfg(unix)]
+#[doc(hidden)]
+pub use signals::is_signal_ignored;
 pub use sweep::{Axis, Trial, sweep};
 pub use synthesis::*;
 pub use verbs::{StepStats, Trainer};

@@ -1,5 +1,6 @@
 //! Several rewards, weighted and logged.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use chat_data::Dataset;
@@ -17,6 +18,8 @@ pub(super) struct Judge<'a> {
     /// One for each reward, all different.
     pub names: Vec<String>,
     wants_format: bool,
+    /// Which of the rewards are other programs.
+    commands: Range<usize>,
 }
 
 /// One completion's scores.
@@ -35,6 +38,7 @@ impl<'a> Judge<'a> {
         let wants_format = built_in.iter().any(BuiltIn::wants_format);
         let mut named: Vec<Box<dyn Reward>> =
             built_in.into_iter().map(|reward| Box::new(reward) as _).collect();
+        let commands = named.len()..named.len() + options.reward_command.len();
         for command in &options.reward_command {
             named.push(Box::new(CommandReward::start(
                 command,
@@ -52,7 +56,7 @@ impl<'a> Judge<'a> {
                 [name.clone()].into_iter().chain(numbered).find(|candidate| !names.contains(candidate)),
             );
         }
-        Ok(Self { rewards, names, wants_format })
+        Ok(Self { rewards, names, wants_format, commands })
     }
 
     pub fn check(
@@ -82,6 +86,14 @@ impl<'a> Judge<'a> {
             ));
         }
         Ok(())
+    }
+
+    /// Reports a program that has crashed, before any time is spent on completions for it.
+    pub fn require_commands_alive(&mut self) -> Result<()> {
+        self.commands.clone().try_for_each(|index| {
+            let fault = |cause| Error::Reward { reward: self.names[index].clone(), cause };
+            self.rewards[index].0.score(&[]).map(drop).map_err(fault)
+        })
     }
 
     pub fn score(&mut self, attempts: &[Attempt<'_>]) -> Result<Vec<Verdict>> {

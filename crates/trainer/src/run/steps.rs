@@ -47,7 +47,12 @@ impl Steps<'_> {
         let (start, earlier) = (Instant::now(), self.progress.elapsed_s);
         while self.progress.owes_evaluation || !self.is_over() {
             if !self.progress.owes_evaluation {
-                let log = self.step(|| earlier + start.elapsed().as_secs_f64())?;
+                let log = self.step(|| earlier + start.elapsed().as_secs_f64());
+                let log = log.map_err(|fault| match fault {
+                    // Rewards come before any of the step's gradient, so the step before is still whole.
+                    Error::Reward { .. } => self.save_despite(fault),
+                    other => other,
+                })?;
                 let step = self.progress.step;
                 log.map_or(Ok(()), |log| self.log(log, logging.is_due(step, step == steps)))?;
                 self.progress.owes_evaluation = evaluating.is_due(step, step == steps);
@@ -74,13 +79,23 @@ impl Steps<'_> {
 
     /// A fault in an evaluation must not cost the steps before it. The next part of the run repeats it.
     fn evaluate_or_save(&mut self) -> Result<bool> {
-        let is_best = self.evaluate().inspect_err(|_| {
-            if let Err(fault) = self.save() {
-                (self.events)(Event::Warning(format!("no checkpoint could be saved: {fault}")));
-            }
-        })?;
+        let is_best = self.evaluate().map_err(|fault| self.save_despite(fault))?;
         self.progress.owes_evaluation = false;
         Ok(is_best)
+    }
+
+    /// Saves the steps so far, and returns the error that the run ends with.
+    fn save_despite(&mut self, fault: Error) -> Error {
+        let step = self.progress.step;
+        match if step > 0 { self.save() } else { Ok(()) } {
+            // A scheduler's signal reaches the reward's process too.
+            Ok(()) if self.must_stop() && matches!(fault, Error::Reward { .. }) => {
+                return Error::Stopped { step };
+            }
+            Ok(()) => {}
+            Err(unsaved) => (self.events)(Event::Warning(format!("no checkpoint could be saved: {unsaved}"))),
+        }
+        fault
     }
 
     fn has_stalled(&self) -> bool {
