@@ -56,6 +56,12 @@ GRPO_RUNS: list[tuple[str, dict[str, Any]]] = [
         {"mask_truncated_completions": True, "scale_rewards": "none", "temperature": 2.0},
     ),
 ]
+# One pass a step, since the routers' loss is a property of a whole pass.
+# With the usual seed a cut-off completion ends in the pad token, which TRL counts as a stop.
+MIXTURE_RUN = (
+    "--model qwen3_moe --adapter qwen3_moe/adapter --max-steps 3 --per-device-train-batch-size 8 --seed 1",
+    {"router_aux_loss_coef": 0.5},
+)
 # A random model's text matches these often, but not always.
 REWARDS = "--reward regex:^[a-m] regex:e.*t --reward-weights 1 0.5"
 LENGTHS = [5, 1, 3, 6, 2, 4]
@@ -117,6 +123,7 @@ def grpo_run(args: str, settings: dict[str, Any], scratch: Path) -> dict[str, An
         "loss",
         "grad_norm",
         "kl",
+        "aux_loss",
         "reward",
         "reward_std",
         "frac_reward_zero_std",
@@ -230,6 +237,7 @@ def main() -> None:
         runs = {
             "dpo": [dpo_run(args, scratch) for args in DPO_RUNS],
             "grpo": [grpo_run(args, settings, scratch) for args, settings in GRPO_RUNS],
+            "grpo_mixture": [grpo_run(*MIXTURE_RUN, scratch)],
         }
         Path("methods.json").write_text(json.dumps(runs, indent=1) + "\n")
 

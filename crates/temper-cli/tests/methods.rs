@@ -53,6 +53,19 @@ fn grpo_updates_match_trl_however_they_are_split() {
 }
 
 #[test]
+fn grpo_trains_on_a_mixtures_router_loss_as_trl_does() {
+    assert_matches_trl("grpo_mixture", "");
+
+    // With no signal from the rewards, it is all of the loss, however many passes a step takes.
+    let (scratch, options) = (Scratch::new(), "--model qwen3_moe --reward format --router-aux-loss-coef 0.5");
+    scratch
+        .succeed(&format!("train {GRPO} {options} --micro-batch-tokens 1 --max-steps 1 --output-dir @out"));
+    let line = &scratch.lines("out/metrics.jsonl")[0];
+    assert_near(&line["loss"], &(0.5 * line["aux_loss"].as_f64().unwrap()).into(), 1e-9);
+    assert!(line["grad_norm"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
 fn dpos_cross_entropy_term_survives_a_split() {
     let scratch = Scratch::new();
     let first_step = |name: &str, more: &str| {

@@ -49,7 +49,7 @@ pub struct Trainer {
     pub(crate) updates: u64,
     pending: Pending,
     pub(crate) loss_scale: LossScale,
-    router_loss_weight: f64,
+    pub(crate) router_loss_weight: f64,
 }
 
 /// What the host has added up since the last step.

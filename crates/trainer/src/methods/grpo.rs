@@ -2,7 +2,7 @@
 
 use chat_data::{Dataset, Sequence, SpecialTokens};
 use objectives::rewards::Attempt;
-use objectives::{Grpo, GrpoLoss, Metrics, Scored, advantages, mean_and_deviation};
+use objectives::{Grpo, GrpoLoss, Loss, Metrics, Objective, Scored, advantages, mean_and_deviation};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -61,6 +61,17 @@ struct Judged {
     prompt_text: String,
     completion: Completion,
     verdict: Verdict,
+}
+
+/// An objective whose pass counts for this share of the step, which is the weight of its routers' loss.
+struct Share<O>(O, f64);
+
+impl<O: Objective> Objective for Share<O> {
+    fn loss(&self, log_probs: &[&[f32]]) -> Loss {
+        let mut loss = self.0.loss(log_probs);
+        loss.count = self.1;
+        loss
+    }
 }
 
 /// Pieces of `groups` that fit a pass, each as a batch and the places of its completions.
@@ -123,6 +134,7 @@ impl<'a> GrpoLearner<'a> {
             );
             texts.push(trainer.tokenizer().decode(row.sequence.tokens(), SpecialTokens::Keep)?);
         }
+        self.judge.require_commands_alive()?;
         let groups = trainer.sample(&prompts, &self.sampling)?;
         let all = || {
             groups
@@ -204,6 +216,7 @@ impl<'a> GrpoLearner<'a> {
             judged.iter().map(|one| if is_masked(one) { 0 } else { one.completion.tokens.len() }).collect();
         let weights = self.loss.weights(&lengths, self.batch_size, self.sampling.max_completion_length);
 
+        let needs_advantage = self.grpo.beta == 0.0 && trainer.router_loss_weight == 0.0;
         let mut rollout = Rollout { groups: Vec::new(), skipped_tokens: [0; 2] };
         for (index, one) in judged.into_iter().enumerate() {
             work.completions.push(self.describe(&one, step.done + 1, advantages[index]));
@@ -214,7 +227,7 @@ impl<'a> GrpoLearner<'a> {
                     scored: Vec::new(),
                 });
             }
-            if lengths[index] == 0 || advantages[index] == 0.0 && self.grpo.beta == 0.0 {
+            if lengths[index] == 0 || advantages[index] == 0.0 && needs_advantage {
                 rollout.skipped_tokens[0] += one.prompt.len() + one.completion.tokens.len();
                 rollout.skipped_tokens[1] += lengths[index];
             } else {
@@ -262,10 +275,7 @@ impl Learner for GrpoLearner<'_> {
         self.judge.check(dataset, prompt_text, events)
     }
 
-    fn begin(&mut self, trainer: &mut Trainer, events: Events<'_>) -> Result<()> {
-        if trainer.source.config.router_loss_weight().is_some() {
-            events(Event::Notice("GRPO logs the routers' auxiliary loss, and does not train on it".into()));
-        }
+    fn begin(&mut self, trainer: &mut Trainer, _: Events<'_>) -> Result<()> {
         self.rollout = None;
         trainer.set_temperature(self.sampling.temperature.unwrap_or(1.0))
     }
@@ -276,10 +286,14 @@ impl Learner for GrpoLearner<'_> {
             Some(rollout) => rollout,
             None => self.roll_out(trainer, step, &mut work, events)?,
         };
+        let completions: usize = rollout.groups.iter().map(|group| group.completions.len()).sum();
         for (batch, places) in micro_batches(&rollout.groups, step.pass_tokens) {
+            // The shares add up to 1, so the policy's loss, which is already a mean, stays as it is.
+            let share =
+                if trainer.router_loss_weight > 0.0 { places.len() as f64 / completions as f64 } else { 0.0 };
             let scored: Vec<_> =
                 places.iter().map(|&(group, own)| rollout.groups[group].scored[own].clone()).collect();
-            trainer.forward_backward(&batch, &self.grpo.over(&scored))?;
+            trainer.forward_backward(&batch, &Share(self.grpo.over(&scored), share))?;
         }
         work.skipped_tokens = rollout.skipped_tokens[0];
         if !self.grpo.sequence_ratios {
