@@ -31,6 +31,9 @@ enum Fault {
     Data(#[from] trainer::chat_data::DataError),
     #[error(transparent)]
     Terminal(#[from] io::Error),
+    /// The plan that was printed has the remedies.
+    #[error("the run does not fit in memory")]
+    DoesNotFit,
 }
 
 impl Fault {
@@ -52,7 +55,8 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         Command::Plan(args) => {
             let config = args.config.layers(&matches, progress)?.config()?;
             let plan = trainer::plan(&config, |event| progress.show(event))?;
-            print(&plan, args.json, progress)
+            print(&plan, args.json, progress)?;
+            plan.refusal.map_or(Ok(()), |_| Err(Fault::DoesNotFit))
         }
         Command::Sweep(args) => train::sweep(&args, &matches, progress),
         Command::Report(args) => {

@@ -3,7 +3,15 @@
 mod common;
 
 use common::{Scratch, assert_near};
-use serde_json::json;
+use serde_json::{Value, json};
+
+/// A plan is printed whether or not it fits, and the exit code tells which.
+fn planned(scratch: &Scratch, args: &str) -> Value {
+    let output = scratch.run(args);
+    let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(i32::from(!plan["refusal"].is_null())), "{plan}");
+    plan
+}
 
 /// Qwen2.5-7B's shape.
 fn seven_billion(scratch: &Scratch) {
@@ -18,7 +26,7 @@ fn seven_billion(scratch: &Scratch) {
 fn a_bare_config_is_planned_for_a_card_that_is_not_there() {
     let scratch = Scratch::new();
     seven_billion(&scratch);
-    let plan = |more: &str| scratch.json(&format!("plan --model @config.json --json {more}"));
+    let plan = |more: &str| planned(&scratch, &format!("plan --model @config.json --json {more}"));
     let (large, small) = (plan("--memory 80GiB"), plan("--memory 8GiB --optim paged_adamw_8bit"));
     // PEFT's count for rank 16; and 6.525 billion weights at 4.127 bits, with two bf16 tables.
     assert_eq!(large["trainable_parameters"], 40_370_176);
@@ -77,7 +85,7 @@ fn a_long_context_is_refused_with_the_options_that_make_it_fit() {
     let scratch = Scratch::new();
     seven_billion(&scratch);
     let long = "plan --model @config.json --json --memory 8GiB --optim adamw_8bit --max-length 16384";
-    let refusal = scratch.json(long)["refusal"].as_str().unwrap().to_owned();
+    let refusal = planned(&scratch, long)["refusal"].as_str().unwrap().to_owned();
     let advice = refusal.split_once("try ").unwrap().1.split_once(" (with which it fits)").unwrap().0;
     assert_eq!(advice, "--offload-embeddings --mlp-chunk-tokens 2048 --offload-activations");
     assert!(scratch.json(&format!("{long} {advice}"))["refusal"].is_null());
@@ -85,7 +93,7 @@ fn a_long_context_is_refused_with_the_options_that_make_it_fit() {
 
     // Past about 18,000 tokens, burn's own tensors take a page of a quarter of the card.
     let longer = long.replace("16384", "20000");
-    let refusal = scratch.json(&longer)["refusal"].as_str().unwrap().to_owned();
+    let refusal = planned(&scratch, &longer)["refusal"].as_str().unwrap().to_owned();
     let shorter = refusal.split_once("try ").unwrap().1.split_once(" (with which it fits)").unwrap().0;
     assert_eq!(shorter, format!("{advice} --max-length {}", (8_u64 << 30) / 32 / (4 * 3584)));
     assert!(scratch.json(&format!("{longer} {shorter}"))["refusal"].is_null());
@@ -103,4 +111,36 @@ fn only_as_many_layers_are_recomputed_as_memory_demands() {
     let counts = ["10GiB", "14GiB", "24GiB"].map(|memory| recomputed(&format!("--memory {memory}")));
     assert!(28 > counts[0] && counts[0] > counts[1] && counts[1] > 0 && counts[2] == 0, "{counts:?}");
     assert_eq!(recomputed("--memory 24GiB --gradient-checkpointing true"), 28);
+}
+
+#[test]
+fn each_adapted_layer_keeps_a_value_for_each_rank_and_token() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    let activations = |rank| {
+        let options = format!("--memory 200GiB --batch-size 1 --max-length 1000 --lora-r {rank}");
+        scratch.json(&format!("plan --model @config.json --json {options}"))["memory"]["activations"]
+            .as_u64()
+            .unwrap()
+    };
+    assert_eq!(activations(520) - activations(8), 1000 * 28 * 7 * 512 * 2);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_plan_keeps_within_the_limit_on_address_space() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    let script = "ulimit -v 2097152; exec \"$0\" plan --model \"$1\" --device cpu --json";
+    let mut shell = std::process::Command::new("sh");
+    let output = shell
+        .args(["-c", script, env!("CARGO_BIN_EXE_temper")])
+        .arg(scratch.path("config.json"))
+        .output()
+        .unwrap();
+    let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(
+        plan["available_bytes"].as_u64().unwrap() <= 2 << 30 && output.status.code() == Some(1),
+        "{plan}"
+    );
 }

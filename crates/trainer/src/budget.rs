@@ -1,11 +1,13 @@
 //! What a run needs in memory, and how to make it fit.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 
 use lora::LoraConfig;
 use models::{Footprint, ModelConfig};
 use serde::Serialize;
+use tensor_file::TensorFile;
 
 use crate::optimizer_state::Keeping;
 use crate::{Error, Method, Optimizer, Precision, Quantization, Result, TrainConfig};
@@ -101,23 +103,48 @@ pub(crate) struct Budget<'a> {
     pub model: &'a ModelConfig,
     pub footprint: Footprint,
     pub precision: Precision,
-    pub adapter_parameters: usize,
+    pub adapter: AdapterSize,
     pub is_gpu: bool,
     /// Unknown on some systems, where anything is taken to fit.
     pub available: Option<u64>,
 }
 
-/// The parameters of a new adapter on the model's plain linear layers.
-pub(crate) fn adapter_parameters(lora: &LoraConfig, footprint: &Footprint) -> usize {
-    // Targets that match nothing here get their error from the loaded model, which knows more names.
-    let chosen = lora.targets.select(&footprint.linears).unwrap_or_default();
-    footprint
-        .linears
-        .iter()
-        .zip(chosen)
-        .filter(|(_, chosen)| *chosen)
-        .map(|(layer, _)| lora.rank * (layer.dims[0] + layer.dims[1]))
-        .sum()
+/// What an adapter adds to a run's memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AdapterSize {
+    pub parameters: usize,
+    /// The values that a token leaves for the backward pass in all adapted layers: `x·Aᵀ` in each, and
+    /// DoRA's unscaled output.
+    pub kept: usize,
+}
+
+impl AdapterSize {
+    /// A new adapter on the model's plain linear layers.
+    pub fn of_new(lora: &LoraConfig, footprint: &Footprint) -> Self {
+        // Targets that match nothing here get their error from the loaded model, which knows more names.
+        let chosen = lora.targets.select(&footprint.linears).unwrap_or_default();
+        let mut size = Self::default();
+        for (layer, _) in footprint.linears.iter().zip(chosen).filter(|(_, chosen)| *chosen) {
+            let [outputs, inputs] = layer.dims;
+            size.parameters += lora.rank * (outputs + inputs);
+            size.kept += lora.rank + usize::from(lora.decomposed) * outputs;
+        }
+        size
+    }
+
+    /// An adapter in PEFT's file.
+    pub fn of_stored(file: &TensorFile) -> Self {
+        let mut size = Self::default();
+        // A tensor may be there under both of its names.
+        let once = |name: &String| Some((name.replacen(".language_model.", ".", 1), file.shape(name)?));
+        for (name, shape) in file.names().iter().filter_map(once).collect::<BTreeMap<_, _>>() {
+            size.parameters += shape.iter().product::<usize>();
+            if name.contains("lora_A") || name.contains("lora_magnitude_vector") {
+                size.kept += shape.first().unwrap_or(&0);
+            }
+        }
+        size
+    }
 }
 
 impl Budget<'_> {
@@ -129,8 +156,10 @@ impl Budget<'_> {
         let waiting = if config.offload_activations && self.is_gpu { 0 } else { recomputed };
         let inputs = waiting.min(self.model.layers - 1) * self.model.hidden;
         // Layers that are computed again take their turns after the others have been dropped.
-        let widest = again.iter().copied().max().unwrap_or(0);
-        let whole = tokens * (inputs + widest.max(kept.iter().sum()) + footprint.passing);
+        let adapted = self.adapter.kept.div_ceil(self.model.layers);
+        let widest = again.iter().max().map_or(0, |values| values + adapted);
+        let all_kept = kept.iter().sum::<usize>() + kept.len() * adapted;
+        let whole = tokens * (inputs + widest.max(all_kept) + footprint.passing);
         let chunk = config.model.mlp_chunk_tokens.map(NonZeroUsize::get).filter(|chunk| *chunk < tokens);
         let mixer = widest.saturating_sub(footprint.mlp_kept);
         // A mixer's gradients are about as wide as its activations.
@@ -141,7 +170,7 @@ impl Budget<'_> {
 
     fn parts(&self, tokens: usize, recomputed: usize, keeping: Keeping) -> MemoryParts {
         let (config, footprint, hidden) = (self.config, &self.footprint, self.model.hidden);
-        let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter_parameters as f64);
+        let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter.parameters as f64);
         let packed = match config.model.quantization.unwrap_or_default() {
             Quantization::Nf4 => 4.127 / 8.0,
             Quantization::Int8 => 1.0,

@@ -8,7 +8,7 @@ use models::ModelConfig;
 use serde::Serialize;
 use tensor_file::TensorFile;
 
-use crate::budget::{Budget, Load, MemoryParts, adapter_parameters, recomputation, size};
+use crate::budget::{AdapterSize, Budget, Load, MemoryParts, recomputation, size};
 use crate::device::Device;
 use crate::event::{Events, grouped};
 use crate::run::job::{Job, settle};
@@ -102,7 +102,7 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Pla
         layers: model.layers,
         micro_batch_tokens: fit.pass_tokens,
         longest_context: budget.longest_context(),
-        trainable_parameters: budget.adapter_parameters,
+        trainable_parameters: budget.adapter.parameters,
         steps: job.as_ref().map(|job| job.steps),
     })
 }
@@ -119,17 +119,9 @@ pub(crate) fn budget<'a>(
         .adapter
         .as_ref()
         .and_then(|folder| TensorFile::open(&folder.join("adapter_model.safetensors")).ok());
-    let adapter_parameters = match stored {
-        Some(file) => file
-            .names()
-            .iter()
-            // A tensor may be there under both of its names.
-            .filter_map(|name| Some((name.replacen(".language_model.", ".", 1), file.shape(name)?)))
-            .collect::<std::collections::BTreeMap<_, _>>()
-            .values()
-            .map(|shape| shape.iter().product::<usize>())
-            .sum(),
-        None => adapter_parameters(&config.lora.config()?, &footprint),
+    let adapter = match stored {
+        Some(file) => AdapterSize::of_stored(&file),
+        None => AdapterSize::of_new(&config.lora.config()?, &footprint),
     };
     Ok(Budget {
         precision: device.map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?,
@@ -138,7 +130,7 @@ pub(crate) fn budget<'a>(
         config,
         model,
         footprint,
-        adapter_parameters,
+        adapter,
     })
 }
 
