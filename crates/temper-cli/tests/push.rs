@@ -253,18 +253,23 @@ fn an_upload_replaces_old_weights_and_keeps_the_owners_work() {
         site.hub.put(NAME, file, "old");
     }
     site.hub.put(NAME, "README.md", "---\nlicense: mit\n---\n");
-    let [_, said] = site.run("push qwen3 --hub-id tiny", 0, "exists and is public");
+    let before = site.hub.files(NAME);
+    for command in ["push qwen3", &format!("{TRAIN} --push")] {
+        site.run(&format!("{command} --hub-id tiny"), 2, "say --private false");
+    }
+    assert!(site.hub.files(NAME) == before && !site.scratch.path("run").exists());
+    let [_, said] = site.run("push qwen3 --hub-id tiny --private false", 0, "uploaded to");
     assert!(said.contains("also holds an adapter"), "{said}");
     let old = site.hub.files(NAME).into_iter().filter(|(_, bytes)| bytes == b"old").map(|(name, _)| name);
     assert_eq!(old.collect::<Vec<_>>(), ["adapter_config.json", "tiny.gguf"]);
     assert!(site.text(NAME, "README.md").starts_with("---\nlicense: mit\nlibrary_name: transformers\n"));
 
     site.hub.put(NAME, "README.md", "# Mine");
-    site.run("push qwen3 --hub-id tiny", 0, "keeps its model card");
+    site.run("push qwen3 --hub-id tiny --private false", 0, "keeps its model card");
     assert_eq!(site.text(NAME, "README.md"), "# Mine");
     site.copy_model();
     fs::write(site.scratch.path("model/README.md"), "# From the folder").unwrap();
-    site.run("push @model --hub-id tiny", 0, "uploaded to");
+    site.run("push @model --hub-id tiny --private false", 0, "uploaded to");
     assert_eq!(site.text(NAME, "README.md"), "# From the folder");
 }
 

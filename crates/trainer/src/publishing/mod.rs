@@ -136,10 +136,7 @@ impl Destination {
         let repository = Repository::check(name, &hub, |progress| events(hub_event(progress)))?;
         let (name, visibility) = (repository.name(), repository.visibility());
         match (visibility, options.private) {
-            (Some(Visibility::Public), Some(true)) => return Err(is_public(name)),
-            (Some(Visibility::Public), None) => {
-                events(Event::Warning(format!("{name} exists and is public, so the upload will be too")))
-            }
+            (Some(Visibility::Public), Some(true) | None) => return Err(is_public(name)),
             (Some(Visibility::Private), Some(false)) => events(Event::Warning(format!(
                 "{name} exists and stays private; its settings on the Hub can make it public"
             ))),

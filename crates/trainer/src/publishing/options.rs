@@ -17,7 +17,7 @@ pub struct RepositoryOptions {
     #[arg(long, alias = "hub-model-id", value_name = "[OWNER/]NAME")]
     pub hub_id: Option<String>,
 
-    /// Whether the repository is private; one that exists is never changed [default: true for a new one]
+    /// Whether the repository is private. One that exists is never changed, and a public one needs false [default: true]
     #[arg(long, alias = "hub-private-repo", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub private: Option<bool>,
 
