@@ -22,7 +22,7 @@ fn every_kind_of_source_gives_the_same_run() {
                 [lora]\nr = 4\ntarget_modules = ['q_proj', 'v_proj']\n";
     let yaml = "training:\n  lr: 1e-3\n  max_steps: 2.0\n  per_device_train_batch_size: 3\nmax_seq_length: 99\nload_in_4bit: false\n\
                 bf16: false\nfp16: false\nlora_r: 4\nlora_target_modules:\n  - q_proj\n  - v_proj\nadapter: null\n";
-    let dotenv = "# shared\nexport LEARNING_RATE=1e-3\nMAX_STEPS=2\nBATCH_SIZE=\"3\"\nMAX_SEQ_LEN=99 # short\nUSE_4BIT=0\nBF16=no\nLORA_R=4\n\
+    let dotenv = "# shared\nexport LEARNING_RATE=1e-3\nMAX_STEPS=2\nBATCH_SIZE=\"3\"\nMAX_SEQ_LEN=99 # short\nUSE_4BIT=0\nBF16=no\nFP16=0\nLORA_R=4\n\
                   LORA_TARGET_MODULES=q_proj, v_proj\nTRAIN_LIMIT=0\nSEED=\nAPI_KEY=hunter2\n";
     let utf16 = |text: &str| {
         format!("\u{feff}{}", text.replace('\n', "\r\n"))
@@ -70,6 +70,16 @@ fn flags_override_the_environment_which_overrides_files() {
         let settings = recorded(&scratch, name);
         let found = ["seed", "lora_r", "max_length", "weight_decay"].map(|name| settings[name].clone());
         assert_eq!(found, [json!(4), json!(rank), json!(102), json!(0.5)]);
+    }
+}
+
+#[test]
+fn bf16_turned_off_in_a_dotenv_file_means_f16() {
+    let scratch = Scratch::new();
+    for (text, dtype) in [("BF16=0", "f16"), ("BF16=1", "bf16"), ("DTYPE=f32\nBF16=0", "f32")] {
+        fs::write(scratch.path(".env"), text).unwrap();
+        scratch.succeed(&format!("train @.env {BASE} --max-steps 1 --output-dir @{dtype}"));
+        assert_eq!(recorded(&scratch, dtype)["dtype"], dtype);
     }
 }
 

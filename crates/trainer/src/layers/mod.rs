@@ -164,6 +164,8 @@ impl Layers {
         let (command, mut output_name) = (command(), None);
         // With the key that set each; what a switch implies by being off has none.
         let mut layer = BTreeMap::<String, (Option<String>, Vec<OsString>)>::new();
+        let entries =
+            if unknown == Unknown::Warn { spellings::with_other_half_type(entries) } else { entries };
         for Entry { key, values } in entries {
             let refuse = |cause: &str| Error::Setting(format!("{source}: `{key}`: {cause}"));
             let name = normalised(key.strip_prefix("TEMPER_").unwrap_or(&key));

@@ -4,16 +4,18 @@ use std::ffi::OsString;
 
 use clap::Arg;
 
+use super::{Entry, normalised};
 use crate::{Error, Event, Result};
 
 /// The variables that `--from-env` reads without a `TEMPER_` before them.
-pub(super) const ENVIRONMENT_NAMES: [&str; 31] = [
+pub(super) const ENVIRONMENT_NAMES: [&str; 32] = [
     "BASE_MODEL",
     "BATCH_SIZE",
     "BF16",
     "EPOCHS",
     "EVAL_BATCH_SIZE",
     "EVAL_STEPS",
+    "FP16",
     "GRAD_ACCUM",
     "LEARNING_RATE",
     "LOCAL_FILES_ONLY",
@@ -117,6 +119,18 @@ fn boolean(text: &str) -> Option<bool> {
         "false" | "no" | "off" | "0" => Some(false),
         _ => None,
     }
+}
+
+/// Scripts that read `BF16` from the environment pass `fp16=not BF16`, so off means the other 16-bit type.
+pub(super) fn with_other_half_type(mut entries: Vec<Entry>) -> Vec<Entry> {
+    let name = |entry: &Entry| normalised(entry.key.trim_start_matches("TEMPER_"));
+    let is_off = |entry: &Entry| name(entry) == "bf16" && boolean(&entry.values[0]) == Some(false);
+    if !entries.iter().any(|entry| ["fp16", "dtype", "torch-dtype"].contains(&&*name(entry))) {
+        for entry in entries.iter_mut().filter(|entry| is_off(entry)) {
+            *entry = Entry { key: "FP16".into(), values: vec!["true".into()] };
+        }
+    }
+    entries
 }
 
 fn is_switch(name: &str) -> bool {
