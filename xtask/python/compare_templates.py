@@ -66,6 +66,8 @@ class Comparison:
             "--chat-template": template,
             "--chat-template-kwargs": json.dumps(variables),
             "--max-length": 100_000,
+            # As transformers does, render even the rows whose calls or reasoning a template discards.
+            "--legacy-rows": "true",
         }
         command = [self.temper, "data", "--json", "--skip-invalid", *(f"{k}={v}" for k, v in options.items())]
         lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()

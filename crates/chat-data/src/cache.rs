@@ -55,8 +55,8 @@ pub(crate) fn get_or_fill(
         Err(_) => (partial_in(&std::env::temp_dir()).map_err(DataError::io(&folder))?, false),
     };
     let place = partial.path().parent().unwrap_or(&folder).to_owned();
-    let mut writer =
-        Writer::new(partial.as_file(), tempfile::tempfile_in(&place).map_err(DataError::io(&place))?);
+    let scratch = || tempfile::tempfile_in(&place).map_err(DataError::io(&place));
+    let mut writer = Writer::new(partial.as_file(), [scratch()?, scratch()?]);
     fill(&mut writer, &place)?;
     let store = writer.finish().map_err(DataError::io(&place))?;
     if keep {

@@ -235,7 +235,7 @@ impl Encoder<'_> {
             self.warnings.push(if is_last && shows(text, reasoning) {
                 WarningKind::ReasoningMasked
             } else if is_last {
-                WarningKind::AnswerDiscarded
+                WarningKind::ReasoningDiscarded
             } else {
                 WarningKind::EarlierReasoningDiscarded
             });

@@ -37,6 +37,7 @@ mod dataset;
 mod encode;
 mod error;
 mod example;
+mod hold_out;
 mod loader;
 mod mask;
 mod message;

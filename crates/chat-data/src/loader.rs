@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::plan::Purpose;
 use crate::prepare::Preparer;
 use crate::source::{self, Split};
 use crate::store::Store;
-use crate::{ChatTokenizer, DataError, DataOptions, Dataset, Order, Result, Task, cache};
+use crate::{ChatTokenizer, DataError, DataOptions, Dataset, Result, Task, cache, hold_out, truncate};
 
 /// How far the tokenising of one dataset has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,9 +87,11 @@ impl<'a> Loader<'a> {
         };
 
         let (mut train, mut eval) = match options.eval_split {
-            Some(split) => self.hold_out(&files, split).map(|(train, eval)| (train, Some(eval)))?,
+            Some(split) => {
+                self.hold_out(&files, split, Split::Train).map(|(train, eval)| (train, Some(eval)))?
+            }
             None if !eval_files.is_empty() => {
-                (self.load(&files, options.train_limit)?, Some(self.load(&eval_files, options.eval_limit)?))
+                (self.load(&files, Split::Train)?, Some(self.load(&eval_files, Split::Evaluation)?))
             }
             None if options.eval_limit.is_some() => {
                 return usage(
@@ -98,7 +99,7 @@ impl<'a> Loader<'a> {
                     "there is no evaluation data; add --eval-dataset or --eval-split",
                 );
             }
-            None => (self.load(&files, options.train_limit)?, None),
+            None => (self.load(&files, Split::Train)?, None),
         };
         train.drop_last = options.dataloader_drop_last;
         eval.iter_mut().for_each(|eval| eval.check_overlap(&train));
@@ -111,50 +112,47 @@ impl<'a> Loader<'a> {
         let options = self.preparer.options;
         options.validate(self.preparer.task)?;
         match options.eval_split {
-            Some(split) => Ok(self.hold_out(&source::find(paths, Split::Train)?, split)?.1),
-            None => self.load(&source::find(paths, Split::Evaluation)?, options.eval_limit),
+            Some(split) => {
+                Ok(self.hold_out(&source::find(paths, Split::Train)?, split, Split::Evaluation)?.1)
+            }
+            None => self.load(&source::find(paths, Split::Evaluation)?, Split::Evaluation),
         }
     }
 
-    fn load(&mut self, files: &[PathBuf], limit: Option<usize>) -> Result<Dataset> {
-        let (store, cached) = self.store(files, limit)?;
+    fn load(&mut self, files: &[PathBuf], role: Split) -> Result<Dataset> {
+        let options = self.preparer.options;
+        let limit = if role == Split::Train { options.train_limit } else { options.eval_limit };
+        let (store, cached) = self.store(files, limit, role)?;
         let mut dataset = Dataset::new(store, None, files, self.preparer.options).with_file_warnings();
         dataset.summary.cached = cached;
         Ok(dataset)
     }
 
-    /// Splits by row, so that the turns or chunks of one row never fall on both sides.
-    fn hold_out(&mut self, files: &[PathBuf], split: f64) -> Result<(Dataset, Dataset)> {
+    /// Splits by prompt, so that neither the turns or chunks of one row nor the answers to one prompt fall on
+    /// both sides.
+    fn hold_out(&mut self, files: &[PathBuf], split: f64, role: Split) -> Result<(Dataset, Dataset)> {
         let options = self.preparer.options;
-        let (store, cached) = self.store(files, None)?;
-        let rows = store.entry(store.len() - 1).row as usize + 1;
-        // Rounded up, but not by the error of the product: 0.07 of 100 rows is 7.
-        let count =
-            if split < 1.0 { ((split * rows as f64 - 1e-9).ceil() as usize).max(1) } else { split as usize };
-        if count >= rows {
-            let cause = format!("holding out {count} of {rows} rows leaves none to train on; hold out fewer");
-            return Err(DataError::Option { option: "eval-split", cause });
-        }
-        let mut order = Order::Shuffled { seed: self.seed, epoch: 0 }.arrange(rows, Purpose::HeldOut);
-        let (held_out, kept) = order.split_at_mut(count);
-        let select = |rows: &mut [usize], limit: Option<usize>| {
-            rows.sort_unstable();
-            let rows = &rows[..rows.len().min(limit.unwrap_or(usize::MAX))];
-            let chosen =
-                |example: &u32| rows.binary_search(&(store.entry(*example as usize).row as usize)).is_ok();
-            let mut dataset = Dataset::new(
-                store.clone(),
-                Some((0..store.len() as u32).filter(chosen).collect()),
-                files,
-                options,
-            );
+        let (store, cached) = self.store(files, None, role)?;
+        let held_out = hold_out::rows(&store, split, self.seed, options.legacy_rows)?;
+        let select = |side: bool, limit: Option<usize>| {
+            let row = |example: &u32| store.entry(*example as usize).row as usize;
+            let examples: Vec<_> =
+                (0..store.len() as u32).filter(|example| held_out[row(example)] == side).collect();
+            let rows = examples.chunk_by(|a, b| row(a) == row(b)).take(limit.unwrap_or(usize::MAX));
+            let examples: Vec<_> = rows.flatten().copied().collect();
+            if examples.is_empty() {
+                let cause =
+                    "every row on one side of the split is left out; `temper data` without it says why";
+                return Err(hold_out::refusal(cause));
+            }
+            let mut dataset = Dataset::new(store.clone(), Some(examples), files, options);
             dataset.summary.cached = cached;
-            dataset
+            Ok(dataset)
         };
-        Ok((select(kept, options.train_limit).with_file_warnings(), select(held_out, options.eval_limit)))
+        Ok((select(false, options.train_limit)?.with_file_warnings(), select(true, options.eval_limit)?))
     }
 
-    fn store(&mut self, files: &[PathBuf], limit: Option<usize>) -> Result<(Arc<Store>, bool)> {
+    fn store(&mut self, files: &[PathBuf], limit: Option<usize>, role: Split) -> Result<(Arc<Store>, bool)> {
         let Preparer { tokenizer, options, task } = self.preparer;
         // Cleared by name, so that a new option is part of the key until it is known not to matter.
         let relevant = DataOptions {
@@ -171,6 +169,9 @@ impl<'a> Loader<'a> {
             cache::get_or_fill(options.dataset_cache_dir.as_deref(), key, |writer, place| {
                 self.preparer.run(files, limit, (writer, place), &mut self.progress)
             })?;
+        if role == Split::Train {
+            truncate::check_ends(&store.tally, options)?;
+        }
         let store = Arc::new(store);
         if store.len() > 0 {
             return Ok((store, cached));

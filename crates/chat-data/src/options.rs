@@ -111,9 +111,15 @@ pub struct DataOptions {
     #[cfg_attr(feature = "clap", arg(long, value_name = "ROWS"))]
     pub eval_limit: Option<usize>,
 
-    /// Hold out rows for evaluation, chosen by the seed: a share below 1, or a number of rows
+    /// Hold out rows for evaluation, chosen by the seed: a share below 1, or a number of rows. Rows with one
+    /// prompt stay together
     #[cfg_attr(feature = "clap", arg(long, value_name = "SHARE|ROWS"))]
     pub eval_split: Option<f64>,
+
+    /// Choose and cut rows as in a run that was stored without this setting, which must keep its rows
+    #[cfg_attr(feature = "clap", arg(long, hide = true, value_name = "BOOL", action = clap::ArgAction::Set))]
+    #[cfg_attr(feature = "clap", arg(num_args = 0..=1, default_value_t, default_missing_value = "true"))]
+    pub legacy_rows: bool,
 
     /// Where tokenised datasets are kept; by default `temper/data` in the user's cache folder
     #[cfg_attr(feature = "clap", arg(long, value_name = "DIR"))]
@@ -136,12 +142,20 @@ impl Default for DataOptions {
             train_limit: None,
             eval_limit: None,
             eval_split: None,
+            legacy_rows: false,
             dataset_cache_dir: None,
         }
     }
 }
 
 impl DataOptions {
+    /// These options for [`Task::Prompts`]: the same rows, without what applies only to their answers.
+    #[must_use]
+    pub fn for_prompts(&self) -> Self {
+        let Self { loss_on, split_turns, packing, default_rejected, .. } = Self::default();
+        Self { loss_on, split_turns, packing, default_rejected, ..self.clone() }
+    }
+
     /// Refuses values that make no sense for `task`, before any file is read.
     pub fn validate(&self, task: Task) -> Result<()> {
         let bad_split = |split: f64| !(split > 0.0 && (split < 1.0 || split.fract() == 0.0));
@@ -217,8 +231,10 @@ pub enum LossOn {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Truncation {
-    /// Cut off its end
+    /// Cut off its end, but stop if most rows would lose theirs
     #[default]
+    Auto,
+    /// Cut off its end
     Right,
     /// Cut off its start
     Left,

@@ -10,7 +10,9 @@ use crate::row::{self, Content};
 use crate::source::{self, RawRow};
 use crate::store::{Record, TalliedRow, Writer};
 use crate::warning::MAX_NAMED_ROWS;
-use crate::{ChatTokenizer, DataError, DataOptions, Origin, Progress, Result, Task, WarningKind, truncate};
+use crate::{
+    ChatTokenizer, DataError, DataOptions, Origin, Progress, Result, Sequence, Task, WarningKind, truncate,
+};
 
 /// Rows are held in memory until there are this many of them, or of their bytes.
 const CHUNK_ROWS: usize = 2048;
@@ -28,6 +30,11 @@ struct Outcome {
     line: u64,
     id: Option<String>,
     shape: String,
+    /// The hash of its prompt, unless no task could use the row. Such rows are what a held-out split counts,
+    /// so that it does not depend on the task or the length.
+    prompt: Option<u64>,
+    /// The tokens of its longest sequence, uncut, unless it is raw text.
+    length: Option<usize>,
     records: Vec<Record>,
     warnings: Vec<WarningKind>,
     fault: Option<Fault>,
@@ -66,7 +73,10 @@ impl Preparer<'_> {
                 );
                 for outcome in outcomes {
                     self.tally(&outcome, (file as u32, path), writer)?;
-                    writer.push(file as u32, outcome.line, &outcome.records).map_err(DataError::io(place))?;
+                    if let Some(prompt) = outcome.prompt {
+                        let pushed = writer.push(file as u32, outcome.line, prompt, &outcome.records);
+                        pushed.map_err(DataError::io(place))?;
+                    }
                 }
                 progress(Progress { rows: writer.tally.rows, bytes, total_bytes });
                 chunk = next?;
@@ -89,6 +99,11 @@ impl Preparer<'_> {
         };
         let tally = &mut writer.tally;
         tally.rows += 1;
+        if let Some(length) = outcome.length.filter(|_| self.task != Task::Prompts) {
+            tally.answered_rows += 1;
+            tally.cut_rows += u64::from(length > self.options.max_length);
+            tally.longest = tally.longest.max(length);
+        }
         if !outcome.records.is_empty() {
             *tally.shapes.entry(outcome.shape.clone()).or_default() += 1;
         }
@@ -119,7 +134,16 @@ impl Preparer<'_> {
         let Self { tokenizer, options, task } = *self;
         outcome.id = row::id(columns, options.columns.as_ref());
         let warnings = &mut outcome.warnings;
-        let row = row::read(columns, task, options, warnings).map_err(Fault::Invalid)?;
+        let row = row::read(columns, task, options, warnings);
+        outcome.prompt = match &row {
+            Ok(row) => row.content.prompt_hash(),
+            // Another task may find it valid.
+            Err(_) => match row::read(columns, Task::Prompts, options, &mut Vec::new()) {
+                Ok(row) => row.content.prompt_hash(),
+                Err(_) => None,
+            },
+        };
+        let row = row.map_err(Fault::Invalid)?;
         outcome.shape = row.shape;
 
         let mut encoder = Encoder { tokenizer, options, warnings };
@@ -135,6 +159,13 @@ impl Preparer<'_> {
             Content::Exchange(exchange) => encoder.exchange(exchange).map(|sides| vec![sides]),
         };
 
+        let discarded = [WarningKind::AnswerDiscarded, WarningKind::ReasoningDiscarded];
+        if let Some(kind) = discarded.iter().find(|kind| warnings.contains(kind) && !options.legacy_rows)
+            && examples.is_ok()
+        {
+            return Err(Fault::Invalid(format!("a row {}", kind.explanation())));
+        }
+
         let extras = (outcome.id.clone(), row.columns);
         let mut records = Vec::new();
         for sides in examples.map_err(Fault::Invalid)? {
@@ -143,6 +174,9 @@ impl Preparer<'_> {
                 continue;
             }
             warnings.extend(matches!(&sides[..], [a, b] if a == b).then_some(WarningKind::IdenticalPair));
+            if !matches!(row.content, Content::Text(_)) {
+                outcome.length = outcome.length.max(sides.iter().map(Sequence::len).max());
+            }
             let fitted = truncate::fit(sides, task, options, warnings).map_err(Fault::TooLong)?;
             records.extend(fitted.map(|sides| Record::new(&sides, &extras)));
         }

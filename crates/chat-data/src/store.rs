@@ -1,7 +1,7 @@
 //! The file that holds a tokenised dataset, read through a memory map.
 //!
-//! It has the examples' records, an index of [`Entry`], the [`Tally`] as JSON, and a [`Footer`]. A record is a
-//! word for each token, whose top bit says "supervised", then the row's id and other columns as JSON.
+//! It has the examples' records, an index of [`Entry`], a hash of each row's prompt, the [`Tally`] as JSON, and
+//! a [`Footer`]. A record is a word for each token, whose top bit says "supervised", then the row's id and other columns as JSON.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use crate::{Sequence, WarningKind};
 
 /// Raise this when the layout changes, or when the same row and options would give other tokens.
-pub(crate) const FORMAT_VERSION: u64 = 4;
+pub(crate) const FORMAT_VERSION: u64 = 5;
 const MAGIC: [u8; 8] = *b"chatdata";
 const SUPERVISED: u32 = 1 << 31;
 
@@ -34,7 +34,7 @@ pub(crate) struct Entry {
     /// Of the tokens and their mask.
     pub hash: u64,
     pub line: u64,
-    /// Counts the rows that gave an example, from 0.
+    /// The number of its row among those that [`Writer::push`] was given.
     pub row: u32,
     pub file: u32,
     /// Of the sequence, and of a pair's rejected side.
@@ -47,6 +47,7 @@ pub(crate) struct Entry {
 #[repr(C)]
 struct Footer {
     index_start: u64,
+    prompts_start: u64,
     tally_start: u64,
     /// Of all before the footer.
     checksum: u64,
@@ -60,6 +61,12 @@ struct Footer {
 pub(crate) struct Tally {
     pub rows: u64,
     pub max_token: u32,
+    /// The rows with something to learn, raw text aside.
+    pub answered_rows: u64,
+    /// Those of them that are longer than the limit.
+    pub cut_rows: u64,
+    /// The most tokens that one of them has, uncut.
+    pub longest: usize,
     pub shapes: BTreeMap<String, u64>,
     pub warnings: BTreeMap<WarningKind, (u64, Vec<TalliedRow>)>,
 }
@@ -108,38 +115,48 @@ pub(crate) struct Writer<'a> {
     out: Hashed<BufWriter<&'a File>>,
     /// The index waits on disk too, so that memory does not grow with the dataset.
     index: BufWriter<File>,
-    /// The rows that gave an example.
+    prompts: BufWriter<File>,
     rows: u32,
     pub tally: Tally,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(file: &'a File, scratch: File) -> Self {
+    pub fn new(file: &'a File, scratch: [File; 2]) -> Self {
+        let [index, prompts] = scratch.map(BufWriter::new);
         let out = Hashed::new(BufWriter::with_capacity(1 << 20, file));
-        Self { out, index: BufWriter::new(scratch), rows: 0, tally: Tally::default() }
+        Self { out, index, prompts, rows: 0, tally: Tally::default() }
     }
 
-    /// Appends the examples of one row.
-    pub fn push(&mut self, file: u32, line: u64, records: &[Record]) -> io::Result<()> {
+    /// Appends the examples of one row, which may be none. `prompt` is the hash of its prompt.
+    pub fn push(&mut self, file: u32, line: u64, prompt: u64, records: &[Record]) -> io::Result<()> {
         for record in records {
             let entry = Entry { offset: self.out.bytes, line, row: self.rows, file, ..record.entry };
             self.index.write_all(bytemuck::bytes_of(&entry))?;
             self.out.write_all(&record.bytes)?;
             self.tally.max_token = self.tally.max_token.max(record.max_token);
         }
-        self.rows += u32::from(!records.is_empty());
-        Ok(())
+        self.rows += 1;
+        self.prompts.write_all(&prompt.to_le_bytes())
     }
 
     pub fn finish(mut self) -> io::Result<Store> {
-        let index_start = self.out.bytes;
-        let mut index = self.index.into_inner()?;
-        index.rewind()?;
-        io::copy(&mut index, &mut self.out)?;
+        let mut append = |part: BufWriter<File>| {
+            let (start, mut part) = (self.out.bytes, part.into_inner()?);
+            part.rewind()?;
+            io::copy(&mut part, &mut self.out).map(|_| start)
+        };
+        let (index_start, prompts_start) = (append(self.index)?, append(self.prompts)?);
         let tally_start = self.out.bytes;
         serde_json::to_writer(&mut self.out, &self.tally)?;
         let checksum = self.out.hash.digest();
-        let footer = Footer { index_start, tally_start, checksum, version: FORMAT_VERSION, magic: MAGIC };
+        let footer = Footer {
+            index_start,
+            prompts_start,
+            tally_start,
+            checksum,
+            version: FORMAT_VERSION,
+            magic: MAGIC,
+        };
         self.out.write_all(bytemuck::bytes_of(&footer))?;
         Store::map(self.out.inner.into_inner().map_err(io::IntoInnerError::into_error)?)
     }
@@ -199,7 +216,8 @@ impl Store {
         let parse = || {
             let (body, footer) = map.split_at_checked(map.len().checked_sub(size_of::<Footer>())?)?;
             let footer: Footer = bytemuck::pod_read_unaligned(footer);
-            let index = body.get(footer.index_start as usize..footer.tally_start as usize)?;
+            let index = body.get(footer.index_start as usize..footer.prompts_start as usize)?;
+            body.get(footer.prompts_start as usize..footer.tally_start as usize)?;
             let sound = (footer.magic, footer.version, index.len() % size_of::<Entry>())
                 == (MAGIC, FORMAT_VERSION, 0);
             Some((footer, serde_json::from_slice(&body[footer.tally_start as usize..]).ok()?))
@@ -218,7 +236,12 @@ impl Store {
     }
 
     fn index(&self) -> &[[u8; size_of::<Entry>()]] {
-        self.map[self.footer.index_start as usize..self.footer.tally_start as usize].as_chunks().0
+        self.map[self.footer.index_start as usize..self.footer.prompts_start as usize].as_chunks().0
+    }
+
+    /// The hash of each row's prompt, by [`Entry::row`].
+    pub fn prompts(&self) -> &[[u8; 8]] {
+        self.map[self.footer.prompts_start as usize..self.footer.tally_start as usize].as_chunks().0
     }
 
     /// An example's sequence, and a pair's rejected side.

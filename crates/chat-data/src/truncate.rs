@@ -1,6 +1,7 @@
 //! What becomes of sequences longer than the limit.
 
-use crate::{DataOptions, Sequence, Task, Truncation, WarningKind};
+use crate::store::Tally;
+use crate::{DataError, DataOptions, Result, Sequence, Task, Truncation, WarningKind};
 
 /// Raw text in pieces of at most `max_length` tokens.
 pub(crate) fn chunks(text: &Sequence, max_length: usize) -> Vec<Sequence> {
@@ -28,15 +29,18 @@ pub(crate) fn fit(
                  --truncation"
             ));
         }
-        (Truncation::Drop, _) => {
-            warnings.push(WarningKind::TooLong);
-            return Ok(None);
-        }
-        (_, Task::Prompts) => {
+        (truncation, Task::Prompts)
+            if truncation == Truncation::Left || options.legacy_rows && truncation != Truncation::Drop =>
+        {
             warnings.push(WarningKind::PromptTruncated);
             return Ok(Some(sides.iter().map(|side| side.window(excess, limit)).collect()));
         }
-        (Truncation::Right, _) => 0,
+        // A prompt's start is its system prompt, and its end is what the model continues.
+        (Truncation::Drop, _) | (_, Task::Prompts) => {
+            warnings.push(WarningKind::TooLong);
+            return Ok(None);
+        }
+        (Truncation::Auto | Truncation::Right, _) => 0,
         // Both sides lose the same tokens, and keep one to predict their answers from.
         (Truncation::Left, Task::Preference) => excess.min(sides[0].prompt_len().saturating_sub(1)),
         (Truncation::Left, Task::Supervised) => excess,
@@ -45,4 +49,19 @@ pub(crate) fn fit(
     let useless = cut.iter().any(|side| side.targets() == 0) || matches!(&cut[..], [a, b] if a == b);
     warnings.push(if useless { WarningKind::AnswerCutOff } else { WarningKind::Truncated });
     Ok((!useless).then_some(cut))
+}
+
+/// Refuses training data of which most rows lose their end token, unless that was asked for.
+pub(crate) fn check_ends(tally: &Tally, options: &DataOptions) -> Result<()> {
+    let (cut, rows) = (tally.cut_rows, tally.answered_rows);
+    if options.truncation != Truncation::Auto || options.legacy_rows || 2 * cut <= rows {
+        return Ok(());
+    }
+    let cause = format!(
+        "{cut} of {rows} rows are longer than {} tokens and would lose their end, so the model would not learn to \
+         stop. Give --max-length {}, which fits them all; or --truncation drop to leave them out, or --truncation \
+         right to cut them anyway",
+        options.max_length, tally.longest
+    );
+    Err(DataError::Option { option: "max-length", cause })
 }

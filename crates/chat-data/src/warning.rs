@@ -38,8 +38,10 @@ pub enum WarningKind {
     EarlierReasoningDiscarded,
     /// Has reasoning that is not supervised, as the generation prompt turns thinking off.
     ReasoningMasked,
-    /// The template drops an answer, a tool call or the last turn's reasoning.
+    /// The template drops an answer or a tool call. Such a row is invalid, except in a stored run.
     AnswerDiscarded,
+    /// The template drops the last turn's reasoning. Such a row is invalid, except in a stored run.
+    ReasoningDiscarded,
     /// The template drops the system prompt or the tools.
     ContextDiscarded,
     /// A message holds the text of a special token.
@@ -57,12 +59,12 @@ pub enum WarningKind {
 }
 
 impl WarningKind {
-    fn explanation(self) -> &'static str {
+    pub(crate) fn explanation(self) -> &'static str {
         match self {
             Self::Invalid => "skipped as invalid",
             Self::LabelFalse => "left out for `label: false`",
             Self::Blank => "left out for having no text",
-            Self::TooLong => "left out as longer than --max-length",
+            Self::TooLong => "left out as longer than --max-length (for GRPO, --max-prompt-length)",
             Self::AnswerCutOff => {
                 "left out because --max-length cuts off the whole answer; raise it, or use --truncation left"
             }
@@ -78,8 +80,11 @@ impl WarningKind {
                 "with reasoning that is not trained on, as thinking is off; --enable-thinking turns it on"
             }
             Self::AnswerDiscarded => {
-                "with reasoning, tool calls or answers that the chat template discards; give a --chat-template \
-                 that prints them"
+                "with an answer or tool calls that the chat template discards; give a --chat-template that prints \
+                 them"
+            }
+            Self::ReasoningDiscarded => {
+                "with reasoning that the chat template discards; give a --chat-template that prints it"
             }
             Self::ContextDiscarded => {
                 "with a system prompt or tools that the chat template discards; give a --chat-template that \

@@ -133,7 +133,8 @@ fn config_files_give_the_data_that_train_would_get() {
     assert_ne!(held_out("@run.toml"), held_out(&format!("{CHATS} --eval-split 5")));
     assert_eq!(held_out("@run.toml @.env").len(), 3);
     assert_eq!(held_out("@run.toml @.env --eval-split 2").len(), 2);
-    let prompts = held_out("@run.toml --method grpo --reward numeric --max-prompt-length 4");
+    let prompts =
+        held_out("@run.toml --method grpo --reward numeric --max-prompt-length 4 --truncation left");
     assert!(prompts.iter().all(|prompt| numbers(&prompt["input_ids"]).len() == 4));
 }
 
@@ -172,4 +173,17 @@ fn a_hub_dataset_is_named_with_its_subset_and_split() {
     assert_eq!(count("owner/sums/easy:test"), 2);
     assert_eq!(count("owner/sums/hard --eval-dataset owner/sums/easy --show eval"), 2);
     scratch.fail("data --model qwen3 --dataset owner/absent", 1, "owner/absent");
+}
+
+#[test]
+fn a_run_stops_where_most_rows_lose_their_end_but_a_smoke_run_cuts_them() {
+    let scratch = Scratch::new();
+    let rows = (0..4).map(|row| format!("{}\n", json!({"question": row, "answer": "Z".repeat(600)})));
+    write(&scratch, "long.jsonl", rows.collect::<String>());
+    let long = "--model qwen3 --dataset @long.jsonl";
+    let length = numbers(&examples(&scratch, long)[0]["input_ids"]).len();
+    let train = format!("train {long} --max-length 512 --device cpu --output-dir @out");
+    scratch.fail(&train, 2, &format!("Give --max-length {length},"));
+    let cut = examples(&scratch, &format!("{long} --smoke"));
+    assert_eq!((cut.len(), numbers(&cut[0]["input_ids"]).len()), (4, 512));
 }

@@ -23,6 +23,8 @@ pub(crate) struct Source<Config = ModelConfig> {
     pub base: BaseCheck,
     /// How rows became, or are becoming, the adapter's examples.
     pub rows: Option<RowSettings>,
+    /// Whether the adapter's run had `--legacy-rows`, as every run from before the option had.
+    pub has_legacy_rows: bool,
     /// See [`ModelOptions::given`].
     pub given: BTreeSet<String>,
     /// How the adapter's base was held in training, if the adapter says.
@@ -92,6 +94,9 @@ impl<Config> Source<Config> {
                 .is_ok_and(|config| config["text_config"].is_object()),
             base: BaseCheck::new(options, record.as_ref(), base.name.as_ref() != Some(&name)),
             rows,
+            has_legacy_rows: record
+                .as_ref()
+                .is_some_and(|record| record.rows.as_ref().is_none_or(|rows| rows.legacy_rows)),
             given: options.given.clone(),
             trained_quantization,
             name,

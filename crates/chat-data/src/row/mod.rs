@@ -5,6 +5,7 @@ pub(crate) mod literal;
 mod turns;
 
 use serde_json::{Map, Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::error::excerpt;
 use crate::message::{Chat, Message};
@@ -35,6 +36,25 @@ pub(crate) enum Content {
     Text(String),
     Chat(Chat),
     Exchange(Exchange),
+}
+
+impl Content {
+    /// A hash of all that comes before the answer; of raw text, the text.
+    pub fn prompt_hash(&self) -> Option<u64> {
+        let add = |hash, text: &str| xxh3_64_with_seed(text.trim().as_bytes(), hash);
+        let turns = match self {
+            Self::Nothing => return None,
+            Self::Text(prompt) | Self::Exchange(Exchange::Plain { prompt, .. }) => {
+                return Some(add(0, prompt));
+            }
+            Self::Exchange(Exchange::Templated { prompt, .. }) => &prompt.messages[..],
+            Self::Chat(chat) => match &chat.messages[..] {
+                [prompt @ .., answer] if answer.is_assistant() => prompt,
+                all => all,
+            },
+        };
+        Some(turns.iter().fold(0, |hash, turn| add(hash, turn.content())))
+    }
 }
 
 pub(crate) struct Row {
@@ -186,27 +206,46 @@ impl Reader<'_> {
         self.exchange(prompt, vec![chosen, rejected])
     }
 
+    /// The prompt that the other tasks would give the row. Its answer is the column `answer`.
     fn bare_prompt(&mut self, lead: Option<Field>) -> Result<Exchange, String> {
-        let lead = lead.ok_or_else(|| self.missing("prompt"))?;
-        let mut prompt = self.prompt(lead)?;
-        for (name, value) in self.fields.row {
-            if !self.used.contains(&name.trim()) {
-                // Rewards look for `answer` and `output`, however the file capitalises them.
-                let name =
-                    if Field::of_column(name).is_some() { name.trim().to_lowercase() } else { name.clone() };
-                self.columns.insert(name, value.clone());
-            }
+        let mut prompt = lead.map(|lead| self.prompt(lead)).transpose()?;
+        let used = self.used.clone();
+        for (name, value) in self.fields.row.iter().filter(|(name, _)| !used.contains(&name.trim())) {
+            // Rewards look for `answer` and `output`, however the file capitalises them.
+            let name =
+                if Field::of_column(name).is_some() { name.trim().to_lowercase() } else { name.clone() };
+            self.columns.insert(name, value.clone());
         }
-        let own_answer = pop_answer(&mut prompt).map(|turn| turn.content().into());
+        let own_answer = prompt.as_mut().and_then(pop_answer);
+        // A reference need not be text, as an answer must.
+        let mut part = |field| self.part(field).ok().flatten();
+        let (output, pair) = (part(Field::Output), [part(Field::Chosen), part(Field::Rejected)]);
+        let answers = match output {
+            _ if own_answer.is_some() => Vec::new(),
+            Some(output) if prompt.is_some() => vec![output],
+            _ => pair.into_iter().map_while(|side| side).collect(),
+        };
+        self.used = used;
+
+        let mut exchange = self.exchange(prompt, answers)?;
+        let answer = match &mut exchange {
+            Exchange::Plain { answers, .. } => answers.drain(..).next(),
+            Exchange::Templated { answers, .. } => {
+                let turns = answers.drain(..).next().unwrap_or_default();
+                own_answer
+                    .or(turns.into_iter().rfind(Message::is_assistant))
+                    .map(|turn| turn.content().into())
+            }
+        };
+        let column = self.fields.get(Field::Output).filter(|column| !holds_turns(column)).cloned();
         let renamed =
             self.options.columns.as_ref().is_some_and(|columns| columns.0.contains_key(&Field::Output));
-        match self.fields.get(Field::Output).filter(|_| renamed) {
-            Some(answer) => _ = self.columns.insert("answer".into(), answer.clone()),
-            None => {
-                own_answer.into_iter().for_each(|answer| _ = self.columns.entry("answer").or_insert(answer))
-            }
-        }
-        self.exchange(Some(prompt), Vec::new())
+        let is_given =
+            self.columns.get("answer").is_some_and(|given| !given.is_null() && !holds_turns(given));
+        let answer = answer.map(Value::from);
+        let answer = if renamed { column.or(answer) } else { answer.or(column).filter(|_| !is_given) };
+        self.columns.extend(answer.map(|answer| ("answer".into(), answer)));
+        Ok(exchange)
     }
 
     fn missing(&self, what: &str) -> String {

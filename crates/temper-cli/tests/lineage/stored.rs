@@ -99,3 +99,20 @@ fn an_adapter_is_evaluated_on_the_split_of_the_run_that_it_lies_in() {
     let found = scratch.eval("--dtype f32 --adapter @whole/adapter --dataset chats.jsonl --eval-split 5");
     assert_near(&found["loss"], &scratch.read("whole/run_metrics.json")["evaluation"]["loss"], 1e-5);
 }
+
+#[test]
+fn an_adapter_is_evaluated_on_its_own_split_of_rows_that_share_prompts() {
+    let scratch = interrupted("dpo");
+    scratch.copy("stored-runs/dpo/adapter", "moved");
+    let expected = &scratch.read("whole/run_metrics.json")["evaluation"];
+    let data = "--dtype f32 --method dpo --dataset stored-runs/pairs.jsonl --eval-split 0.25 --inherit false";
+    for adapter in ["whole/adapter", "moved"] {
+        let found = scratch.eval(&format!("--adapter @{adapter} {data}"));
+        assert_eq!(found["num_tokens"], expected["num_tokens"]);
+    }
+    let lines = |more: &str| {
+        let args = "data --json --show eval --model qwen3 --method dpo --dataset stored-runs/pairs.jsonl";
+        scratch.succeed(&format!("{args} --eval-split 0.25 {more}")).0
+    };
+    assert_ne!(lines(""), lines("--legacy-rows"));
+}

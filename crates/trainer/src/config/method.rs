@@ -142,7 +142,7 @@ pub struct GrpoOptions {
     #[arg(long, value_name = "COUNT", default_value_t = 8)]
     pub num_generations: usize,
 
-    /// A longer prompt loses its start [default: --max-length]
+    /// A row with a longer prompt is left out [default: --max-length]
     #[arg(long, value_name = "TOKENS")]
     pub max_prompt_length: Option<usize>,
 

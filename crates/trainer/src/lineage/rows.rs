@@ -29,6 +29,8 @@ pub(crate) struct RowSettings {
     loss_on: LossOn,
     split_turns: bool,
     default_rejected: Option<String>,
+    #[serde(default)]
+    pub legacy_rows: bool,
     pub split: Option<Split>,
 }
 
@@ -79,6 +81,7 @@ impl RowSettings {
             loss_on: data.loss_on,
             split_turns: data.split_turns,
             default_rejected: data.default_rejected.clone(),
+            legacy_rows: data.legacy_rows,
             split: data.eval_split.map(|size| Split {
                 size,
                 seed,
@@ -208,6 +211,7 @@ impl<Config> Source<Config> {
                 let is_same_data = files.is_some() && files == split.files;
                 if is_same_data {
                     options.eval_split = options.eval_split.or(Some(split.size));
+                    options.legacy_rows |= self.has_legacy_rows;
                     options.skip_invalid |= split.skip_invalid && !self.given.contains("skip-invalid");
                 }
                 seed = seed.or(options.eval_split.and(Some(split.seed)));
@@ -219,6 +223,9 @@ impl<Config> Source<Config> {
                     )));
                 }
             }
+        }
+        if matches!(purpose, Purpose::Evaluation) && options.eval_split.is_some() {
+            options.legacy_rows |= self.has_legacy_rows;
         }
         report((given, given_seed), (&options, seed), events);
         Ok((options, seed))
@@ -238,6 +245,7 @@ fn report(given: (&DataOptions, Option<u64>), taken: (&DataOptions, Option<u64>)
     });
     let describe = |(name, value): (&String, &Value)| match name.as_str() {
         "system_prompt" => "its system prompt".to_owned(),
+        "legacy_rows" => "a split row by row".to_owned(),
         _ => format!("--{} {value}", name.replace('_', "-")),
     };
     let is_inherited = |(name, value): &(&String, &Value)| given[name] != **value && !value.is_null();

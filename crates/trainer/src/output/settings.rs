@@ -28,6 +28,7 @@ const FREE: &[&str] = &[
     "eval_strategy",
     "gradient_checkpointing",
     "inherit",
+    "legacy_rows",
     "local_files_only",
     "logging_dir",
     "logging_steps",
@@ -48,6 +49,7 @@ const FREE: &[&str] = &[
     "save_steps",
     "save_strategy",
     "save_total_limit",
+    "truncation",
     "resolved",
 ];
 

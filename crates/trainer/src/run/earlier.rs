@@ -23,6 +23,11 @@ impl Earlier {
         Self { settings: Settings::read(folder).ok().flatten(), record: newest_record(folder) }
     }
 
+    /// Whether that run has `--legacy-rows`, as every run from before the option has.
+    pub fn has_legacy_rows(&self) -> bool {
+        self.record.as_ref().and(self.settings.as_ref()).is_some_and(|run| *run.get("legacy_rows") != false)
+    }
+
     fn text(&self, option: &str) -> Option<&str> {
         self.settings.as_ref()?.get(option).as_str()
     }

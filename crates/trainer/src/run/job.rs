@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use chat_data::{Dataset, Splits};
+use chat_data::{Dataset, Splits, Truncation};
 use serde_json::json;
 
 use super::epochs::Epochs;
@@ -64,6 +64,11 @@ fn spell_out(config: &mut TrainConfig) -> Result<()> {
 /// Makes a smoke run of `config`.
 fn shorten(config: &mut TrainConfig) {
     let (data, sampling) = (&mut config.data, &mut config.objective.sampling);
+    // The lower limit is not the user's, so it must cost neither the run nor its prompts.
+    let limit = config.objective.grpo.max_prompt_length.filter(|_| config.method == Method::Grpo);
+    if limit.unwrap_or(data.max_length) > 512 && data.truncation == Truncation::Auto {
+        data.truncation = if config.method == Method::Grpo { Truncation::Left } else { Truncation::Right };
+    }
     data.max_length = data.max_length.min(512);
     data.train_limit = Some(data.train_limit.map_or(64, |rows| rows.min(64)));
     if !config.eval_dataset.is_empty() || data.eval_split.is_some() {

@@ -118,6 +118,7 @@ impl<'a> Run<'a> {
         let device = Device::choose(config.model.device)?;
         config.model.dtype = Some(device.0.precision(config.model.dtype)?);
         let earlier = Earlier::of(&config);
+        config.data.legacy_rows |= earlier.has_legacy_rows();
         let mut source = earlier.open(&mut config.model, events)?;
         let job = Job::read(config, &source, events)?;
         source.system_prompt = crate::synthesis::system_prompt(&job.config);

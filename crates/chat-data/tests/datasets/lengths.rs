@@ -72,9 +72,31 @@ fn a_pair_keeps_one_prompt_and_two_different_answers() {
 }
 
 #[test]
-fn a_bare_prompt_keeps_its_end() {
-    let bench = limited(Task::Prompts, Truncation::Right);
-    let dataset = bench.load(&[json!({"prompt": "JKJKJKXZ"})]).unwrap();
-    assert_eq!(bench.show_all(&dataset), ["JKJKXZ"]);
-    assert_eq!(warnings(&dataset), [(WarningKind::PromptTruncated, vec![1])]);
+fn a_long_prompt_is_left_out_unless_its_start_may_go() {
+    let rows = [json!({"prompt": "JKJKJKXZ"}), json!({"prompt": "JK"})];
+    for truncation in [Truncation::default(), Truncation::Right] {
+        let bench = limited(Task::Prompts, truncation);
+        let dataset = bench.load(&rows).unwrap();
+        assert_eq!(bench.show_all(&dataset), ["<s>JK"]);
+        assert_eq!(warnings(&dataset), [(WarningKind::TooLong, vec![1])]);
+    }
+    let mut stored = limited(Task::Prompts, Truncation::default());
+    stored.options.legacy_rows = true;
+    for bench in [limited(Task::Prompts, Truncation::Left), stored] {
+        let dataset = bench.load(&rows).unwrap();
+        assert_eq!(bench.show_all(&dataset), ["JKJKXZ", "<s>JK"]);
+        assert_eq!(warnings(&dataset), [(WarningKind::PromptTruncated, vec![1])]);
+    }
+}
+
+#[test]
+fn training_stops_where_most_rows_would_lose_their_end() {
+    let mut bench = limited(Task::Supervised, Truncation::default());
+    let mut rows = rows().to_vec();
+    assert_eq!(bench.load(&rows[..2]).unwrap().len(), 2);
+    // Raw text counts on neither side.
+    rows.extend(["J", "K", "JKJKJKJKJKJK"].map(|text| json!({ "text": text })));
+    assert_says(&bench.refusal(&rows), &["2 of 3 rows", "--max-length 8,", "--truncation right"]);
+    bench.options.max_length = 8;
+    assert_eq!(warnings(&bench.load(&rows).unwrap()), [(WarningKind::Chunked, vec![6])]);
 }

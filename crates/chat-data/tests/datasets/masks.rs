@@ -94,9 +94,11 @@ fn masks_found_without_tags_equal_the_tags_on_random_chats() {
     };
     let rows: Vec<_> = (0..1500).map(&mut random_chat).collect();
     for name in ["thinking", "moving_system", "last_turn_differs"] {
-        let tagged =
+        let mut tagged =
             Bench::with_template(&fs::read_to_string(fixture(&format!("templates/{name}.jinja"))).unwrap());
-        let bench = Bench::with_template(&untagged(name));
+        let mut bench = Bench::with_template(&untagged(name));
+        // The rows of which a template discards a part are compared too.
+        (tagged.options.legacy_rows, bench.options.legacy_rows) = (true, true);
         let (expected, found) = (tagged.load(&rows).unwrap(), bench.load(&rows).unwrap());
         assert_eq!((expected.len(), found.len()), (rows.len(), rows.len()));
         for ((expected, found), row) in expected.examples().zip(found.examples()).zip(&rows) {

@@ -17,7 +17,9 @@ fn ids_and_masks_are_transformers_with_and_without_generation_tags() {
         let expected = fixture_lines(&format!("templates/{name}.jsonl"));
         let tagged = fs::read_to_string(fixture(&format!("templates/{name}.jinja"))).unwrap();
         for source in [tagged, untagged(name)] {
-            let bench = Bench::with_template(&source);
+            let mut bench = Bench::with_template(&source);
+            // transformers also renders the rows whose reasoning or calls a template discards.
+            bench.options.legacy_rows = true;
             let dataset = bench.splits(&fixture("chats.jsonl")).unwrap().train;
             assert_eq!(dataset.len(), expected.len());
             for (example, expected) in dataset.examples().zip(&expected) {
@@ -114,14 +116,15 @@ fn discarded_reasoning_is_counted_and_split_turns_keeps_it() {
 }
 
 #[test]
-fn discarded_tools_and_quoted_tokens_are_counted() {
-    let dataset = Bench::new().splits(&fixture("chats.jsonl")).unwrap().train;
-    let expected = [
-        (WarningKind::EarlierReasoningDiscarded, vec![9]),
-        (WarningKind::AnswerDiscarded, vec![9, 10, 11, 12]),
-        (WarningKind::ContextDiscarded, vec![10, 11, 12]),
-        (WarningKind::SpecialTokenInText, vec![7]),
-    ];
+fn a_template_that_discards_what_is_to_be_learnt_stops_the_run() {
+    let mut bench = Bench::new();
+    let refusal = bench.splits(&fixture("chats.jsonl")).unwrap_err().to_string();
+    assert_says(&refusal, &["chats.jsonl:9", "reasoning that the chat template discards", "--chat-template"]);
+    assert_says(&bench.refusal(&fixture_lines("chats.jsonl")[9..]), &["rows.jsonl:1", "tool calls"]);
+
+    bench.options.skip_invalid = true;
+    let dataset = bench.splits(&fixture("chats.jsonl")).unwrap().train;
+    let expected = [(WarningKind::Invalid, vec![9, 10, 11, 12]), (WarningKind::SpecialTokenInText, vec![7])];
     assert_eq!(warnings(&dataset), expected);
 }
 

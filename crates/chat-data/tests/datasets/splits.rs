@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use chat_data::{Dataset, LossOn, Task, TemplateOptions, WarningKind};
+use chat_data::{Dataset, LossOn, Task, TemplateOptions, Truncation, WarningKind};
 use serde_json::{Value, json};
 
 use crate::support::{Bench, assert_says, chat, untagged, warnings};
@@ -83,6 +83,58 @@ fn held_out_rows_follow_the_seed_and_stay_whole() {
     );
     bench.options.eval_split = Some(100.0);
     assert_says(&bench.refusal(&numbered(100)), &["leaves none to train on"]);
+}
+
+/// The lines that are held out of `rows`, with the seed 42.
+fn held_out(bench: &Bench, rows: &[Value]) -> Vec<u64> {
+    lines(&bench.loader().with_seed(42).for_evaluation(&[bench.write_rows("rows.jsonl", rows)]).unwrap())
+}
+
+fn pairs(prompts: usize, each: usize) -> Vec<Value> {
+    let pair =
+        |row| json!({"question": format!("Q{}", row / each), "chosen": "A", "rejected": format!("R{row}")});
+    (0..prompts * each).map(pair).collect()
+}
+
+#[test]
+fn rows_with_one_prompt_stay_on_one_side() {
+    let mut bench = Bench { task: Task::Preference, ..Bench::new() };
+    for (split, prompts) in [(0.2, 4), (9.0, 2), (1.0, 1)] {
+        bench.options.eval_split = Some(split);
+        let lines = held_out(&bench, &pairs(20, 4));
+        assert_eq!(lines.len(), 4 * prompts);
+        assert!(lines.chunks(4).all(|four| four[0] % 4 == 1 && four[3] == four[0] + 3), "{lines:?}");
+    }
+    assert_says(&bench.refusal(&pairs(1, 4)), &["the same prompt", "--eval-dataset"]);
+}
+
+#[test]
+fn a_stored_run_and_a_file_of_distinct_prompts_keep_their_split() {
+    // What the first release holds out of any 20 rows.
+    let expected = [1, 6, 18, 20];
+    let mut bench = Bench { task: Task::Preference, ..Bench::new() };
+    bench.options.eval_split = Some(0.2);
+    assert_eq!(held_out(&bench, &pairs(20, 1)), expected);
+    bench.options.legacy_rows = true;
+    assert_eq!(held_out(&bench, &pairs(5, 4)), expected);
+}
+
+#[test]
+fn the_split_depends_on_neither_the_task_nor_the_length() {
+    let mut bench = Bench::new();
+    bench.options.eval_split = Some(0.3);
+    let mut rows = pairs(20, 2);
+    rows.iter_mut().step_by(3).for_each(|row| row["chosen"] = "A".repeat(99).into());
+    let expected = held_out(&bench, &rows);
+    for task in [Task::Preference, Task::Prompts] {
+        bench.task = task;
+        assert_eq!(held_out(&bench, &rows), expected);
+    }
+    (bench.task, bench.options.max_length, bench.options.truncation) =
+        (Task::Supervised, 50, Truncation::Drop);
+    let short: Vec<_> = expected.iter().copied().filter(|line| line % 3 != 1).collect();
+    assert!(short.len() < expected.len());
+    assert_eq!(held_out(&bench, &rows), short);
 }
 
 #[test]

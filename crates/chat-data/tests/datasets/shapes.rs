@@ -149,6 +149,31 @@ fn a_bare_prompt_keeps_its_other_columns() {
 }
 
 #[test]
+fn every_shape_with_an_answer_gives_its_prompt_and_that_reference() {
+    let side = |answer| chat(&["Q", answer])["messages"].clone();
+    let (templated, plain) = ("(user\nQ)(assistant\n", "<s>Q");
+    let rows = [
+        (json!({"instruction": "Q", "response": "A"}), templated),
+        (json!({"prompt": [turn("user", "Q")], "solution": "A"}), templated),
+        (json!({"prompt": "Q", "completion": [turn("assistant", "A")]}), templated),
+        (json!({"prompt": "Q", "completion": "A"}), plain),
+        (json!({"question": "Q", "chosen": "A", "rejected": "R"}), templated),
+        (json!({"prompt": "Q", "chosen": side("A"), "rejected": side("R")}), templated),
+        (json!({"chosen": side("A"), "rejected": side("R")}), templated),
+        (json!({"chosen": "QA", "rejected": "QR"}), plain),
+    ];
+    let bench = bench(Task::Prompts);
+    for (row, prompt) in rows {
+        let example = bench.load(std::slice::from_ref(&row)).unwrap().example(0);
+        assert_eq!(
+            (&*bench.show(&example.sequence), &example.columns["answer"]),
+            (prompt, &json!("A")),
+            "{row}"
+        );
+    }
+}
+
+#[test]
 fn columns_override_detection() {
     let mut bench = Bench::new();
     let row = json!({"Title": "Q", "text": "A", "answer": "unused"});
