@@ -102,6 +102,14 @@ fn seeds_are_ranked_on_one_split() {
 }
 
 #[test]
+fn a_trial_that_began_on_its_own_split_keeps_it_and_is_ranked_apart() {
+    let (scratch, options) = (Scratch::new(), "--model qwen3 --dataset chats.jsonl --eval-split 5");
+    scratch.succeed(&format!("{TRAIN} {options} --seed 1 --output-dir @all/seed=1"));
+    let found = tables(&scratch, &format!("{options} --grid seed=1,2,3 --output-dir @all"));
+    assert_eq!(found.iter().map(|(_, losses)| losses.len()).collect::<Vec<_>>(), [1, 2]);
+}
+
+#[test]
 fn only_figures_that_measure_the_same_are_ranked_together() {
     let (scratch, dpo) = (Scratch::new(), "--method dpo --dataset pairs.jsonl --grid loss-type=sigmoid,ipo");
     let sft = "--dataset chats.jsonl --eval-split 5";
