@@ -101,6 +101,9 @@ fn a_server_that_cannot_help_ends_the_run_at_once() {
         (307, "location: /elsewhere\r\n", "", "redirects are not followed"),
         (429, "retry-after: 86400\r\n", "", "a pause of 86400 s"),
         (429, "", r#"{"error": {"code": "insufficient_quota"}}"#, "credit"),
+        (429, "", r#"{"error": {"code": "credit_balance_exhausted"}}"#, "the account's credit"),
+        (429, "", r#"{"error": {"code": "other", "type": "insufficient_quota"}}"#, "the account's credit"),
+        (400, "", r#"{"error": {"message": "The credit balance is too low."}}"#, "the account's credit"),
     ] {
         let server = Server::new(move |_| Act::Send(status, headers, body.into()));
         scratch.fail(&format!("synth {} -o @a.jsonl", server.options()), 1, remedy);

@@ -148,6 +148,9 @@ impl Endpoint {
         let complaint = places.into_iter().find_map(Value::as_str).unwrap_or(&whole);
         let cause = format!("{} answered {status}: \"{}\"", self.address, self.quoted(complaint));
         let status = status.as_u16();
+        if status == 402 || is_out_of_credit(&body["error"], complaint) {
+            return Err(Failure::Fatal(format!("{cause}; check the account's credit")));
+        }
         if matches!(status, 400 | 422 | 500 | 501)
             && let Some(change) = self.dialect.adapt(sent, complaint, status < 500 && !self.has_given_json)
         {
@@ -155,9 +158,6 @@ impl Endpoint {
         }
         let fatal = |remedy: &str| Failure::Fatal(format!("{cause}; {remedy}"));
         Err(match (status, retry_after(response.headers(), SystemTime::now())) {
-            _ if status == 402 || body["error"]["code"] == "insufficient_quota" => {
-                fatal("check the account's credit")
-            }
             (200..=299, _) => Failure::Passing(format!("{cause}, which is not a chat completion")),
             (300..=399, _) => fatal("redirects are not followed, so give the final address as --teacher-url"),
             (401 | 403, _) => {
@@ -253,6 +253,26 @@ impl Teacher for Endpoint {
     }
 }
 
+/// Providers say so under several statuses and codes. "Quota" alone does not: some call a minute's limit that.
+fn is_out_of_credit(error: &Value, complaint: &str) -> bool {
+    const SIGNS: [&str; 12] = [
+        "billing hard limit",
+        "billing not active",
+        "budget exceeded",
+        "credit balance",
+        "exceeded current quota error",
+        "insufficient balance",
+        "insufficient credit",
+        "insufficient quota",
+        "no credits",
+        "out of credits",
+        "spend limit",
+        "spending limit",
+    ];
+    let said = format!("{} {} {complaint}", error["code"], error["type"]).to_lowercase().replace('_', " ");
+    error["code"] == 402 || SIGNS.iter().any(|sign| said.contains(sign))
+}
+
 /// `Retry-After`, as seconds or as a date, or else `Retry-After-Ms`.
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let header = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
@@ -268,6 +288,15 @@ fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_limit_on_the_rate_is_no_lack_of_credit() {
+        let error = serde_json::json!({"code": "rate_limit_exceeded", "type": "tokens"});
+        assert!(!is_out_of_credit(
+            &error,
+            "Quota exceeded for requests per minute; see your billing details."
+        ));
+    }
 
     #[test]
     fn a_pause_is_seconds_or_a_date() {
