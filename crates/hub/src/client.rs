@@ -11,6 +11,7 @@ use ureq::http::{StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, RequestBuilder};
 
+use crate::backoff::retry_after;
 use crate::error::{HubError, Result};
 use crate::listing::{Entry, Listing, MAX_FILES, MAX_JSON_BYTES};
 use crate::options::{HubOptions, Token, invalid};
@@ -187,8 +188,12 @@ impl<'a> Client<'a> {
     fn refusal(&self, response: &Response) -> HubError {
         let repo = self.repo.name.to_owned();
         let message = header(response, "x-error-message").unwrap_or_default();
+        let retry_after = retry_after(response);
         match (response.status().as_u16(), header(response, "x-error-code")) {
-            (408 | 429 | 500.., _) => self.repo.unreachable(format!("status {}", response.status())),
+            (429, _) => HubError::RateLimited { repo, retry_after },
+            (500.., _) if retry_after.is_some() => HubError::RateLimited { repo, retry_after },
+            (408 | 500.., _) => self.repo.unreachable(format!("status {}", response.status())),
+            (401, _) if self.options.token.is_some() && tells_of_expiry(message) => HubError::TokenExpired,
             (401, _) if message.starts_with("Invalid credentials") => HubError::TokenRejected,
             (_, Some("GatedRepo")) => self.gated(),
             (_, Some("RevisionNotFound")) => {
@@ -271,6 +276,11 @@ pub(crate) fn within<Body>(timeout: Duration, request: RequestBuilder<Body>) -> 
 
 pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The Hub has other words for a login's OAuth token than for a user's access token.
+pub(crate) fn tells_of_expiry(message: &str) -> bool {
+    message.contains("expired") || message.contains("\"exp\" claim")
 }
 
 /// The target of `rel="next"` in a `Link` header.

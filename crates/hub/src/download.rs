@@ -12,6 +12,9 @@ use crate::error::{At, HubError, Result};
 use crate::listing::Entry;
 use crate::progress::{OnProgress, Progress, REPORT_INTERVAL};
 
+/// The largest file that the Hub serves without Xet.
+const MAX_HTTP_BYTES: u64 = 50_000_000_000;
+
 pub(crate) struct Download<'a> {
     pub client: &'a Client<'a>,
     pub commit: &'a str,
@@ -88,7 +91,18 @@ impl Download<'_> {
     /// One request. It reads no more than the listed size, whatever the server sends.
     fn receive(&self, partial: &mut Partial, on_progress: OnProgress) -> Result<()> {
         let (file, total, repo) = (self.file, self.entry.size, self.client.repo);
-        let (mut done, body) = self.client.open(self.commit, file, partial.len()?)?;
+        let (mut done, body) =
+            self.client.open(self.commit, file, partial.len()?).map_err(|error| match error {
+                // It is asked for all the same, since a mirror may serve it.
+                HubError::Refused { repo, .. }
+                | HubError::NotFound { repo }
+                | HubError::RevisionNotFound { repo, .. }
+                    if total > MAX_HTTP_BYTES =>
+                {
+                    HubError::OnlyOnXet { repo, file: file.to_owned() }
+                }
+                other => other,
+            })?;
         partial.truncate(done)?;
         on_progress(Progress::Downloading { file, done, total });
 

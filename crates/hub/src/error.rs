@@ -41,6 +41,23 @@ pub enum HubError {
     TokenRejected,
 
     #[error(
+        "the Hub says that the token has expired; run `hf auth login` again, or set HF_TOKEN to a current one"
+    )]
+    TokenExpired,
+
+    #[error(
+        "the Hub is limiting requests for `{repo}` ({}); try again later, when downloads go on from where they \
+         stopped. Requests with an HF_TOKEN have higher limits", pause_asked(*.retry_after)
+    )]
+    RateLimited { repo: String, retry_after: Option<Duration> },
+
+    #[error(
+        "{file} of `{repo}` has over 50 GB, so the Hub serves it only through Xet, which temper lacks; fetch it \
+         into the same cache with `hf download {repo}`"
+    )]
+    OnlyOnXet { repo: String, file: String },
+
+    #[error(
         "the Hub refused `{repo}` with status {status}; check the name, HF_ENDPOINT, and that HF_TOKEN \
          may read it"
     )]
@@ -113,10 +130,14 @@ pub enum HubError {
     UnfitFile { file: String, reason: String },
 }
 
+pub(crate) fn pause_asked(pause: Option<Duration>) -> String {
+    pause.map_or("too many requests".into(), |pause| format!("it asks for a pause of {} s", pause.as_secs()))
+}
+
 impl HubError {
     /// Whether the same request may succeed in a moment.
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Unreachable { .. } | Self::UploadInterrupted { .. })
+        matches!(self, Self::Unreachable { .. } | Self::RateLimited { .. } | Self::UploadInterrupted { .. })
     }
 }
 

@@ -20,6 +20,8 @@ const OPTIONAL: [&str; 5] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
+/// The folder of named templates, such as the one for chats with tools.
+const MORE_TEMPLATES: &str = "additional_chat_templates/";
 /// Of no use to training, but a merged model is not whole without them. `export` copies the same names.
 const BESIDE_WEIGHTS: [&str; 7] = [
     "preprocessor_config.json",
@@ -78,6 +80,12 @@ pub fn model(
 fn fetch(snapshot: &Snapshot, needs: Needs, on_progress: OnProgress) -> Result<PathBuf> {
     let files = snapshot.files();
     for file in REQUIRED.into_iter().chain(OPTIONAL.into_iter().filter(|&file| files.contains(file))) {
+        snapshot.fetch(file, on_progress)?;
+    }
+    let is_template = |file: &&String| {
+        file.strip_prefix(MORE_TEMPLATES).is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
+    };
+    for file in files.iter().filter(is_template) {
         snapshot.fetch(file, on_progress)?;
     }
     if needs == Needs::Weights {

@@ -62,6 +62,7 @@ impl fmt::Display for Progress<'_> {
             HubError::Unreachable { reason, .. } | HubError::UploadInterrupted { reason, .. } => {
                 reason.clone()
             }
+            HubError::RateLimited { retry_after, .. } => crate::error::pause_asked(*retry_after),
             other => other.to_string(),
         };
         let mut bytes = |verb: &str, file: &str, done: u64, total: u64| {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::backoff::Backoff;
-use crate::client::{Client, Response, header, within};
+use crate::backoff::{Backoff, retry_after};
+use crate::client::{Client, Response, header, tells_of_expiry, within};
 use crate::error::{HubError, Result};
 use crate::progress::OnProgress;
 
@@ -37,6 +37,7 @@ impl Client<'_> {
         let (repo, reason) = (self.repo.name.to_owned(), self.explanation(response));
         Err(match status {
             408 | 429 | 500 | 502..=504 => self.interruption(reason, retry_after),
+            401 if tells_of_expiry(&reason) => HubError::TokenExpired,
             401 => HubError::TokenRejected,
             403 | 404 => HubError::NotWritable { repo, reason },
             _ => HubError::UploadRefused { repo, reason },
@@ -67,15 +68,6 @@ impl Client<'_> {
     }
 }
 
-/// The seconds in `Retry-After`, or in the Hub's `RateLimit: "api";r=0;t=55` once no request remains.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let limit = |key: &str| {
-        header(response, "ratelimit")?.split([';', ',']).find_map(|part| part.trim().strip_prefix(key))
-    };
-    let seconds = header(response, "retry-after").or(limit("t=").filter(|_| limit("r=") == Some("0")))?;
-    seconds.trim().parse().ok().map(Duration::from_secs)
-}
-
 /// Repeats `attempt` while it fails in ways that may pass.
 pub(super) fn retry<T>(
     mut backoff: Backoff,
@@ -97,24 +89,5 @@ pub(super) fn about_upload(error: HubError) -> HubError {
             HubError::UploadInterrupted { repo, reason, retry_after: None }
         }
         other => other,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn both_ways_of_asking_for_a_pause_are_read() {
-        for (name, value, expected) in [
-            ("retry-after", "7", Some(7)),
-            ("retry-after", "-1", None),
-            ("ratelimit", "\"api\";r=0; t=55", Some(55)),
-            ("ratelimit", "\"api\";r=480;t=55", None),
-        ] {
-            let response =
-                ureq::http::Response::builder().header(name, value).body(ureq::Body::builder().data(""));
-            assert_eq!(retry_after(&response.unwrap()), expected.map(Duration::from_secs), "{value}");
-        }
     }
 }

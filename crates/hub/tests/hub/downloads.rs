@@ -113,7 +113,7 @@ fn retries_end_when_they_make_none() {
     let mut hub = model_hub();
     hub.options.retries = 1;
     hub.state().faults.extend([Fault::Status(503), Fault::Status(429)]);
-    assert_fails!(fetch(&hub.options), HubError::Unreachable { reason, .. } if reason.contains("429"));
+    assert_fails!(fetch(&hub.options), HubError::RateLimited { retry_after: None, .. });
     assert_eq!(hub.transfers(), [0, 0]);
 }
 
@@ -217,4 +217,49 @@ fn a_dataset_gives_the_files_of_one_split() {
     assert_eq!(cached("train").unwrap(), files);
     fs::remove_file(&files[1]).unwrap();
     assert_fails!(cached("train"), HubError::NotCached { .. });
+}
+
+#[test]
+fn a_download_waits_as_long_as_it_is_asked_to() {
+    for (status, header) in [(429, "ratelimit: \"resolvers\";r=0;t=2"), (503, "retry-after: 2")] {
+        let (mut hub, start) = (model_hub(), std::time::Instant::now());
+        hub.options.retries = 1;
+        hub.state().faults.push_back(Fault::Refuse(status, header));
+        assert_eq!(fs::read(fetch(&hub.options).unwrap().join(WEIGHTS)).unwrap(), weights());
+        assert!(start.elapsed() >= Duration::from_secs(2), "{header}");
+    }
+    let mut hub = model_hub();
+    hub.options.retries = 4;
+    hub.state().refusal = Some(("revision", 429, "retry-after: 86400"));
+    let message = fetch(&hub.options).unwrap_err().to_string();
+    assert!(message.contains("a pause of 86400 s") && !message.contains("connection"), "{message}");
+}
+
+#[test]
+fn named_templates_come_with_the_tokenizer() {
+    let (hub, name) = (model_hub(), "additional_chat_templates/tool_use.jinja");
+    hub.state().files.insert(name.into(), b"{{ tools }}".into());
+    let folder = hub::model(NAME, Needs::Tokenizer, &hub.options, |_| {}).unwrap();
+    assert_eq!(fs::read(folder.join(name)).unwrap(), b"{{ tools }}");
+}
+
+#[test]
+fn an_expired_token_is_named() {
+    let mut hub = model_hub();
+    hub.options.token = Some(Token::new("made-up-token").unwrap());
+    for header in [
+        "x-error-message: OAuth token has expired: \"exp\" claim timestamp check failed",
+        "x-error-code: RepoNotFound\r\nx-error-message: User Access Token \"laptop\" is expired",
+    ] {
+        hub.state().refusal = Some(("revision", 401, header));
+        assert_fails!(fetch(&hub.options), HubError::TokenExpired);
+    }
+}
+
+#[test]
+fn a_file_that_only_xet_serves_is_named() {
+    let hub = model_hub();
+    hub.state().listed_size = Some(50_000_000_001);
+    hub.state().faults.push_back(Fault::Status(400));
+    assert_fails!(fetch(&hub.options), HubError::OnlyOnXet { file, .. } if file == WEIGHTS);
 }

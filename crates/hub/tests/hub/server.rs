@@ -30,6 +30,8 @@ pub enum Fault {
     IgnoreRange,
     FlipByte,
     Status(u16),
+    /// A status and a header.
+    Refuse(u16, &'static str),
 }
 
 #[derive(Default)]
@@ -41,6 +43,8 @@ pub struct State {
     pub refusal: Option<(&'static str, u16, &'static str)>,
     /// Replaces the hashes of large files in the listing.
     pub listed_hash: Option<&'static str>,
+    /// The same for their sizes.
+    pub listed_size: Option<u64>,
 }
 
 pub struct Hub {
@@ -151,7 +155,8 @@ impl State {
             path.split_once("&cursor=").map_or((path, 0), |(path, at)| (path, at.parse().unwrap()));
         let files = self.files.iter().skip(first).take(PAGE_SIZE).map(|(name, contents)| {
             let hash = self.listed_hash.map_or_else(|| sha256(contents), str::to_owned);
-            let lfs = is_large(name).then(|| json!({ "oid": hash, "size": contents.len() }));
+            let lfs = is_large(name)
+                .then(|| json!({ "oid": hash, "size": self.listed_size.unwrap_or(contents.len() as u64) }));
             let oid = git_hash(contents);
             json!({ "type": "file", "path": name, "oid": oid, "size": contents.len(), "lfs": lfs })
         });
@@ -179,6 +184,7 @@ impl State {
             Some(Fault::IgnoreRange) => reply = whole,
             Some(Fault::FlipByte) => reply.body[0] ^= 1,
             Some(Fault::Status(status)) => reply = Reply::new(status, "", ""),
+            Some(Fault::Refuse(status, header)) => reply = Reply::new(status, header, ""),
             None => {}
         }
         reply
