@@ -33,6 +33,7 @@ mod json;
 mod layers;
 mod loader;
 mod model;
+mod noise;
 mod random;
 mod rope;
 mod stored;

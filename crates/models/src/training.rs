@@ -2,10 +2,11 @@
 
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor, TensorData};
-use kernels::{Dropout, Kernels, add_into, indices};
+use kernels::{Dropout, Kernels, add_into, floats, indices};
 use lora::{Adapter, LayerKind};
 
 use crate::layers::{Balance, FeedTape, MixTape, Pass, Stream};
+use crate::noise::embedding_noise;
 use crate::token_rows::HeadSlopes;
 use crate::{Model, Tokens};
 
@@ -28,6 +29,8 @@ pub struct TrainingPass {
     pub offload_inputs: bool,
     /// What the logits are divided by.
     pub temperature: f32,
+    /// NEFTune's alpha: how much noise the embeddings get. It is seeded as dropout is.
+    pub noise_alpha: f32,
 }
 
 impl TrainingPass {
@@ -41,6 +44,7 @@ impl TrainingPass {
             recomputed_layers: 0,
             offload_inputs: false,
             temperature: 1.0,
+            noise_alpha: 0.0,
         }
     }
 
@@ -102,6 +106,11 @@ impl<B: Kernels> Model<B> {
     ) -> (Tensor<B, 1>, Tape<'a, B>) {
         let pass = self.pass(tokens, Some(adapter), Some(training));
         let (mut stream, mut layers) = (self.embed(tokens, Some(adapter)), Vec::new());
+        if training.noise_alpha > 0.0 {
+            let width = self.config.hidden;
+            let noise = embedding_noise(&tokens.spans, width, &training);
+            stream = stream.with_noise(floats(noise, [tokens.count(), width], self.dtype(), &self.device()));
+        }
         let mut balance = self.config.mixture().map(|mixture| Balance::new(&tokens.spans, mixture.experts));
         let (rows, untrained) = (indices(&tokens.rows, &self.device()), self.untrained_layers(adapter));
         // The last layer's tape is needed at once, so dropping it saves nothing unless its MLP is then cut up.

@@ -38,6 +38,8 @@ fn each_scores_as_described() {
         ("format", "<reasoning></reasoning><answer>1</answer>", json!(null), 0.5),
         ("format", "<answer>1</answer><answer>2</answer>", json!(null), 0.0),
         ("json", "```json\n{\"a\": [1]}\n```", json!(null), 1.0),
+        ("tag_count", "<think>\na\n</think>\n<answer>\n1\n</answer>", json!(null), 1.0),
+        ("tag_count", "<think>\n<think>\na\n</think>\n<answer>1</answer>", json!(null), 0.25),
         ("json", "12", json!(null), 0.0),
         ("length", "words", json!(null), 0.5),
         ("length", " ", json!(null), 0.0),

@@ -20,6 +20,11 @@ impl<A: Ops> Stream<A> {
         Self { base, addend: Some(addend) }
     }
 
+    /// With `noise` added, whose gradient nothing needs.
+    pub fn with_noise(self, noise: Tensor<A, 2>) -> Self {
+        Self { base: self.base + noise, ..self }
+    }
+
     /// The sum, and its norm.
     pub fn normalise(self, norm: &Norm<A::Plain>) -> [Tensor<A, 2>; 2] {
         ops::rms_norm(self.base, self.addend, norm)

@@ -26,6 +26,8 @@ pub enum BuiltIn {
     Regex(Pattern),
     /// `format`: it is `<reasoning>…</reasoning><answer>…</answer>`, with part marks for the tags.
     Format,
+    /// `tag_count`: a quarter for each tag of a think block and an answer block that is there once, on a line of its own.
+    TagCount,
     /// `json`: its final answer is a JSON object or array.
     Json,
     /// `length`: 1 up to half the longest length allowed, falling to 0 there; 0 if it is empty.
@@ -39,12 +41,13 @@ pub enum BuiltIn {
 #[derive(Debug, Clone)]
 pub struct Pattern(Regex);
 
-const NAMED: [(&str, BuiltIn); 8] = [
+const NAMED: [(&str, BuiltIn); 9] = [
     ("numeric", BuiltIn::Numeric),
     ("exact", BuiltIn::Exact),
     ("contains", BuiltIn::Contains),
     ("f1", BuiltIn::F1),
     ("format", BuiltIn::Format),
+    ("tag_count", BuiltIn::TagCount),
     ("json", BuiltIn::Json),
     ("length", BuiltIn::Length),
     ("combined", BuiltIn::Combined),
@@ -99,6 +102,10 @@ impl BuiltIn {
             Self::F1 => word_f1(final_answer(completion), final_answer(&reference()?)),
             Self::Regex(Pattern(pattern)) => f64::from(pattern.is_match(completion)),
             Self::Format => format_score(completion),
+            Self::TagCount => {
+                let tags = ["<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>"];
+                tags.iter().filter(|tag| completion.matches(**tag).count() == 1).count() as f64 / 4.0
+            }
             Self::Json => f64::from(is_json(final_answer(completion))),
             Self::Length if completion.trim().is_empty() => 0.0,
             Self::Length => (2.0 * (1.0 - attempt.length_share)).clamp(0.0, 1.0),

@@ -121,7 +121,7 @@ pub struct DpoOptions {
 #[serde(default)]
 #[non_exhaustive]
 pub struct GrpoOptions {
-    /// numeric, exact, contains, f1, regex:PATTERN, format, json, length or combined
+    /// numeric, exact, contains, f1, regex:PATTERN, format, tag_count, json, length or combined
     /// [default: combined, unless another reward is given]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub reward: Vec<String>,

@@ -18,7 +18,7 @@ pub(crate) use monitor::Every;
 pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};
 pub use optimizer::{Optimizer, OptimizerOptions};
 pub use sampling::Sampling;
-pub use schedule::{ScheduleOptions, Scheduler};
+pub use schedule::{Ramp, ScheduleOptions, Scheduler, SchedulerKwargs};
 pub use train::{EvalConfig, TrainConfig};
 
 use crate::{Error, Result};

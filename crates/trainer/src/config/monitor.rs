@@ -68,7 +68,7 @@ pub struct EvaluationOptions {
     #[arg(long, alias = "evaluation-strategy", value_enum)]
     pub eval_strategy: Option<Strategy>,
 
-    /// The steps between evaluations; below 1, a share of the run [default: --save-steps]
+    /// The steps between evaluations; below 1, a share of the run [default: --logging-steps if that is given, else --save-steps]
     #[arg(long, value_name = "STEPS")]
     pub eval_steps: Option<f64>,
 

@@ -44,11 +44,11 @@ pub struct OptimizerOptions {
 pub enum Optimizer {
     /// AdamW with f32 state
     #[default]
-    #[value(name = "adamw_torch", aliases = ["adamw", "adamw_torch_fused"])]
+    #[value(name = "adamw_torch", aliases = ["adamw", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "paged_adamw_32bit"])]
     #[serde(rename = "adamw_torch")]
     AdamW,
     /// AdamW with 8-bit state, a quarter of the size
-    #[value(name = "adamw_8bit", alias = "adamw_bnb_8bit")]
+    #[value(name = "adamw_8bit", aliases = ["adamw_bnb_8bit", "adamw_torch_8bit"])]
     #[serde(rename = "adamw_8bit")]
     AdamW8Bit,
     /// The same, kept in host memory between updates if the GPU is short of memory

@@ -5,8 +5,8 @@ use std::f64::consts::PI;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use super::{require, require_not_negative};
-use crate::Result;
+use super::{require, require_not_negative, spelling};
+use crate::{Error, Result};
 
 /// A run's length and learning rate, as transformers defines them.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
@@ -38,9 +38,63 @@ pub struct ScheduleOptions {
     #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
     pub warmup_ratio: f64,
 
-    /// Where the linear and cosine schedules end
+    /// Where the linear, cosine and polynomial schedules end
     #[arg(long, alias = "min-lr", value_name = "RATE", default_value_t = 0.0)]
     pub min_learning_rate: f64,
+
+    /// The schedule's own settings, as a JSON object with transformers' keys, such as {"min_lr_rate": 0.1}
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<SchedulerKwargs>(text))]
+    pub lr_scheduler_kwargs: Option<SchedulerKwargs>,
+}
+
+/// A schedule's own settings, under transformers' names and with its defaults.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SchedulerKwargs {
+    /// The lowest rate.
+    #[serde(alias = "lr_end")]
+    pub min_lr: Option<f64>,
+    /// The same, as a share of the highest.
+    #[serde(alias = "min_lr_ratio")]
+    pub min_lr_rate: Option<f64>,
+    /// A cosine's waves, or its restarts.
+    pub num_cycles: Option<f64>,
+    /// The polynomial's degree.
+    pub power: Option<f64>,
+    /// The steps over which the inverse square root falls to 71%.
+    pub timescale: Option<f64>,
+    /// The steps of `warmup_stable_decay` at the highest rate.
+    pub num_stable_steps: Option<f64>,
+    /// Its steps of decay.
+    pub num_decay_steps: Option<f64>,
+    /// The shape of its warm-up.
+    pub warmup_type: Option<Ramp>,
+    /// The shape of its decay.
+    pub decay_type: Option<Ramp>,
+}
+
+/// How a rate goes from one level to another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Ramp {
+    Linear,
+    Cosine,
+    #[serde(rename = "1-sqrt")]
+    OneMinusSqrt,
+}
+
+impl Ramp {
+    /// From 1 to 0, as `progress` goes from 0 to 1.
+    fn fall(self, progress: f64, cycles: f64) -> f64 {
+        match self {
+            Self::Linear => 1.0 - progress,
+            Self::Cosine => 0.5 * (1.0 + (PI * (2.0 * cycles) * progress).cos()),
+            Self::OneMinusSqrt => 1.0 - progress.sqrt(),
+        }
+    }
 }
 
 /// How the learning rate falls.
@@ -60,6 +114,34 @@ pub enum Scheduler {
     /// Not at all, after the warm-up
     #[value(alias = "constant-with-warmup")]
     ConstantWithWarmup,
+    /// The same as cosine, but a step ahead, so that the first step has a rate
+    CosineWarmupWithMinLr,
+    /// Along half a cosine wave, num_cycles times
+    CosineWithRestarts,
+    /// As the share of the run that is left, to a power
+    Polynomial,
+    /// As one over the square root of the step
+    InverseSqrt,
+    /// Not until the last num_decay_steps
+    WarmupStableDecay,
+}
+
+impl Scheduler {
+    /// The [`SchedulerKwargs`] that it reads.
+    fn keys(self) -> &'static str {
+        match self {
+            Self::Constant | Self::ConstantWithWarmup => "",
+            Self::Linear => "min_lr min_lr_rate",
+            Self::Cosine | Self::CosineWarmupWithMinLr | Self::CosineWithRestarts => {
+                "min_lr min_lr_rate num_cycles"
+            }
+            Self::Polynomial => "min_lr min_lr_rate power",
+            Self::InverseSqrt => "timescale",
+            Self::WarmupStableDecay => {
+                "min_lr min_lr_rate num_cycles num_stable_steps num_decay_steps warmup_type decay_type"
+            }
+        }
+    }
 }
 
 impl ScheduleOptions {
@@ -69,10 +151,47 @@ impl ScheduleOptions {
         require((0.0..=1.0).contains(&self.warmup_ratio), "warmup-ratio", self.warmup_ratio, "from 0 to 1")?;
         let lowest = self.min_learning_rate;
         require((0.0..=peak).contains(&lowest), "min-learning-rate", lowest, "from 0 to the learning rate")?;
+        self.validate_kwargs(peak)?;
         let steps = self.max_steps.unwrap_or(0);
         require(steps >= -1, "max-steps", steps, "positive, or 0 or -1 to go by epochs")?;
         let epochs = self.num_train_epochs;
         require(steps > 0 || epochs > 0.0 && epochs <= 1e9, "num-train-epochs", epochs, "a positive number")
+    }
+
+    fn validate_kwargs(&self, peak: f64) -> Result<()> {
+        const OPTION: &str = "lr-scheduler-kwargs";
+        let (kwargs, scheduler) = (self.lr_scheduler_kwargs.unwrap_or_default(), self.lr_scheduler_type);
+        let given = serde_json::json!(kwargs);
+        for (key, value) in given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            if !scheduler.keys().split(' ').any(|own| own == key) {
+                return Err(Error::option(
+                    OPTION,
+                    format!("the {} schedule has no {key}", spelling(&scheduler)),
+                ));
+            }
+            require_not_negative(OPTION, value.as_f64().unwrap_or(0.0))?;
+        }
+        let floors = [kwargs.min_lr.is_some(), kwargs.min_lr_rate.is_some(), self.min_learning_rate > 0.0];
+        let faults = [
+            (floors.into_iter().filter(|is_given| *is_given).count() > 1, "give the lowest rate only once"),
+            (self.lowest(peak) > peak, "the lowest rate is above the learning rate"),
+            (kwargs.timescale == Some(0.0), "timescale must be positive"),
+            (
+                scheduler == Scheduler::WarmupStableDecay && kwargs.num_decay_steps.is_none(),
+                r#"warmup_stable_decay needs its steps of decay, as in {"num_decay_steps": 100}"#,
+            ),
+        ];
+        faults
+            .into_iter()
+            .find(|fault| fault.0)
+            .map_or(Ok(()), |(_, cause)| Err(Error::option(OPTION, cause)))
+    }
+
+    fn lowest(&self, peak: f64) -> f64 {
+        let kwargs = self.lr_scheduler_kwargs.unwrap_or_default();
+        let usual = if self.lr_scheduler_type == Scheduler::Polynomial { peak.min(1e-7) } else { 0.0 };
+        let own = Some(self.min_learning_rate).filter(|rate| *rate > 0.0);
+        kwargs.min_lr.or(kwargs.min_lr_rate.map(|share| share * peak)).or(own).unwrap_or(usual)
     }
 
     /// The options that this schedule has no use for.
@@ -81,8 +200,10 @@ impl ScheduleOptions {
             Scheduler::Constant if self.warmup_steps + self.warmup_ratio > 0.0 => Some(
                 "the constant schedule has no warm-up; for one, use --lr-scheduler-type constant_with_warmup",
             ),
-            Scheduler::Constant | Scheduler::ConstantWithWarmup if self.min_learning_rate > 0.0 => {
-                Some("a constant schedule never falls, so --min-learning-rate has no effect")
+            Scheduler::Constant | Scheduler::ConstantWithWarmup | Scheduler::InverseSqrt
+                if self.min_learning_rate > 0.0 =>
+            {
+                Some("this schedule has no lowest rate, so --min-learning-rate has no effect")
             }
             _ => None,
         }
@@ -103,21 +224,66 @@ impl ScheduleOptions {
             share @ ..1.0 => (total * share).ceil(),
             steps => steps.floor(),
         };
-        let progress = (done - warmup) / (total - warmup).max(1.0);
+        let (kwargs, lowest) = (self.lr_scheduler_kwargs.unwrap_or_default(), self.lowest(peak));
+        let done = done + f64::from(self.lr_scheduler_type == Scheduler::CosineWarmupWithMinLr);
+        let (progress, waves) =
+            ((done - warmup) / (total - warmup).max(1.0), kwargs.num_cycles.unwrap_or(0.5));
         let height = match self.lr_scheduler_type {
             Scheduler::Constant => return peak,
+            Scheduler::WarmupStableDecay if done < warmup => {
+                kwargs.warmup_type.unwrap_or(Ramp::Linear).fall(1.0 - done / warmup, 0.5)
+            }
             _ if done < warmup => return peak * (done / warmup),
             Scheduler::ConstantWithWarmup => return peak,
+            Scheduler::InverseSqrt => {
+                let timescale = kwargs.timescale.unwrap_or(if warmup > 0.0 { warmup } else { 10_000.0 });
+                return peak / ((done - warmup) / timescale + 1.0).sqrt();
+            }
             Scheduler::Linear => 1.0 - progress,
-            Scheduler::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
+            Scheduler::Cosine | Scheduler::CosineWarmupWithMinLr => Ramp::Cosine.fall(progress, waves),
+            Scheduler::CosineWithRestarts => {
+                Ramp::Cosine.fall(kwargs.num_cycles.unwrap_or(1.0) * progress % 1.0, 0.5)
+            }
+            Scheduler::Polynomial => (1.0 - progress).powf(kwargs.power.unwrap_or(1.0)),
+            Scheduler::WarmupStableDecay => {
+                let decay = kwargs.num_decay_steps.unwrap_or(0.0);
+                match done - kwargs.num_stable_steps.map_or(total - decay, |stable| warmup + stable) {
+                    ..0.0 => 1.0,
+                    since if since < decay => {
+                        kwargs.decay_type.unwrap_or(Ramp::Cosine).fall(since / decay, waves)
+                    }
+                    _ => 0.0,
+                }
+            }
         };
-        self.min_learning_rate + (peak - self.min_learning_rate) * height.max(0.0)
+        lowest + (peak - lowest) * height.max(0.0)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_schedule_has_transformers_rates() {
+        let cases: Vec<serde_json::Value> =
+            serde_json::from_str(include_str!("../../tests/fixtures/schedules.json")).unwrap();
+        assert!(!cases.is_empty());
+        for case in cases {
+            let options = ScheduleOptions {
+                lr_scheduler_type: Scheduler::from_str(case["name"].as_str().unwrap(), false).unwrap(),
+                lr_scheduler_kwargs: serde_json::from_value(case["kwargs"].clone()).unwrap(),
+                warmup_steps: case["warmup"].as_f64().unwrap(),
+                ..Default::default()
+            };
+            options.validate(1e-3).unwrap();
+            let rates = case["rates"].as_array().unwrap();
+            for (done, expected) in rates.iter().enumerate() {
+                let found = options.rate(1e-3, done as u64, rates.len() as u64);
+                assert!((found - expected.as_f64().unwrap()).abs() < 1e-15, "step {done}: {found}; {case}");
+            }
+        }
+    }
 
     #[test]
     fn fractional_epochs_round_up_and_steps_win() {

@@ -68,6 +68,10 @@ pub struct TrainConfig {
     #[arg(long, value_name = "WEIGHT")]
     pub router_aux_loss_coef: Option<f64>,
 
+    /// Add noise to the embeddings in SFT (NEFTune); 5 to 15 is usual
+    #[arg(long, value_name = "ALPHA")]
+    pub neftune_noise_alpha: Option<f64>,
+
     /// A batch with more tokens goes through the model in pieces, which changes no update
     /// [default: as many as fit]
     #[arg(long, value_name = "TOKENS")]
@@ -186,6 +190,14 @@ impl TrainConfig {
         self.evaluation.validate()?;
         self.logging.validate()?;
         self.objective.validate(self.method)?;
+        let noise = self.neftune_noise_alpha.unwrap_or(0.0);
+        super::require_not_negative("neftune-noise-alpha", noise)?;
+        require(
+            noise == 0.0 || self.method == Method::Sft,
+            "neftune-noise-alpha",
+            noise,
+            "0 unless the method is sft",
+        )?;
         require_count("per-device-train-batch-size", self.per_device_train_batch_size)?;
         require_count("gradient-accumulation-steps", self.gradient_accumulation_steps)?;
         require_count("micro-batch-tokens", self.micro_batch_tokens.unwrap_or(1))?;

@@ -19,8 +19,9 @@ pub(super) struct SftLearner {
 }
 
 fn micro_batches(trainer: &Trainer, dataset: &Dataset, examples: &[usize], pass_tokens: usize) -> Vec<Batch> {
-    // Each example must get dropout masks of its own, and recurrent layers work on a group in turn.
+    // Each example must get dropout masks and noise of its own, and recurrent layers work on a group in turn.
     let shares = trainer.engine.adapter().is_none_or(|adapter| adapter.config.dropout == 0.0)
+        && trainer.pass.noise_alpha == 0.0
         && trainer.engine.cache_bytes_per_sequence() == 0;
     let least = LEAST_SHARED_TOKENS[usize::from(trainer.device != Device::Cpu)];
     let sequences: Vec<_> = examples.iter().map(|index| dataset.example(*index).sequence).collect();

@@ -15,6 +15,7 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
     trainer.restart(config.seed);
     trainer.set_optimizer(config.optimizer.clone())?;
     trainer.pass = TrainingPass::new(config.seed, 0);
+    trainer.pass.noise_alpha = config.neftune_noise_alpha.unwrap_or(0.0) as f32;
     trainer.pass.offload_inputs = config.offload_activations;
     if config.offload_activations && trainer.device == Device::Cpu {
         events(Event::Warning("--offload-activations saves nothing on the CPU".into()));
