@@ -25,6 +25,10 @@ impl Encoder<'_> {
 
     /// One sequence, or one for each assistant turn.
     pub fn chat(&mut self, chat: &Chat) -> Result<Vec<Sequence>, String> {
+        if self.options.loss_on == LossOn::Completion {
+            let options = &DataOptions { loss_on: LossOn::All, ..self.options.clone() };
+            return Encoder { options, warnings: self.warnings, ..*self }.chat(chat);
+        }
         let mut turns = self.answers(&chat.messages, 0)?;
         if self.options.loss_on == LossOn::LastAssistant {
             let last = chat.messages.iter().rposition(Message::is_assistant);

@@ -17,7 +17,7 @@ const DEFAULT_MAX_LENGTH: usize = 2048;
 #[serde(default)]
 #[non_exhaustive]
 pub struct TemplateOptions {
-    /// A Jinja file to use in place of the model's chat template, or `chatml`
+    /// A Jinja file or text to use in place of the model's chat template, or `chatml`
     #[cfg_attr(feature = "clap", arg(long, value_name = "FILE|chatml"))]
     pub chat_template: Option<String>,
 
@@ -223,6 +223,8 @@ pub enum LossOn {
     LastAssistant,
     /// Prompts too
     All,
+    /// The completion of a row that has one, and all of a chat: TRL's default
+    Completion,
 }
 
 /// What becomes of a row that is longer than [`DataOptions::max_length`].

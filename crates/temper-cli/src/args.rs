@@ -1,11 +1,13 @@
 //! The command line.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
-use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
-use trainer::{DoctorConfig, EvalConfig, Event};
+use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
+use trainer::{DoctorConfig, EvalConfig, Event, Layers};
 
 use crate::data::DataArgs;
 use crate::export::ExportArgs;
@@ -79,15 +81,83 @@ pub struct ReportArgs {
     pub output: PathBuf,
 }
 
+/// These use a run's result, and so take its config files too.
+const AFTER_TRAINING: [&str; 3] = ["eval", "export", "generate"];
+const FILES: &str = "config_files";
+
 pub fn command() -> clap::Command {
-    Command::command().mut_subcommands(|command| command.mut_args(trainer::lenient).args_override_self(true))
+    let files =
+        Arg::new(FILES).long("config").value_name("FILE").action(ArgAction::Append).help_heading(None);
+    let files = files.value_parser(clap::value_parser!(PathBuf)).help(
+        "A config file, with or without this flag before it. A run's file means its adapter and held-out data",
+    );
+    Command::command().mut_subcommands(|command| {
+        let command =
+            if AFTER_TRAINING.contains(&command.get_name()) { command.arg(files.clone()) } else { command };
+        command.mut_args(trainer::lenient).args_override_self(true)
+    })
 }
 
 /// The command, and its own matches. Exits with the usage if the arguments are wrong.
-pub fn parse(on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMatches)> {
-    let mut matches = command().get_matches_from(trainer::respell_flags(std::env::args_os(), on_event)?);
+pub fn parse(mut on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMatches)> {
+    let (program, mut words) = (command(), Vec::from_iter(std::env::args_os()));
+    let own = words.get(1).and_then(|name| program.find_subcommand(name)).cloned();
+    if let Some(own) = &own {
+        words = trainer::respell_flags(own, words, &mut on_event)?;
+        if AFTER_TRAINING.contains(&own.get_name()) {
+            let from_files = settings_in_files(own, &mut words[2..], on_event)?;
+            words.splice(2..2, from_files);
+        }
+    }
+    let mut matches = program.try_get_matches_from(words).unwrap_or_else(|error| exit(error, own.as_ref()));
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     Ok((command, matches.remove_subcommand().map(|(_, own)| own).unwrap_or_default()))
+}
+
+/// The flags that the config files among `words` stand for. A file that stands alone is rewritten as `--config`.
+fn settings_in_files(
+    own: &clap::Command,
+    words: &mut [OsString],
+    on_event: impl FnMut(Event),
+) -> trainer::Result<Vec<OsString>> {
+    // `generate` has a word of its own there: the prompt.
+    let takes_text = own.get_positionals().next().is_some();
+    let mut values_left = 0;
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        if let Some(name) =
+            word.to_str().and_then(|word| word.strip_prefix("--")).map(|name| name.replace('_', "-"))
+        {
+            let is_named = |arg: &&Arg| {
+                arg.get_long() == Some(&name)
+                    || arg.get_all_aliases().is_some_and(|all| all.contains(&&*name))
+            };
+            let arg = own.get_arguments().find(is_named).filter(|arg| arg.get_action().takes_values());
+            values_left = arg.map_or(0, |arg| arg.get_num_args().map_or(1, |range| range.max_values()));
+        } else if values_left > 0 {
+            values_left -= 1;
+        } else if trainer::is_config_file(word.as_ref())
+            || !takes_text && !word.as_encoded_bytes().starts_with(b"-")
+        {
+            *word = OsString::from_iter(["--config=".into(), word.clone()]);
+        }
+    }
+    let lax = own.clone().no_binary_name(true).mut_args(|arg| arg.required(false));
+    // Any fault here shows again when the whole line is read.
+    let Ok(typed) = lax.try_get_matches_from(&*words) else { return Ok(Vec::new()) };
+    let files: Vec<PathBuf> = typed.get_many(FILES).into_iter().flatten().cloned().collect();
+    Layers::words_for(own, &files, &typed, on_event)
+}
+
+/// clap suggests any option that looks alike, though it may mean something else.
+fn exit(mut error: clap::Error, own: Option<&clap::Command>) -> ! {
+    if let (Some(_), Some(own)) = (error.remove(ContextKind::SuggestedArg), own) {
+        error.remove(ContextKind::Usage);
+        let typed = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        if let Some(meant) = trainer::suggestion(own, &typed) {
+            error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{meant}")));
+        }
+    }
+    error.exit()
 }
 
 /// The options that were typed, as flags spell them.

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args};
-use trainer::chat_data::{Order, SpecialTokens};
+use trainer::chat_data::{Columns, Order, SpecialTokens};
 use trainer::{Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
 
 use crate::Fault;
@@ -23,6 +23,10 @@ pub struct GenerateArgs {
     /// A file of prompts, as for GRPO, to answer together; each answer is a line of JSON
     #[arg(long, value_name = "PATH", conflicts_with_all = ["prompt", "bare_prompt"])]
     prompts: Option<PathBuf>,
+
+    /// The columns of --prompts to read, as in training [default: the adapter's]
+    #[arg(long, value_name = "FIELD=COLUMN,...")]
+    columns: Option<Columns>,
 
     /// The system turn that opens the chat [default: the one that the adapter was trained with]
     #[arg(long, value_name = "TEXT")]
@@ -89,7 +93,10 @@ fn answer_file(
 ) -> Result<(), Fault> {
     // Enough to keep a batch full, and few enough that answers start to appear soon.
     const PROMPTS_AT_ONCE: usize = 256;
-    let dataset = trainer.read_prompts(path, args.system_prompt.as_deref(), |event| progress.show(event))?;
+    let dataset =
+        trainer.read_prompts(path, args.system_prompt.as_deref(), args.columns.clone(), |event| {
+            progress.show(event)
+        })?;
     for indices in dataset.plan(Order::Sequential, PROMPTS_AT_ONCE).iter() {
         let rows: Vec<_> = indices.iter().map(|index| dataset.example(*index)).collect();
         let prompts = rows.iter().map(|row| {

@@ -118,7 +118,7 @@ fn options_of_the_python_stack_get_a_notice() {
     let (_, err) = scratch.succeed(&format!(
         "train {BASE} --no_compile --dataloader_num_workers 4 --tf32 True --smoke --output-dir @out"
     ));
-    assert_eq!(err.matches("means nothing to temper").count(), 3, "{err}");
+    assert!(err.contains("no effect here: --no_compile, --dataloader_num_workers, --tf32\n"), "{err}");
     assert!(scratch.lines("out/smoke/metrics.jsonl").len() == 20 && !scratch.path("out/adapter").exists());
 }
 

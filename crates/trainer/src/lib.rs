@@ -64,7 +64,7 @@ pub use event::{Event, Phase, RunPlan, StepLog};
 pub use exporting::*;
 pub use layers::Layers;
 #[doc(hidden)]
-pub use layers::{lenient, respell_flags};
+pub use layers::{is_config_file, lenient, respell_flags, suggestion};
 pub use lora::{LoraConfig, Targets};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
 pub use page::write_report;

@@ -39,7 +39,7 @@ pub struct Plan {
     pub longest_context: Option<usize>,
     /// The adapter's parameters.
     pub trainable_parameters: usize,
-    /// The optimiser steps, if there is data.
+    /// The optimiser steps, if there is data or a `max_steps`.
     pub steps: Option<u64>,
 }
 
@@ -63,12 +63,24 @@ impl fmt::Display for Plan {
 
 /// Works out what [`train`](crate::train) would choose and need.
 ///
-/// Without a dataset every example is taken to be `max_length` long, and the model may be a bare
-/// `config.json`. With `memory`, the device need not be there: it is a GPU unless it is `cpu`.
+/// The model may be a bare `config.json`. Without a dataset or a tokenizer, every example is taken to be
+/// `max_length` long. With `memory`, the device need not be there: it is a GPU unless it is `cpu`.
 pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Plan> {
     let events: Events<'_> = &mut on_event;
     let config = &crate::synthesis::foresee(config, events)?;
-    let has_data = !config.dataset.is_empty();
+    let (mut config, mut has_data) = (config.clone(), !config.dataset.is_empty());
+    if let Some(path) = config.model.model.as_deref().map(Path::new).filter(|path| has_data && path.exists())
+    {
+        let folder = if path.is_file() { path.with_file_name(".") } else { path.into() };
+        let is_its_config = path.is_dir() || path.ends_with("config.json");
+        if is_its_config && folder.join("tokenizer.json").exists() {
+            config.model.model = Some(folder.to_string_lossy().into_owned());
+        } else {
+            let notice = "the model has no tokenizer, so the data is not read, and every example counts as --max-length long";
+            events(Event::Notice(notice.into()));
+            has_data = false;
+        }
+    }
     let config = settle(
         &TrainConfig {
             dataset: if has_data { config.dataset.clone() } else { vec![Default::default()] },
@@ -103,7 +115,11 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Pla
         micro_batch_tokens: fit.pass_tokens,
         longest_context: budget.longest_context(),
         trainable_parameters: budget.adapter.parameters,
-        steps: job.as_ref().map(|job| job.steps),
+        steps: job.as_ref().map(|job| job.steps).or(config
+            .schedule
+            .max_steps
+            .and_then(|steps| u64::try_from(steps).ok())
+            .filter(|steps| *steps > 0)),
     })
 }
 

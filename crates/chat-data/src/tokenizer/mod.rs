@@ -62,7 +62,12 @@ impl ChatTokenizer {
         let reads_clock =
             [&sources.default].into_iter().chain(&sources.tool_use).any(|text| text.contains("strftime_now"));
         let template = Template::new(sources, &variables, now).map_err(|cause| {
-            DataError::file(options.chat_template.as_deref().map_or(folder, Path::new), cause)
+            DataError::file(
+                options.chat_template.as_deref().map_or(folder, |name| {
+                    Path::new(if is_template(name) { "--chat-template" } else { name })
+                }),
+                cause,
+            )
         })?;
 
         let frame = Frame::probe(&template);
@@ -182,9 +187,15 @@ impl fmt::Debug for ChatTokenizer {
     }
 }
 
+/// Whether it is a template's own text, as recipes give it, and not a file's name.
+fn is_template(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
+
 fn choose_template(files: &Files, options: &TemplateOptions, notices: &mut Vec<String>) -> Result<Sources> {
     let default = match (options.chat_template.as_deref(), &files.templates) {
         (Some(name), _) if name.eq_ignore_ascii_case("chatml") => CHATML.to_owned(),
+        (Some(text), _) if is_template(text) => text.to_owned(),
         (Some(path), _) => files::read_text(Path::new(path))?.ok_or_else(|| DataError::Option {
             option: "chat-template",
             cause: format!("there is no file {path:?}; give a Jinja file, or `chatml`"),

@@ -3,15 +3,47 @@
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{Entry, Unknown, dotenv, normalised, spellings};
+use super::dialects::{self, Dialect};
+use super::{dotenv, yaml};
 use crate::error::AtPath;
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
+/// Each is parsed as a command line, which takes a moment.
+const MAX_SETTINGS: usize = 2000;
 /// The newest `training_config.json` that can be read as a config.
 const VERSION: u64 = 1;
+
+pub(super) enum Contents {
+    Entries(Vec<(String, Value)>),
+    Variables(Vec<(String, String)>),
+    /// Another tool's.
+    Recipe(&'static Dialect, Map<String, Value>),
+}
+
+enum Format {
+    Toml,
+    Yaml,
+    Json,
+    Dotenv,
+}
+
+fn format(path: &Path) -> Option<Format> {
+    let name = path.file_name()?.to_string_lossy().to_lowercase();
+    match name.rsplit_once('.')?.1 {
+        "toml" => Some(Format::Toml),
+        "yaml" | "yml" => Some(Format::Yaml),
+        "json" => Some(Format::Json),
+        extension => (extension == "env" || name.starts_with(".env")).then_some(Format::Dotenv),
+    }
+}
+
+/// Whether `path` is a file, with the name of a config file.
+pub fn is_config_file(path: &Path) -> bool {
+    format(path).is_some() && path.is_file()
+}
 
 /// UTF-8, or UTF-16 with its byte-order mark.
 fn text(path: &Path) -> Result<String> {
@@ -29,42 +61,56 @@ fn text(path: &Path) -> Result<String> {
     }
 }
 
+/// A JSON object that a recipe refers to.
+pub(super) fn json(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(&text(path)?).map_err(|cause| Error::file(path, cause))
+}
+
 /// YAML's tree refuses a key that is given twice, where JSON's would keep the last.
-fn without_repeats(tree: Result<serde_norway::Value, impl ToString>) -> Result<Value, String> {
-    serde_json::to_value(tree.map_err(|cause| cause.to_string())?).map_err(|cause| cause.to_string())
+fn json_without_repeats(text: &str) -> serde_json::Result<Value> {
+    serde_json::to_value(serde_json::from_str::<serde_norway::Value>(text)?)
 }
 
 /// `is_flag` says whether a key names an option.
-pub(super) fn read(path: &Path, is_flag: &dyn Fn(&str) -> bool) -> Result<(Vec<Entry>, Unknown)> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let text = text(path)?;
-    let tree = match name.rsplit('.').next().unwrap_or_default() {
-        "toml" => toml::from_str(&text).map_err(|cause| cause.to_string()),
-        "yaml" | "yml" => without_repeats(serde_norway::from_str(&text)),
-        "json" => without_repeats(serde_json::from_str(&text)),
-        extension if extension == "env" || name.starts_with(".env") => {
-            return Ok((dotenv::parse(&text).map_err(|cause| Error::file(path, cause))?, Unknown::Warn));
+pub(super) fn read(path: &Path, is_flag: &dyn Fn(&str) -> bool) -> Result<Contents> {
+    let (text, format) = (text(path)?, format(path));
+    let require_few = |count: usize| {
+        let cause = format!("a config file may have {MAX_SETTINGS} settings; is this a dataset?");
+        if count > MAX_SETTINGS { Err(Error::file(path, cause)) } else { Ok(()) }
+    };
+    let tree = match format {
+        Some(Format::Toml) => toml::from_str(&text).map_err(|cause| cause.to_string()),
+        Some(Format::Yaml) => yaml::parse(&text),
+        Some(Format::Json) => json_without_repeats(&text).map_err(|cause| cause.to_string()),
+        Some(Format::Dotenv) => {
+            let variables = dotenv::parse(&text).map_err(|cause| Error::file(path, cause))?;
+            return require_few(variables.len()).map(|()| Contents::Variables(variables));
         }
-        _ => Err("a config file's name ends in .toml, .yaml, .json or .env; for data, use --dataset".into()),
+        None => {
+            Err("a config file's name ends in .toml, .yaml, .json or .env; for data, use --dataset".into())
+        }
     };
     let Value::Object(mut fields) = tree.map_err(|cause| Error::file(path, cause))? else {
         return Err(Error::file(path, "it must hold settings by name"));
     };
+    require_few(fields.len())?;
+    if let Some(dialect) = Dialect::of(&fields).filter(|_| matches!(format, Some(Format::Yaml))) {
+        return Ok(Contents::Recipe(dialect, fields));
+    }
     // What a run adds to its own record.
-    match fields.remove("format_version").and_then(|version| version.as_u64()) {
+    match fields.shift_remove("format_version").and_then(|version| version.as_u64()) {
         Some(version) if version > VERSION => return Err(Error::NewerFormat { path: path.into(), version }),
-        Some(_) => drop(fields.remove("resolved")),
+        Some(_) => drop(fields.shift_remove("resolved")),
         None => {}
     }
     let mut entries = Vec::new();
-    let is_known =
-        |key: &str| is_flag(key) || key == "output_name" || spellings::is_foreign(&normalised(key));
+    let is_known = |key: &str| is_flag(key) || key == "output_name" || dialects::rule(None, key).is_some();
     fields.into_iter().for_each(|(key, value)| flatten(key, value, &is_known, &mut entries));
-    Ok((entries, Unknown::Refuse))
+    require_few(entries.len()).map(|()| Contents::Entries(entries))
 }
 
 /// Headings that say nothing about the keys under them.
-const HEADINGS: &str = "adapter checkpoint checkpoints data dpo generation grpo logging lora model optimizer output \
+pub(super) const HEADINGS: &str = "adapter checkpoint checkpoints data dpo generation grpo logging lora model optimizer output \
                         peft run sampling schedule scheduler sft train trainer training";
 
 /// The setting that `inner` means under `heading`. If there is none, a name that shows both.
@@ -86,7 +132,7 @@ fn qualified(heading: &str, inner: &str, is_known: &dyn Fn(&str) -> bool) -> Str
 }
 
 /// A table is a heading, which may be the start of its keys' names: `r` under `lora` is `lora_r`.
-fn flatten(key: String, value: Value, is_known: &dyn Fn(&str) -> bool, entries: &mut Vec<Entry>) {
+fn flatten(key: String, value: Value, is_known: &dyn Fn(&str) -> bool, entries: &mut Vec<(String, Value)>) {
     match value {
         Value::Object(fields) if !key.ends_with("kwargs") && !key.ends_with("pattern") => {
             fields.into_iter().for_each(|(inner, value)| {
@@ -95,16 +141,8 @@ fn flatten(key: String, value: Value, is_known: &dyn Fn(&str) -> bool, entries: 
         }
         Value::Null if is_known(&key) => {}
         Value::Array(items) if items.is_empty() && is_known(&key) => {}
-        Value::Array(items) => entries.push(Entry { key, values: items.into_iter().map(word).collect() }),
-        single => entries.push(Entry { key, values: vec![word(single)] }),
-    }
-}
-
-fn word(value: Value) -> String {
-    match value {
-        Value::String(text) => text,
-        // So that 1e3 will do for a count.
-        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
-        other => other.to_string(),
+        // So that the unknown key is reported.
+        Value::Null => entries.push((key, "null".into())),
+        value => entries.push((key, value)),
     }
 }

@@ -3,9 +3,14 @@
 //! Every source is turned into the words of a command line, so that all of them have the same
 //! names, the same values and the same checks.
 
+mod commands;
+mod dialects;
 mod dotenv;
+mod environment;
 mod files;
-mod spellings;
+mod flags;
+mod suggestion;
+pub(crate) mod yaml;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,10 +19,26 @@ use std::path::{Path, PathBuf};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
-pub use spellings::{lenient, respell_flags};
+pub use files::is_config_file;
+pub use flags::{lenient, respell_flags};
+pub use suggestion::suggestion;
 
+use crate::event::Events;
 use crate::{Error, Event, Result, TrainConfig};
-use spellings::{ENVIRONMENT_NAMES, Meaning};
+use dialects::{Fault, Reading, Setting, Strength};
+use files::Contents;
+
+/// Values by each flag's long name.
+type Values = BTreeMap<String, Vec<OsString>>;
+
+/// A recipe's default for the first option does not count once one of the others is set.
+const GIVES_WAY: [(&str, &[&str]); 5] = [
+    ("eval-split", &["eval-dataset", "dataset-test-split"]),
+    ("dataset-test-split", &["eval-dataset", "eval-split"]),
+    ("lora-r", &["adapter"]),
+    ("lora-alpha", &["adapter"]),
+    ("lora-target-modules", &["adapter"]),
+];
 
 /// Settings gathered from several sources.
 ///
@@ -31,22 +52,23 @@ use spellings::{ENVIRONMENT_NAMES, Meaning};
 /// ```
 #[derive(Debug, Clone, Default)]
 pub struct Layers {
-    /// By each flag's long name.
-    values: BTreeMap<String, Vec<OsString>>,
+    values: Values,
+    /// Those of a recipe's tool. A name such as `dpo:learning-rate` holds for one method.
+    defaults: Values,
+    /// They join the defaults if a later source replaces the recipe's data.
+    for_other_data: Values,
+    /// They wait for [`config`](Self::config), so that all come together, and a later source can mend one.
+    faults: Vec<Fault>,
+    /// A command other than training, whose own options a file may set too.
+    other: Option<Command>,
 }
 
-/// One setting as a source spells it.
-struct Entry {
-    key: String,
-    values: Vec<String>,
-}
-
-/// What becomes of a key that temper does not know.
+/// Who reads a source.
 #[derive(Clone, Copy, PartialEq)]
-enum Unknown {
-    Refuse,
-    /// Other programs read this source too.
-    Warn,
+enum Readers {
+    OnlyTemper,
+    /// So a key that temper has no use for is no fault.
+    OthersToo,
 }
 
 fn command() -> Command {
@@ -64,60 +86,82 @@ fn normalised(key: &str) -> String {
     key.trim().trim_start_matches('-').to_lowercase().replace(['_', ' '], "-")
 }
 
+fn words<'a>(values: impl IntoIterator<Item = (&'a String, &'a Vec<OsString>)>) -> Vec<OsString> {
+    let word =
+        |name: &str, value: &OsString| OsString::from_iter([format!("--{name}=").into(), value.clone()]);
+    values.into_iter().flat_map(|(name, values)| values.iter().map(move |value| word(name, value))).collect()
+}
+
 fn parse<'a>(
     values: impl IntoIterator<Item = (&'a String, &'a Vec<OsString>)>,
 ) -> Result<TrainConfig, String> {
-    let word =
-        |name: &str, value: &OsString| OsString::from_iter([format!("--{name}=").into(), value.clone()]);
-    let words =
-        values.into_iter().flat_map(|(name, values)| values.iter().map(move |value| word(name, value)));
-    command().try_get_matches_from(words).and_then(|matches| TrainConfig::from_arg_matches(&matches)).map_err(
-        |error| {
-            let message = error.to_string();
-            let cause = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            cause.split_whitespace().collect::<Vec<_>>().join(" ")
-        },
-    )
+    let matches = command().try_get_matches_from(words(values));
+    matches.and_then(|matches| TrainConfig::from_arg_matches(&matches)).map_err(|error| {
+        let message = error.to_string();
+        let cause = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        cause.split_whitespace().collect::<Vec<_>>().join(" ")
+    })
 }
 
-fn suggestion(command: &Command, name: &str) -> String {
-    let scored = command
-        .get_arguments()
-        .filter_map(Arg::get_long)
-        .map(|known| (strsim::jaro_winkler(name, known), known));
-    let nearest = scored.filter(|(likeness, _)| *likeness > 0.85).max_by(|a, b| a.0.total_cmp(&b.0));
-    nearest.map_or_else(
-        || "`temper train --help` lists them".into(),
-        |(_, known)| format!("did you mean `{}`?", known.replace('-', "_")),
-    )
+/// One notice for all that changes no result.
+fn idle_notice(names: &[String]) -> Option<String> {
+    (!names.is_empty())
+        .then(|| format!("these change no result, and have no effect here: {}", names.join(", ")))
+}
+
+/// What [`TrainConfig::validate`] would say, one run after another. Each option that it refuses is left out.
+fn range_faults(mut values: Values) -> Vec<String> {
+    let next = || {
+        let fault = parse(&values).ok()?.validate_settings().err()?;
+        let (Error::Option { option, .. } | Error::Data(chat_data::DataError::Option { option, .. })) =
+            &fault
+        else {
+            return None;
+        };
+        values.remove(*option).map(|_| fault.to_string())
+    };
+    std::iter::from_fn(next).collect()
+}
+
+fn all_together(faults: &[String]) -> Result<()> {
+    const MOST_SHOWN: usize = 100;
+    match faults {
+        [] => Ok(()),
+        [only] => Err(Error::Setting(only.clone())),
+        _ => {
+            let shown = faults[..faults.len().min(MOST_SHOWN)].join("\n  ");
+            Err(Error::Setting(format!("the settings have {} faults:\n  {shown}", faults.len())))
+        }
+    }
 }
 
 impl Layers {
-    /// Adds a TOML, YAML, JSON or `.env` file, known by its name. Paths in it start from the
-    /// working folder.
+    /// Adds a TOML, YAML, JSON or `.env` file, known by its name. Paths in it start from the working folder.
+    ///
+    /// A YAML recipe of TRL, Axolotl or LLaMA-Factory is read as that tool reads it. The faults of a file's
+    /// keys come from [`config`](Self::config), all in one error.
     pub fn file(self, path: impl AsRef<Path>, mut on_event: impl FnMut(Event)) -> Result<Self> {
         let (path, command) = (path.as_ref(), command());
-        let (entries, unknown) = files::read(path, &|key| flag(&command, &normalised(key)).is_some())?;
-        self.add(entries, unknown, &path.display().to_string(), &mut on_event)
+        let source = path.display().to_string();
+        let (reading, readers) = match files::read(path, &|key| {
+            self.option(&command, &normalised(key)).is_some()
+        })? {
+            Contents::Entries(entries) => (Reading::of_entries(entries), Readers::OnlyTemper),
+            Contents::Variables(variables) => (environment::read(variables), Readers::OthersToo),
+            Contents::Recipe(dialect, fields) => {
+                let tool = dialect.name;
+                on_event(Event::Notice(format!("{source}: read as {tool} reads it, with {tool}'s defaults")));
+                (Reading::of_recipe(dialect, fields), Readers::OnlyTemper)
+            }
+        };
+        Ok(self.add(reading, readers, &source, &mut on_event))
     }
 
     /// Adds the variables that start with `TEMPER_`, and those that fine-tuning scripts commonly
     /// read, such as `BASE_MODEL` and `LORA_R`.
     pub fn environment(self, mut on_event: impl FnMut(Event)) -> Result<Self> {
-        let text =
-            |(key, value): (OsString, OsString)| Some((key.into_string().ok()?, value.into_string().ok()?));
-        let variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
-        // These two are no options: the GPU backends read them for themselves.
-        let is_option = |key: &str| !["TEMPER_GPU_DISABLE", "TEMPER_KERNEL_CACHE"].contains(&key);
-        let is_ours =
-            |key: &str| key.starts_with("TEMPER_") && is_option(key) || ENVIRONMENT_NAMES.contains(&key);
-        let ours = variables.into_iter().filter(|(key, value)| is_ours(key) && !value.is_empty());
-        self.add(
-            ours.map(|(key, value)| Entry { key, values: vec![value] }).collect(),
-            Unknown::Warn,
-            "the environment",
-            &mut on_event,
-        )
+        let reading = environment::read(environment::variables());
+        Ok(self.add(reading, Readers::OthersToo, "the environment", &mut on_event))
     }
 
     /// Adds the flags of [`TrainConfig`] that were typed on a command line.
@@ -126,10 +170,7 @@ impl Layers {
         for arg in command().get_arguments() {
             let (id, name) = (arg.get_id().as_str(), arg.get_long().unwrap_or_default());
             if matches.value_source(id) == Some(ValueSource::CommandLine) {
-                self.values.insert(
-                    name.into(),
-                    matches.get_raw(id).into_iter().flatten().map(OsString::from).collect(),
-                );
+                self.replace(name, matches.get_raw(id).into_iter().flatten().map(OsString::from).collect());
             }
         }
         self
@@ -137,98 +178,143 @@ impl Layers {
 
     /// Adds one setting, under any of its spellings.
     pub fn set(self, key: &str, value: &str) -> Result<Self> {
-        let mut idle = None;
-        let layers = self.add(
-            vec![Entry { key: key.into(), values: vec![value.into()] }],
-            Unknown::Refuse,
-            "the options",
-            &mut |event| idle = Some(event),
-        )?;
-        idle.map_or(Ok(layers), |event| Err(Error::Setting(event.to_string())))
+        let reading = || Reading::of_entries([(key.to_owned(), value.into())]);
+        let mut faults = Vec::new();
+        let mut note = |event: Event| faults.push(event.to_string());
+        let alone = Self::default().add(reading(), Readers::OnlyTemper, "the options", &mut note);
+        faults.extend(alone.faults.into_iter().map(|fault| fault.message));
+        all_together(&faults).map(|()| self.add(reading(), Readers::OnlyTemper, "the options", &mut |_| {}))
     }
 
     /// The defaults, with every source over them.
     pub fn config(&self) -> Result<TrainConfig> {
-        let mut config = parse(&self.values).map_err(Error::Setting)?;
-        config.model.given = self.values.keys().cloned().collect();
+        let (values, mut faults) =
+            (self.merged(), Vec::from_iter(self.faults.iter().map(|fault| fault.message.clone())));
+        faults.extend(range_faults(values.clone()));
+        // One value out of its range is left to the command, which may have no use for it.
+        if faults.len() > 1 || !self.faults.is_empty() {
+            all_together(&faults)?;
+        }
+        let mut config = parse(&values).map_err(Error::Setting)?;
+        config.model.given = values.into_keys().collect();
         Ok(config)
     }
 
-    fn add(
-        mut self,
-        entries: Vec<Entry>,
-        unknown: Unknown,
-        source: &str,
-        events: &mut dyn FnMut(Event),
-    ) -> Result<Self> {
-        let (command, mut output_name) = (command(), None);
-        // With the key that set each; what a switch implies by being off has none.
-        let mut layer = BTreeMap::<String, (Option<String>, Vec<OsString>)>::new();
-        let entries =
-            if unknown == Unknown::Warn { spellings::with_other_half_type(entries) } else { entries };
-        for Entry { key, values } in entries {
-            let refuse = |cause: &str| Error::Setting(format!("{source}: `{key}`: {cause}"));
-            let name = normalised(key.strip_prefix("TEMPER_").unwrap_or(&key));
-            let (name, values, is_implied) =
-                match spellings::meaning(&name, values.first().map_or("", String::as_str)).map_err(refuse)? {
-                    Meaning::Itself(name) => (name.to_owned(), values, false),
-                    Meaning::Choice { option, value, is_implied } => {
-                        (option.to_owned(), vec![value.to_owned()], is_implied)
-                    }
-                    Meaning::OutputName => {
-                        output_name = values.into_iter().next();
-                        continue;
-                    }
-                    Meaning::Nothing { is_worth_saying } => {
-                        is_worth_saying.then(|| {
-                            events(Event::Notice(format!(
-                                "{source}: `{key}` means nothing to temper, and has no effect"
-                            )))
-                        });
-                        continue;
-                    }
-                };
-            let Some(name) = flag(&command, &name).and_then(Arg::get_long) else {
-                let cause = format!("there is no such setting; {}", suggestion(&command, &name));
-                match unknown {
-                    Unknown::Refuse => return Err(refuse(&cause)),
-                    Unknown::Warn => events(Event::Warning(refuse(&cause).to_string())),
-                }
+    fn merged(&self) -> Values {
+        let mut all = self.values.clone();
+        let method = all.get("method").or(self.defaults.get("method")).and_then(|words| words[0].to_str());
+        let own = format!("{}:", method.unwrap_or("sft").to_lowercase());
+        for (name, values) in &self.defaults {
+            let name = name.strip_prefix(&own).unwrap_or(name);
+            let rivals =
+                GIVES_WAY.iter().find(|(option, _)| *option == name).map_or(&[][..], |(_, rivals)| rivals);
+            if !name.contains(':') && !rivals.iter().any(|rival| self.values.contains_key(*rival)) {
+                all.entry(name.into()).or_insert_with(|| values.clone());
+            }
+        }
+        // As in transformers.
+        if all.get("eval-strategy").is_some_and(|words| words[0].eq_ignore_ascii_case("steps"))
+            && let Some(steps) = all.get("logging-steps").cloned()
+        {
+            all.entry("eval-steps".into()).or_insert(steps);
+        }
+        all
+    }
+
+    /// Sets an option over what earlier sources said, whether or not they were at fault.
+    fn replace(&mut self, option: &str, values: Vec<OsString>) {
+        self.faults.retain(|fault| fault.option.as_deref() != Some(option));
+        if option == "dataset" {
+            self.defaults.append(&mut self.for_other_data);
+        }
+        self.values.insert(option.into(), values);
+    }
+
+    /// The long name of the option that `name` is a name of.
+    fn option<'a>(&'a self, command: &'a Command, name: &str) -> Option<&'a str> {
+        flag(command, name).or_else(|| flag(self.other.as_ref()?, name))?.get_long()
+    }
+
+    fn add(mut self, reading: Reading, readers: Readers, source: &str, events: Events<'_>) -> Self {
+        let Reading { settings, mut faults, idle, mut warnings, .. } = reading;
+        let (command, mut output_name, mut for_other_data) = (command(), None, Values::new());
+        let mut layer = BTreeMap::<String, (Setting, Option<TrainConfig>)>::new();
+        for setting in settings.into_iter().filter(|setting| !setting.values.is_empty()) {
+            let Setting { key, option, strength, .. } = &setting;
+            let values: Vec<_> = setting.values.iter().map(OsString::from).collect();
+            let mut refuse = |cause: String, option: Option<&str>, is_lack| {
+                faults.push(Fault {
+                    message: format!("`{key}`: {cause}"),
+                    option: option.map(String::from),
+                    is_lack,
+                });
+            };
+            if option == "output-name" {
+                output_name = values.into_iter().next();
+                continue;
+            } else if *strength == Strength::Default && option.contains(':') {
+                self.defaults.insert(option.clone(), values);
+                continue;
+            }
+            let Some(name) = self.option(&command, option).map(String::from) else {
+                let advice = suggestion(&command, option)
+                    .map(|meant| format!("did you mean `{}`?", meant.replace('-', "_")));
+                refuse(
+                    format!(
+                        "there is no such setting; {}",
+                        advice.as_deref().unwrap_or("`temper train --help` lists them")
+                    ),
+                    None,
+                    true,
+                );
                 continue;
             };
-            // In the environment, scripts write 0 for "off".
-            let (name, values) = match name {
-                "train-limit" | "eval-limit" | "eval-steps"
-                    if unknown == Unknown::Warn && values == ["0"] =>
-                {
+            // Another command checks its own options.
+            let meaning = match flag(&command, &name).map(|_| parse([(&name, &values)])).transpose() {
+                Ok(meaning) => meaning,
+                Err(cause) => {
+                    refuse(cause, Some(&name), false);
                     continue;
                 }
-                "save-steps" if unknown == Unknown::Warn && values == ["0"] => {
-                    ("save-strategy", vec!["no".into()])
-                }
-                _ => (name, values),
             };
-            let (name, values) = (name.to_owned(), values.into_iter().map(OsString::from).collect());
-            parse([(&name, &values)]).map_err(|cause| refuse(&cause))?;
-            match layer.get(&name) {
-                Some(_) if is_implied => continue,
-                Some((Some(earlier), old)) if *old != values && unknown == Unknown::Refuse => {
-                    return Err(refuse(&format!(
-                        "`{earlier}` is the same setting, with another value; keep one"
-                    )));
+            match (strength, layer.get(&name)) {
+                (Strength::Default, _) => drop(self.defaults.insert(name, values)),
+                (Strength::ForOtherData, _) => drop(for_other_data.insert(name, values)),
+                (_, Some((earlier, _))) if earlier.strength > *strength => {}
+                (_, Some((Setting { key: earlier, strength: Strength::Given, .. }, meant)))
+                    if *meant != meaning =>
+                {
+                    if readers == Readers::OnlyTemper {
+                        refuse(
+                            format!("`{earlier}` is the same setting, with another value; keep one"),
+                            None,
+                            false,
+                        );
+                    } else {
+                        warnings.push(format!("`{key}` overrides `{earlier}`"));
+                        layer.insert(name, (setting, meaning));
+                    }
                 }
-                Some((Some(earlier), old)) if *old != values => {
-                    events(Event::Warning(format!("{source}: `{key}` overrides `{earlier}`")))
-                }
-                _ => {}
+                _ => drop(layer.insert(name, (setting, meaning))),
             }
-            layer.insert(name, ((!is_implied).then_some(key), values));
         }
-        self.values.extend(layer.into_iter().map(|(name, (_, values))| (name, values)));
+        for (name, (setting, _)) in layer {
+            self.replace(&name, setting.values.into_iter().map(OsString::from).collect());
+        }
+        self.for_other_data.extend(for_other_data);
         if let Some(name) = output_name {
             let folder = self.values.entry("output-dir".into()).or_insert(vec!["runs".into()]);
-            *folder = vec![folder.iter().chain([&name.into()]).collect::<PathBuf>().into()];
+            *folder = vec![folder.iter().chain([&name]).collect::<PathBuf>().into()];
         }
-        Ok(self)
+
+        let is_anothers = |fault: &mut Fault| fault.is_lack && readers == Readers::OthersToo;
+        warnings.extend(faults.extract_if(.., is_anothers).map(|fault| fault.message));
+        warnings.iter().for_each(|warning| events(Event::Warning(format!("{source}: {warning}"))));
+        idle_notice(&idle)
+            .into_iter()
+            .for_each(|notice| events(Event::Notice(format!("{source}: {notice}"))));
+        let placed = |fault: Fault| Fault { message: format!("{source}: {}", fault.message), ..fault };
+        self.faults.extend(faults.into_iter().map(placed));
+        self
     }
 }

@@ -147,7 +147,11 @@ fn replaceable(card: &str) -> Option<Map<String, Value>> {
     if !text.trim().is_empty() && !text.lines().any(|line| line == MARK) {
         return None;
     }
-    if metadata.trim().is_empty() { Some(Map::new()) } else { serde_norway::from_str(metadata).ok() }
+    if metadata.trim().is_empty() {
+        Some(Map::new())
+    } else {
+        serde_json::from_value(crate::layers::yaml::parse(metadata).ok()?).ok()
+    }
 }
 
 fn results(RunFiles { settings, stage }: &RunFiles, data: &str) -> String {
