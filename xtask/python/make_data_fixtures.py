@@ -6,10 +6,14 @@ Run it through `cargo xtask fixtures`.
 
 import copy
 import json
+import lzma
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import tokenizers
 import transformers
 
@@ -92,6 +96,31 @@ def write_lines(name: str, rows: list[Row]) -> None:
     (FIXTURES / name).write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
 
 
+def write_formats() -> None:
+    """The exported rows in more containers, and a row of the column types that need care."""
+    folder = FIXTURES / "formats"
+    table = pa.parquet.read_table(FIXTURES / "exported.parquet")
+    datasets.DatasetDict(train=datasets.Dataset(table), test=datasets.Dataset(table[:1])).save_to_disk(
+        folder / "saved"
+    )
+    pa.parquet.write_table(table, folder / "brotli.parquet", compression="brotli")
+    (folder / "exported.jsonl.xz").write_bytes(lzma.compress((FIXTURES / "exported.jsonl").read_bytes()))
+
+    schema = pa.array(['{"city": {"type": "string"}}'], pa.json_())
+    tool = pa.StructArray.from_arrays([pa.array(["find"]), schema], ["name", "properties"])
+    typed = pa.table(
+        {
+            "question": pa.array(["Q"]).dictionary_encode(),
+            "answer": pa.array([19.9], pa.float32()),
+            "tools": pa.ListArray.from_arrays([0, 1], tool),
+            "blob": [b"\xff\xfe"],
+            "seen": pa.array([0], pa.timestamp("s")),
+        }
+    )
+    pa.parquet.write_table(typed, folder / "typed.parquet")
+    pa.feather.write_feather(typed, folder / "typed.feather")
+
+
 def main() -> None:
     tokenizer = make_tokenizer()
     write_lines("chats.jsonl", [{"id": name, **row} for name, row in CASES.items()])
@@ -116,6 +145,7 @@ def main() -> None:
     table = datasets.Dataset.from_list(rows)
     table.to_parquet(FIXTURES / "exported.parquet")
     table.to_pandas().to_csv(FIXTURES / "exported.csv", index=False)
+    write_formats()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
 
+use crate::format::open_file;
 use crate::store::{FORMAT_VERSION, Hashed, Store, Writer};
 use crate::{DataError, Result};
 
@@ -22,8 +23,7 @@ pub(crate) fn key(files: &[PathBuf], settings: &serde_json::Value) -> Result<u12
     let mut key = Hashed::new(io::sink());
     for path in files {
         let mut content = Hashed::new(io::sink());
-        let copied = File::open(path)
-            .and_then(|file| io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut content));
+        let copied = io::copy(&mut BufReader::with_capacity(1 << 20, open_file(path)?), &mut content);
         copied.map_err(DataError::io(path))?;
         // The name's endings choose the reader.
         let endings = [path.extension(), Path::new(path.file_stem().unwrap_or_default()).extension()];

@@ -1,6 +1,6 @@
 //! A tokenised dataset, and its summary.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::error::{excerpt, printable};
 use crate::plan::{self, Order, Plan};
-use crate::store::{Entry, Store};
+use crate::store::{Entry, Store, Tally};
 use crate::warning::MAX_NAMED_ROWS;
-use crate::{DataOptions, Example, NamedRow, Origin, Warning, WarningKind};
+use crate::{DataError, DataOptions, Example, NamedRow, Origin, Result, Warning, WarningKind};
 
 /// What a dataset holds, and what happened to its rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -39,6 +40,8 @@ pub struct Summary {
     pub cached: bool,
     /// What the user should hear. Those about rows that were held out stay with the training set.
     pub warnings: Vec<Warning>,
+    /// What is worth saying once, such as which columns are not read. These stay with the training set too.
+    pub notices: Vec<String>,
 }
 
 /// Examples, ready for training. They stay on disk, and a clone shares them.
@@ -120,6 +123,38 @@ impl Dataset {
         (0..self.len()).map(|index| self.example(index))
     }
 
+    /// This dataset without the examples that `check` refuses, which a warning counts as invalid.
+    pub fn without_invalid(&self, mut check: impl FnMut(&Example) -> Result<(), String>) -> Result<Self> {
+        let (mut kept, mut skipped) =
+            (Vec::new(), Warning { kind: WarningKind::Invalid, count: 0, rows: Vec::new() });
+        for (index, example) in self.examples().enumerate() {
+            match check(&example) {
+                Ok(()) => {
+                    kept.push(self.selection.as_ref().map_or(index as u32, |selection| selection[index]))
+                }
+                Err(cause) => {
+                    skipped.count += 1;
+                    let row = NamedRow { origin: example.origin, cause: Some(cause) };
+                    skipped.rows.extend((skipped.rows.len() < MAX_NAMED_ROWS).then_some(row));
+                }
+            }
+        }
+        if kept.is_empty() {
+            return Err(DataError::Empty {
+                path: self.summary.files[0].clone(),
+                cause: format!("no row is left\n{skipped}"),
+            });
+        }
+        let options =
+            DataOptions { max_length: self.max_length, packing: self.packing, ..DataOptions::default() };
+        let mut dataset = Self::new(self.store.clone(), Some(kept), &self.summary.files, &options);
+        let Summary { cached, mut warnings, notices, .. } = self.summary.clone();
+        warnings.extend((skipped.count > 0).then_some(skipped));
+        (dataset.summary, dataset.drop_last) =
+            (Summary { cached, warnings, notices, ..dataset.summary }, self.drop_last);
+        Ok(dataset)
+    }
+
     /// The batches of one epoch: `batch_size` examples each, or as many packs if packing is on.
     ///
     /// The same arguments always give the same plan, so a resumed run can index into it.
@@ -163,6 +198,12 @@ impl Dataset {
         });
         let tallied: Vec<_> = tallied.collect();
         self.summary.warnings.splice(..0, tallied);
+        let Tally { unread, absent, .. } = &self.store.tally;
+        let lists = [("not read", unread), ("in --ignore-columns, but in no row", absent)];
+        self.summary.notices.extend(lists.iter().filter(|list| !list.1.is_empty()).map(|(what, names)| {
+            let names: Vec<_> = names.iter().map(|name| format!("`{}`", printable(&excerpt(name)))).collect();
+            format!("columns that are {what}: {}", names.join(", "))
+        }));
         self
     }
 
@@ -173,9 +214,14 @@ impl Dataset {
     }
 
     fn duplicates(&self) -> Option<Warning> {
-        let hashes = self.sorted_hashes();
-        let mut repeats: Vec<_> =
-            hashes.windows(2).filter(|pair| pair[0].0 == pair[1].0).map(|pair| pair[1].1).collect();
+        let (hashes, mut repeats) = (self.sorted_hashes(), Vec::new());
+        for same in hashes.chunk_by(|a, b| a.0 == b.0).filter(|same| same.len() > 1) {
+            // An example that its dataset's weight repeats is meant to be there again.
+            let stored =
+                |index: usize| self.selection.as_ref().map_or(index, |selection| selection[index] as usize);
+            let mut met = BTreeSet::new();
+            repeats.extend(same.iter().map(|pair| pair.1).filter(|index| met.insert(stored(*index))).skip(1));
+        }
         repeats.sort_unstable();
         self.warning(WarningKind::Duplicate, repeats)
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::mask::Rendered;
 use crate::message::{Chat, Message};
 use crate::row::{Exchange, functions};
-use crate::template::{Then, dumps};
+use crate::template::{Then, dumps, is_past_limit};
 use crate::{ChatTokenizer, DataOptions, LossOn, Sequence, WarningKind};
 
 const NO_ASSISTANT_TURN: &str = "no assistant turn to train on; add one or remove this row";
@@ -98,7 +98,8 @@ impl Encoder<'_> {
         }
         self.in_accepted_form(&chat, Then::Nothing, |this, chat, text| {
             let sequence = this.mask(chat, text, &turns)?;
-            if answer.len() > 1 || turns.is_empty() || this.options.loss_on == LossOn::All {
+            let is_in_parts = answer.iter().any(|turn| !turn.masked_bytes().is_empty());
+            if answer.len() > 1 || is_in_parts || turns.is_empty() || this.options.loss_on == LossOn::All {
                 return Ok(sequence);
             }
             // Where the template rewrites the prompt, TRL's rule would train on it.
@@ -146,7 +147,10 @@ impl Encoder<'_> {
         let template = &self.tokenizer.template;
         let mut attempt =
             |chat: &Chat| encode(self, chat, &Rendered::new(template.bind(chat), &chat.messages, then)?);
-        attempt(chat).or_else(|_| {
+        attempt(chat).or_else(|cause| {
+            if is_past_limit(&cause) {
+                return Err(cause);
+            }
             let mut chat = chat.clone();
             for message in &mut chat.messages {
                 message.fields.entry("content").or_insert("".into());
@@ -187,6 +191,8 @@ impl Encoder<'_> {
             own.concat()
         };
 
+        let spans = self.without_masked_parts(spans, messages, rendered, turns)?;
+
         let tokens = self.tokenizer.tokens(text)?;
         let mut ahead = spans.iter().filter(|span| !span.is_empty()).peekable();
         // As in transformers, a token that merges across an edge counts as inside.
@@ -216,6 +222,42 @@ impl Encoder<'_> {
             self.check_answer(&messages[turn], turn + 1 == messages.len(), shown, text);
         }
         Ok(sequence)
+    }
+
+    /// `spans`, without the parts of `turns` that the row says not to learn.
+    fn without_masked_parts(
+        &mut self,
+        mut spans: Vec<Range<usize>>,
+        messages: &[Message],
+        rendered: &Rendered,
+        turns: &[usize],
+    ) -> Result<Vec<Range<usize>>, String> {
+        for &turn in turns {
+            let (content, masked) = (messages[turn].content(), messages[turn].masked_bytes());
+            if masked.is_empty() {
+                continue;
+            }
+            self.warnings.push(WarningKind::MutedTurn);
+            let own = rendered.spans(&[turn], &self.tokenizer.frame)?.concat();
+            // Templates trim a content.
+            let (words, skipped) = (content.trim(), content.len() - content.trim_start().len());
+            let start =
+                own.iter().find_map(|span| Some(span.start + rendered.text[span.clone()].rfind(words)?));
+            let start = start.ok_or_else(|| {
+                format!(
+                    "the chat template rewrites turn {}, so a part of it cannot be masked; mask all or none",
+                    turn + 1
+                )
+            })?;
+            let place = |byte: usize| start + byte.saturating_sub(skipped).min(words.len());
+            for part in masked {
+                let (from, to) = (place(part.start), place(part.end));
+                let around =
+                    |span: &Range<usize>| [span.start..span.end.min(from), span.start.max(to)..span.end];
+                spans = spans.iter().flat_map(around).filter(|span| !span.is_empty()).collect();
+            }
+        }
+        Ok(spans)
     }
 
     fn check_context(&mut self, chat: &Chat, text: &str) {

@@ -41,6 +41,14 @@ impl Sequence {
             .map(|(&id, &supervised)| if supervised { id.into() } else { -100 })
     }
 
+    /// Where the last stretch of supervised tokens starts; the length if there is none.
+    pub(crate) fn answer_start(&self) -> usize {
+        let Some(last) = self.supervised.iter().rposition(|supervised| *supervised) else {
+            return self.len();
+        };
+        self.supervised[..last].iter().rposition(|supervised| !supervised).map_or(0, |masked| masked + 1)
+    }
+
     /// The number of tokens in the loss.
     pub(crate) fn targets(&self) -> usize {
         self.supervised.iter().skip(1).filter(|supervised| **supervised).count()

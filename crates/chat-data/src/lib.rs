@@ -23,7 +23,7 @@
 //! # }
 //! ```
 //!
-//! A [`Loader`] reads JSONL, JSON, CSV, TSV and Parquet, recognises each row's shape, renders it with the
+//! A [`Loader`] reads JSON, tables, Parquet, Arrow and plain text, recognises each row's shape, renders it with the
 //! model's chat template and finds the assistant's tokens. The ids are those of transformers, and the masks
 //! those of TRL. No row is changed or left out without a [`Warning`] that counts it.
 //!
@@ -33,14 +33,19 @@
 //! With the `clap` feature, [`DataOptions`] and [`TemplateOptions`] are also command-line arguments.
 
 mod cache;
+mod columns;
 mod dataset;
 mod encode;
 mod error;
 mod example;
+mod find;
+mod format;
 mod hold_out;
+mod literal;
 mod loader;
 mod mask;
 mod message;
+mod mix;
 mod options;
 mod plan;
 mod prepare;
@@ -52,12 +57,16 @@ mod tokenizer;
 mod truncate;
 mod warning;
 
+pub use columns::Columns;
 pub use dataset::{Dataset, Summary};
 pub use error::{DataError, Origin, Result, printable};
 pub use example::{Example, Sequence};
+#[doc(hidden)]
+pub use format::open_file;
 pub use loader::{Loader, Progress, Splits};
 pub use message::Message;
-pub use options::{Columns, DataOptions, LossOn, Task, TemplateOptions, Truncation};
+pub use options::{DataOptions, LossOn, Task, TemplateOptions, Truncation};
 pub use plan::{Order, Plan};
+pub use source::Source;
 pub use tokenizer::{ChatTokenizer, SpecialTokens, TextStream};
 pub use warning::{NamedRow, Warning, WarningKind};

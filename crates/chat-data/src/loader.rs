@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::prepare::Preparer;
-use crate::source::{self, Split};
+use crate::find::{self, Role};
+use crate::prepare::{self, Input};
 use crate::store::Store;
-use crate::{ChatTokenizer, DataError, DataOptions, Dataset, Result, Task, cache, hold_out, truncate};
+use crate::{ChatTokenizer, DataError, DataOptions, Dataset, Result, Source, Task};
+use crate::{cache, hold_out, mix, truncate};
 
 /// How far the tokenising of one dataset has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,9 +33,11 @@ pub struct Splits {
 
 /// Turns files into datasets.
 ///
-/// A path is a file, a glob, or a folder with `train` and `validation` files.
+/// A path is a file, a glob, a folder, or the JSON of a [`Source`].
 pub struct Loader<'a> {
-    preparer: Preparer<'a>,
+    tokenizer: &'a ChatTokenizer,
+    options: &'a DataOptions,
+    task: Task,
     seed: u64,
     progress: Box<dyn FnMut(Progress) + 'a>,
 }
@@ -42,17 +45,13 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// A loader for supervised fine-tuning.
     pub fn new(tokenizer: &'a ChatTokenizer, options: &'a DataOptions) -> Self {
-        Self {
-            preparer: Preparer { tokenizer, options, task: Task::default() },
-            seed: 0,
-            progress: Box::new(|_| {}),
-        }
+        Self { tokenizer, options, task: Task::default(), seed: 0, progress: Box::new(|_| {}) }
     }
 
     /// Sets what the examples are for.
     #[must_use]
     pub fn with_task(mut self, task: Task) -> Self {
-        self.preparer.task = task;
+        self.task = task;
         self
     }
 
@@ -70,119 +69,191 @@ impl<'a> Loader<'a> {
         self
     }
 
-    /// Loads a training set. Its evaluation set comes from `eval`; or, if that is empty, from
-    /// [`DataOptions::eval_split`]; or else from the validation files of a folder in `train`.
+    /// Loads a training set. Its evaluation set comes from `eval`, [`DataOptions::eval_split`] or
+    /// [`DataOptions::dataset_test_split`]; or else from the validation files of a folder in `train`.
     pub fn for_training<P: AsRef<Path>>(&mut self, train: &[P], eval: &[P]) -> Result<Splits> {
-        let options = self.preparer.options;
-        options.validate(self.preparer.task)?;
-        let usage = |option, cause: &str| Err(DataError::Option { option, cause: cause.into() });
-        let files = source::find(train, Split::Train)?;
-        let eval_files = match (options.eval_split, eval.is_empty()) {
-            (Some(_), false) => {
-                return usage("eval-split", "cannot go with --eval-dataset; give one of the two");
+        let [train, eval] = Source::for_training(train, eval, self.options)?;
+        self.splits_of(&train, &eval)
+    }
+
+    /// Loads an evaluation set alone: the rows that [`DataOptions::eval_split`] holds out of `paths`, or
+    /// else all of them. A folder gives its validation files, if it has any.
+    pub fn for_evaluation<P: AsRef<Path>>(&mut self, paths: &[P]) -> Result<Dataset> {
+        self.evaluation_of(&Source::for_evaluation(paths, self.options)?)
+    }
+
+    /// [`for_training`](Self::for_training), with what [`Source::for_training`] gave.
+    pub fn splits_of(&mut self, train: &[Source], eval: &[Source]) -> Result<Splits> {
+        let options = self.options;
+        options.validate(self.task)?;
+        let mut eval = eval.to_vec();
+        if eval.is_empty() && options.eval_split.is_none() {
+            for source in train {
+                let (files, (split, limit, weight, fraction)) =
+                    (find::validation(source)?, Default::default());
+                let own = Source { files, split, limit, weight, fraction, ..source.clone() };
+                eval.extend((!own.files.is_empty()).then_some(own));
             }
-            (Some(_), true) => Vec::new(),
-            (None, false) => source::find(eval, Split::Evaluation)?,
-            (None, true) => source::find_validation(train)?,
-        };
+            if eval.is_empty() && options.eval_limit.is_some() {
+                let cause = "there is no evaluation data; add --eval-dataset or --eval-split".into();
+                return Err(DataError::Option { option: "eval-limit", cause });
+            }
+        }
+        // A mistyped name must not wait for the training set to be tokenised.
+        eval.iter().try_for_each(|source| find::files(source, Role::Evaluation).map(drop))?;
 
         let (mut train, mut eval) = match options.eval_split {
             Some(split) => {
-                self.hold_out(&files, split, Split::Train).map(|(train, eval)| (train, Some(eval)))?
+                self.hold_out(train, split, Role::Train).map(|(train, eval)| (train, Some(eval)))?
             }
-            None if !eval_files.is_empty() => {
-                (self.load(&files, Split::Train)?, Some(self.load(&eval_files, Split::Evaluation)?))
+            None => {
+                let train = self.load(train, Role::Train)?;
+                (train, (!eval.is_empty()).then(|| self.load(&eval, Role::Evaluation)).transpose()?)
             }
-            None if options.eval_limit.is_some() => {
-                return usage(
-                    "eval-limit",
-                    "there is no evaluation data; add --eval-dataset or --eval-split",
-                );
-            }
-            None => (self.load(&files, Split::Train)?, None),
         };
         train.drop_last = options.dataloader_drop_last;
         eval.iter_mut().for_each(|eval| eval.check_overlap(&train));
         Ok(Splits { train, eval })
     }
 
-    /// Loads an evaluation set alone: the rows that [`DataOptions::eval_split`] holds out of `paths`, or
-    /// else all of them. A folder gives its validation files, if it has any.
-    pub fn for_evaluation<P: AsRef<Path>>(&mut self, paths: &[P]) -> Result<Dataset> {
-        let options = self.preparer.options;
-        options.validate(self.preparer.task)?;
-        match options.eval_split {
-            Some(split) => {
-                Ok(self.hold_out(&source::find(paths, Split::Train)?, split, Split::Evaluation)?.1)
-            }
-            None => self.load(&source::find(paths, Split::Evaluation)?, Split::Evaluation),
+    /// [`for_evaluation`](Self::for_evaluation), with what [`Source::for_evaluation`] gave.
+    pub fn evaluation_of(&mut self, sources: &[Source]) -> Result<Dataset> {
+        self.options.validate(self.task)?;
+        match self.options.eval_split {
+            Some(split) => Ok(self.hold_out(sources, split, Role::Evaluation)?.1),
+            None => self.load(sources, Role::Evaluation),
         }
     }
 
-    fn load(&mut self, files: &[PathBuf], role: Split) -> Result<Dataset> {
-        let options = self.preparer.options;
-        let limit = if role == Split::Train { options.train_limit } else { options.eval_limit };
-        let (store, cached) = self.store(files, limit, role)?;
-        let mut dataset = Dataset::new(store, None, files, self.preparer.options).with_file_warnings();
-        dataset.summary.cached = cached;
-        Ok(dataset)
+    fn inputs(&self, sources: &[Source], role: Role) -> Result<Vec<Input>> {
+        let input = |source: &Source| {
+            let (files, options) = (find::files(source, role)?, source.options(self.options));
+            let mut input = Input { files, options, rows: 0..usize::MAX };
+            if source.is_sliced() {
+                input.rows = source.slice(input.count()?)?;
+            }
+            input.take(source.limit);
+            Ok(input)
+        };
+        sources.iter().map(input).collect()
+    }
+
+    fn load(&mut self, sources: &[Source], role: Role) -> Result<Dataset> {
+        let limit = if role == Role::Train { self.options.train_limit } else { self.options.eval_limit };
+        let mut inputs = self.inputs(sources, role)?;
+        // How often each dataset's rows are taken. Only rows that will be used are tokenised.
+        let mut repeats = vec![1.0; sources.len()];
+        let is_weighted = sources.iter().any(|source| source.weight.or(source.fraction).is_some());
+        if is_weighted || limit.is_some() && sources.len() > 1 {
+            let sizes = inputs.iter().map(Input::count).collect::<Result<Vec<_>>>()?;
+            for (at, quota) in
+                mix::quotas(sources, &sizes, limit, self.options.legacy_rows).into_iter().enumerate()
+            {
+                inputs[at].take(Some(quota));
+                repeats[at] = (quota as f64 / sizes[at] as f64).max(1.0);
+            }
+        } else {
+            inputs.iter_mut().for_each(|input| input.take(limit));
+        }
+        let loaded = self.store(&inputs, role)?;
+        let selection = repeats.iter().any(|times| *times > 1.0).then(|| {
+            let parts = loaded.parts(|_| true);
+            let quotas = parts
+                .iter()
+                .zip(repeats)
+                .map(|(part, times)| (loaded.rows(part).count() as f64 * times).round() as usize);
+            loaded.take(&parts, quotas)
+        });
+        Ok(loaded.dataset(selection, self.options).with_file_warnings())
     }
 
     /// Splits by prompt, so that neither the turns or chunks of one row nor the answers to one prompt fall on
-    /// both sides.
-    fn hold_out(&mut self, files: &[PathBuf], split: f64, role: Split) -> Result<(Dataset, Dataset)> {
-        let options = self.preparer.options;
-        let (store, cached) = self.store(files, None, role)?;
-        let held_out = hold_out::rows(&store, split, self.seed, options.legacy_rows)?;
-        let select = |side: bool, limit: Option<usize>| {
-            let row = |example: &u32| store.entry(*example as usize).row as usize;
-            let examples: Vec<_> =
-                (0..store.len() as u32).filter(|example| held_out[row(example)] == side).collect();
-            let rows = examples.chunk_by(|a, b| row(a) == row(b)).take(limit.unwrap_or(usize::MAX));
-            let examples: Vec<_> = rows.flatten().copied().collect();
+    /// both sides. Rows are repeated only afterwards, and only for training.
+    fn hold_out(&mut self, sources: &[Source], split: f64, role: Role) -> Result<(Dataset, Dataset)> {
+        let options = self.options;
+        let loaded = self.store(&self.inputs(sources, Role::Train)?, role)?;
+        let held_out = hold_out::rows(&loaded.store, split, self.seed, options.legacy_rows)?;
+        let select = |side: bool, sources: &[Source], limit: Option<usize>| {
+            let parts = loaded.parts(|row| held_out[row] == side);
+            let sizes: Vec<_> = parts.iter().map(|part| loaded.rows(part).count()).collect();
+            let examples =
+                loaded.take(&parts, mix::quotas(sources, &sizes, limit, options.legacy_rows).into_iter());
             if examples.is_empty() {
                 let cause =
                     "every row on one side of the split is left out; `temper data` without it says why";
                 return Err(hold_out::refusal(cause));
             }
-            let mut dataset = Dataset::new(store.clone(), Some(examples), files, options);
-            dataset.summary.cached = cached;
-            Ok(dataset)
+            Ok(loaded.dataset(Some(examples), options))
         };
-        Ok((select(false, options.train_limit)?.with_file_warnings(), select(true, options.eval_limit)?))
+        let train = select(false, sources, options.train_limit)?.with_file_warnings();
+        Ok((train, select(true, &vec![Source::default(); sources.len()], options.eval_limit)?))
     }
 
-    fn store(&mut self, files: &[PathBuf], limit: Option<usize>, role: Split) -> Result<(Arc<Store>, bool)> {
-        let Preparer { tokenizer, options, task } = self.preparer;
-        // Cleared by name, so that a new option is part of the key until it is known not to matter.
-        let relevant = DataOptions {
-            packing: false,
-            dataloader_drop_last: false,
-            train_limit: limit,
-            eval_limit: None,
-            eval_split: None,
-            dataset_cache_dir: None,
-            ..options.clone()
-        };
-        let key = cache::key(files, &serde_json::json!([tokenizer.fingerprint.to_string(), task, relevant]))?;
+    fn store(&mut self, inputs: &[Input], role: Role) -> Result<Loaded> {
+        let (tokenizer, task) = (self.tokenizer, self.task);
+        let files: Vec<_> = inputs.iter().flat_map(|input| input.files.iter().cloned()).collect();
+        let settings: Vec<_> =
+            inputs.iter().map(|input| (input.files.len(), &input.options, &input.rows)).collect();
+        let key =
+            cache::key(&files, &serde_json::json!([tokenizer.fingerprint.to_string(), task, settings]))?;
         let (store, cached) =
-            cache::get_or_fill(options.dataset_cache_dir.as_deref(), key, |writer, place| {
-                self.preparer.run(files, limit, (writer, place), &mut self.progress)
+            cache::get_or_fill(self.options.dataset_cache_dir.as_deref(), key, |writer, place| {
+                prepare::run(inputs, (tokenizer, task), (writer, place), &mut self.progress)
             })?;
-        if role == Split::Train {
-            truncate::check_ends(&store.tally, options)?;
+        if role == Role::Train {
+            truncate::check_ends(&store.tally, self.options)?;
         }
-        let store = Arc::new(store);
-        if store.len() > 0 {
-            return Ok((store, cached));
+        let owners = inputs.iter().enumerate().flat_map(|(at, input)| vec![at; input.files.len()]).collect();
+        let loaded = Loaded { store: Arc::new(store), cached, files, owners };
+        if loaded.store.len() > 0 {
+            return Ok(loaded);
         }
-        let warnings = Dataset::new(store, None, files, options).with_file_warnings().summary.warnings;
+        let warnings = loaded.dataset(None, self.options).with_file_warnings().summary.warnings;
         let cause = match warnings.is_empty() {
             true => "it has no rows".into(),
             false => {
                 warnings.iter().fold("no row is left".into(), |cause, warning| format!("{cause}\n{warning}"))
             }
         };
-        Err(DataError::Empty { path: files[0].clone(), cause })
+        Err(DataError::Empty { path: loaded.files.first().cloned().unwrap_or_default(), cause })
+    }
+}
+
+/// The examples of one or more datasets.
+struct Loaded {
+    store: Arc<Store>,
+    cached: bool,
+    files: Vec<PathBuf>,
+    /// The dataset of each file.
+    owners: Vec<usize>,
+}
+
+impl Loaded {
+    fn dataset(&self, selection: Option<Vec<u32>>, options: &DataOptions) -> Dataset {
+        let mut dataset = Dataset::new(self.store.clone(), selection, &self.files, options);
+        dataset.summary.cached = self.cached;
+        dataset
+    }
+
+    /// Each dataset's examples, of the rows that are `wanted`.
+    fn parts(&self, wanted: impl Fn(usize) -> bool) -> Vec<Vec<u32>> {
+        let mut parts = vec![Vec::new(); self.owners.last().map_or(0, |last| last + 1)];
+        for example in 0..self.store.len() {
+            let entry = self.store.entry(example);
+            parts[self.owners[entry.file as usize]]
+                .extend(wanted(entry.row as usize).then_some(example as u32));
+        }
+        parts
+    }
+
+    fn rows<'a>(&'a self, examples: &'a [u32]) -> impl Iterator<Item = &'a [u32]> + Clone {
+        let row = |example: u32| self.store.entry(example as usize).row;
+        examples.chunk_by(move |a, b| row(*a) == row(*b))
+    }
+
+    /// The examples of so many rows of each part, which starts again if it has too few.
+    fn take(&self, parts: &[Vec<u32>], quotas: impl Iterator<Item = usize>) -> Vec<u32> {
+        let rows = parts.iter().zip(quotas).flat_map(|(part, quota)| self.rows(part).cycle().take(quota));
+        rows.flatten().copied().collect()
     }
 }

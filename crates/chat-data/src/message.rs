@@ -1,7 +1,12 @@
 //! Turns and conversations, in the form that transformers gives to a template.
 
-use serde::Serialize;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+/// The field of a turn that lists the byte ranges of its content which are not to be learnt.
+pub(crate) const MASKED_BYTES: &str = "__masked_bytes";
 
 /// One turn of a chat.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -43,6 +48,12 @@ impl Message {
         self.text("content")
     }
 
+    /// This turn, with reasoning under both of the names that templates read.
+    pub(crate) fn with_reasoning(mut self, reasoning: &str) -> Self {
+        self.fields.extend(["thinking", "reasoning_content"].map(|key| (key.into(), reasoning.into())));
+        self
+    }
+
     pub(crate) fn text(&self, field: &str) -> &str {
         self.fields.get(field).and_then(Value::as_str).unwrap_or_default()
     }
@@ -51,9 +62,16 @@ impl Message {
         self.role() == "assistant"
     }
 
-    /// Whether the row says `weight: 0`.
+    /// Whether the row says not to learn it, as with `weight: 0`.
     pub(crate) fn is_muted(&self) -> bool {
         self.fields.get("weight").and_then(Value::as_f64) == Some(0.0)
+    }
+
+    /// The parts of its content that the row says not to learn.
+    pub(crate) fn masked_bytes(&self) -> Vec<Range<usize>> {
+        let pairs =
+            self.fields.get(MASKED_BYTES).and_then(|pairs| Vec::<[usize; 2]>::deserialize(pairs).ok());
+        pairs.into_iter().flatten().map(|[start, end]| start..end).collect()
     }
 
     pub(crate) fn tool_calls(&self) -> &[Value] {

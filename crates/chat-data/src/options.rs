@@ -1,13 +1,11 @@
 //! The settings. With the `clap` feature they are command-line flags too, and these comments their help.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{DataError, Result};
+use crate::{Columns, DataError, Result};
 
 const DEFAULT_MAX_LENGTH: usize = 2048;
 
@@ -86,9 +84,29 @@ pub struct DataOptions {
     #[cfg_attr(feature = "clap", arg(num_args = 0..=1, default_value_t, default_missing_value = "true"))]
     pub dataloader_drop_last: bool,
 
-    /// The columns to read, where their names are unusual: `question=title,answer=body`
+    /// The subset of a dataset on the Hub or in a folder, or the sheet of a workbook
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub dataset_config: Option<String>,
+
+    /// The split to train on, perhaps with a slice such as `train[:10%]` [default: train]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SPLIT"))]
+    pub dataset_train_split: Option<String>,
+
+    /// The split of the same dataset to evaluate on
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SPLIT"))]
+    pub dataset_test_split: Option<String>,
+
+    /// The encoding of text files that are not UTF-8, such as `windows-1252`
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub encoding: Option<String>,
+
+    /// The columns to read, or templates of them: `question={title}: {body},answer=reply`
     #[cfg_attr(feature = "clap", arg(long, value_name = "FIELD=COLUMN,..."))]
     pub columns: Option<Columns>,
+
+    /// Columns and keys of turns to leave unread; `*` is all that would stop the run for holding text
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ','))]
+    pub ignore_columns: Vec<String>,
 
     /// A system turn for every chat that has none
     #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT"))]
@@ -103,7 +121,7 @@ pub struct DataOptions {
     #[cfg_attr(feature = "clap", arg(num_args = 0..=1, default_value_t, default_missing_value = "true"))]
     pub skip_invalid: bool,
 
-    /// Use only the first training rows
+    /// Use only the first training rows; several datasets share the limit in proportion
     #[cfg_attr(feature = "clap", arg(long, value_name = "ROWS"))]
     pub train_limit: Option<usize>,
 
@@ -135,7 +153,12 @@ impl Default for DataOptions {
             split_turns: false,
             packing: false,
             dataloader_drop_last: false,
+            dataset_config: None,
+            dataset_train_split: None,
+            dataset_test_split: None,
+            encoding: None,
             columns: None,
+            ignore_columns: Vec::new(),
             system_prompt: None,
             default_rejected: None,
             skip_invalid: false,
@@ -158,6 +181,7 @@ impl DataOptions {
 
     /// Refuses values that make no sense for `task`, before any file is read.
     pub fn validate(&self, task: Task) -> Result<()> {
+        crate::format::encoding(self.encoding.as_deref())?;
         let bad_split = |split: f64| !(split > 0.0 && (split < 1.0 || split.fract() == 0.0));
         let (sft, default_loss) = (task == Task::Supervised, self.loss_on == LossOn::Assistant);
         let only_sft = "applies only to supervised fine-tuning; leave it out";
@@ -244,40 +268,4 @@ pub enum Truncation {
     Drop,
     /// Stop with an error
     Error,
-}
-
-/// Which column holds each field of a row, parsed from `FIELD=COLUMN,...`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Columns(pub(crate) BTreeMap<crate::row::Field, String>);
-
-impl FromStr for Columns {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut columns = BTreeMap::new();
-        for pair in text.split(',') {
-            let (field, column) = (pair.split_once('=').filter(|(_, column)| !column.trim().is_empty()))
-                .ok_or_else(|| format!("write FIELD=COLUMN, as in question=title, not {pair:?}"))?;
-            if columns.insert(field.parse()?, column.trim().to_owned()).is_some() {
-                return Err(format!("{field:?} is given twice"));
-            }
-        }
-        Ok(Self(columns))
-    }
-}
-
-impl TryFrom<String> for Columns {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Columns> for String {
-    fn from(columns: Columns) -> Self {
-        let pairs: Vec<_> = columns.0.iter().map(|(field, column)| format!("{field}={column}")).collect();
-        pairs.join(",")
-    }
 }

@@ -3,7 +3,7 @@
 //! It has the examples' records, an index of [`Entry`], a hash of each row's prompt, the [`Tally`] as JSON, and
 //! a [`Footer`]. A record is a word for each token, whose top bit says "supervised", then the row's id and other columns as JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use crate::{Sequence, WarningKind};
 
 /// Raise this when the layout changes, or when the same row and options would give other tokens.
-pub(crate) const FORMAT_VERSION: u64 = 5;
+pub(crate) const FORMAT_VERSION: u64 = 6;
 const MAGIC: [u8; 8] = *b"chatdata";
 const SUPERVISED: u32 = 1 << 31;
 
@@ -67,6 +67,10 @@ pub(crate) struct Tally {
     pub cut_rows: u64,
     /// The most tokens that one of them has, uncut.
     pub longest: usize,
+    /// The columns and keys of turns that no example uses.
+    pub unread: BTreeSet<String>,
+    /// The ignored columns that no row has.
+    pub absent: BTreeSet<String>,
     pub shapes: BTreeMap<String, u64>,
     pub warnings: BTreeMap<WarningKind, (u64, Vec<TalliedRow>)>,
 }

@@ -30,7 +30,7 @@ pub enum WarningKind {
     PromptTruncated,
     /// Raw text, split into chunks.
     Chunked,
-    /// Has an assistant turn with `weight: 0`.
+    /// Has an assistant turn, or a part of one, with a flag such as `weight: 0`.
     MutedTurn,
     /// Has an assistant turn with no text.
     EmptyAnswer,
@@ -71,7 +71,7 @@ impl WarningKind {
             Self::Truncated => "cut to --max-length",
             Self::PromptTruncated => "cut to --max-length at the start, which keeps the generation prompt",
             Self::Chunked => "split into chunks of --max-length",
-            Self::MutedTurn => "with a turn of `weight: 0`, which is not trained on",
+            Self::MutedTurn => "with a turn or a part that is not trained on, for a flag such as `weight: 0`",
             Self::EmptyAnswer => "with an empty answer, which teaches the model to say nothing",
             Self::EarlierReasoningDiscarded => {
                 "whose earlier turns lose their reasoning in the chat template; --split-turns trains on all of it"

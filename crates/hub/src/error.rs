@@ -66,15 +66,18 @@ pub enum HubError {
     #[error("`{repo}` has no {file}; choose a repository in transformers' format that has")]
     MissingFile { repo: String, file: String },
 
-    #[error("`{repo}` has no split `{split}`; it has: {}", .available.join(", "))]
+    #[error("`{repo}` has no split `{split}`; name one with --dataset-train-split or --dataset-test-split. It has: {}", .available.join(", "))]
     NoSuchSplit { repo: String, split: String, available: Vec<String> },
 
-    #[error("`{repo}` has no data files{}; JSON, JSONL, CSV, TSV and Parquet files count",
+    #[error("`{repo}` has no data files{}; JSON, JSONL, CSV, TSV, Parquet, Arrow, .xlsx and .txt files count",
         .subset.as_ref().map(|subset| format!(" in a folder `{subset}`")).unwrap_or_default())]
     NoDataFiles { repo: String, subset: Option<String> },
 
-    #[error("`{repo}` has several subsets; choose one of: {}", .subsets.join(", "))]
+    #[error("`{repo}` needs a subset, given with --dataset-config; choose one of: {}", .subsets.join(", "))]
     AmbiguousSubset { repo: String, subsets: Vec<String> },
+
+    #[error("`{repo}`: {cause}")]
+    DatasetLayout { repo: String, cause: String },
 
     #[error(
         "`{repo}` is not a local path, and the cache at {} lacks {missing}; check the spelling, or \

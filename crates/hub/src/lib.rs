@@ -39,7 +39,7 @@ mod repo;
 mod snapshot;
 mod upload;
 
-pub use dataset::dataset;
+pub use dataset::{dataset, dataset_files};
 pub use error::{HubError, Result};
 pub use model::{Needs, model};
 pub use options::{HubOptions, Token};

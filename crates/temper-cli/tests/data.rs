@@ -18,6 +18,10 @@ fn numbers(list: &Value) -> Vec<i64> {
     serde_json::from_value(list.clone()).unwrap()
 }
 
+fn read(scratch: &Scratch, name: &str) -> Value {
+    serde_json::from_slice(&fs::read(scratch.path(name)).unwrap()).unwrap()
+}
+
 fn write(scratch: &Scratch, name: &str, content: impl AsRef<[u8]>) {
     fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
     fs::write(scratch.path(name), content).unwrap();
@@ -172,6 +176,8 @@ fn a_hub_dataset_is_named_with_its_subset_and_split() {
     assert_eq!(count("owner/sums/easy owner/sums/hard"), 4);
     assert_eq!(count("owner/sums/easy:test"), 2);
     assert_eq!(count("owner/sums/hard --eval-dataset owner/sums/easy --show eval"), 2);
+    assert_eq!(count("owner/sums --dataset-config easy --dataset-test-split test[:1] --show eval"), 1);
+    assert_eq!(count(r#"owner/sums/hard {"path":"owner/sums","data_files":"easy/*","limit":4}"#), 5);
     scratch.fail("data --model qwen3 --dataset owner/absent", 1, "owner/absent");
 }
 
@@ -186,4 +192,55 @@ fn a_run_stops_where_most_rows_lose_their_end_but_a_smoke_run_cuts_them() {
     scratch.fail(&train, 2, &format!("Give --max-length {length},"));
     let cut = examples(&scratch, &format!("{long} --smoke"));
     assert_eq!((cut.len(), numbers(&cut[0]["input_ids"]).len()), (4, 512));
+}
+
+#[test]
+fn standard_input_is_a_dataset_even_where_it_is_read_twice() {
+    let scratch = Scratch::new();
+    let mut command = scratch.command(
+        "train --model qwen3 --dataset - --eval-split 2 --max-steps 1 --device cpu --output-dir @out",
+    );
+    let output = command.stdin(fs::File::open(fixtures().join("chats.jsonl")).unwrap()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(read(&scratch, "out/training_config.json")["resolved"]["train_rows"], 22);
+}
+
+#[test]
+fn a_row_that_a_reward_cannot_score_is_skipped_on_request() {
+    let scratch = Scratch::new();
+    write(&scratch, "sums.csv", "question,solution\nQ,7\nq,none\n");
+    let train = "train --method grpo --reward numeric --model qwen3 --dataset @sums.csv --device cpu \
+                 --max-steps 1 --max-completion-length 2 --num-generations 2 --batch-size 2 --output-dir @out";
+    scratch.fail(train, 1, "sums.csv:3");
+    let (_, said) = scratch.succeed(&format!("{train} --skip-invalid"));
+    assert!(said.contains("1 row skipped as invalid"), "{said}");
+    assert_eq!(read(&scratch, "out/training_config.json")["resolved"]["train_rows"], 1);
+}
+
+#[test]
+fn ignored_columns_are_listed_and_travel_with_the_adapter() {
+    let scratch = Scratch::new();
+    write(&scratch, "a.csv", "question,answer,note\nQ,A,Somebody should look at this again\n");
+    let train = "train --model qwen3 --dataset @a.csv --max-steps 1 --device cpu --output-dir @out";
+    scratch.fail(train, 1, "--ignore-columns note");
+    assert!(scratch.succeed(&format!("{train} --ignore-columns note")).1.contains("not read: `note`"));
+    scratch.succeed("eval --adapter @out/adapter --dataset @a.csv --device cpu");
+}
+
+#[test]
+fn a_stored_mistral_run_resumes_with_the_tokenizer_that_it_saved() {
+    let scratch = Scratch::new();
+    for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        write(&scratch, &format!("base/{file}"), fs::read(fixtures().join("mistral").join(file)).unwrap());
+    }
+    let data = "--model @base --dataset chats.jsonl";
+    let (train, before) = (format!("train {data} --device cpu --output-dir @out"), examples(&scratch, data));
+    scratch.succeed(&format!("{train} --max-steps 1 --legacy-rows"));
+
+    // As if the run's tokenizer class had overruled this.
+    let mut tokenizer = read(&scratch, "base/tokenizer.json");
+    tokenizer["normalizer"] = json!({"type": "Lowercase"});
+    write(&scratch, "base/tokenizer.json", tokenizer.to_string());
+    assert_ne!(examples(&scratch, data), before);
+    assert!(scratch.succeed(&format!("{train} --max-steps 2")).1.contains("resuming after step 1"));
 }

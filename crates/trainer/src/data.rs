@@ -1,14 +1,14 @@
 //! Datasets for a model, from files or from the Hub.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use chat_data::{ChatTokenizer, DataOptions, Dataset, Loader, Splits, Task, printable};
-use hub::{HubError, HubOptions};
+use chat_data::{ChatTokenizer, DataOptions, Dataset, Loader, Source as DataSource, Splits, Task, printable};
 use models::ModelConfig;
 
 use crate::event::Events;
+use crate::hub_dataset::{EVAL_SPLITS, TRAIN_SPLITS, fetch};
 use crate::run::job::settle;
-use crate::source::{Source, hub_event};
+use crate::source::Source;
 use crate::{Event, Phase, Result, TrainConfig, Trainer};
 
 const UNLIMITED_TOKENS: usize = 1 << 24;
@@ -97,9 +97,9 @@ impl Reader<'_> {
     }
 
     pub fn for_evaluation(&self, paths: &[PathBuf], events: Events<'_>) -> Result<Dataset> {
-        let splits = if self.options.eval_split.is_some() { TRAIN_SPLITS } else { EVAL_SPLITS };
-        let paths = self.fetch(paths, splits, events)?;
-        let dataset = self.loader(events).for_evaluation(&paths)?;
+        let sources = self.evaluation_sources(paths, events)?;
+        let dataset = self.loader(events).evaluation_of(&sources)?;
+        dataset.summary().notices.iter().for_each(|notice| events(Event::Notice(notice.clone())));
         self.check(&dataset, events)?;
         Ok(dataset)
     }
@@ -119,12 +119,20 @@ impl Reader<'_> {
 
 impl<Config> Reader<'_, Config> {
     fn splits(&self, train: &[PathBuf], eval: &[PathBuf], events: Events<'_>) -> Result<Splits> {
+        let ([train, eval], hub) = (DataSource::for_training(train, eval, self.options)?, &self.source.hub);
         let (train, eval) =
-            (self.fetch(train, TRAIN_SPLITS, events)?, self.fetch(eval, EVAL_SPLITS, events)?);
-        let splits = self.loader(events).for_training(&train, &eval)?;
+            (fetch(train, TRAIN_SPLITS, hub, events)?, fetch(eval, EVAL_SPLITS, hub, events)?);
+        let splits = self.loader(events).splits_of(&train, &eval)?;
+        let said = &splits.train.summary().notices;
+        let more = splits
+            .eval
+            .iter()
+            .flat_map(|eval| &eval.summary().notices)
+            .filter(|notice| !said.contains(notice));
+        said.iter().chain(more).for_each(|notice| events(Event::Notice(notice.clone())));
         // A row that lacks a column may pass for one of another shape.
         let shapes = &splits.train.summary().shapes;
-        if shapes.len() > 1 {
+        if shapes.len() > 1 && train.iter().all(|source| source.columns.is_none()) {
             let shapes: Vec<_> =
                 shapes.iter().map(|(shape, rows)| format!("{rows} {}", printable(shape))).collect();
             events(Event::Warning(format!(
@@ -135,12 +143,12 @@ impl<Config> Reader<'_, Config> {
         Ok(splits)
     }
 
-    /// The first row of local `paths`, which tells what files they stand for, and whether the columns fit.
-    pub fn first_row(&self, paths: &[PathBuf]) -> chat_data::Result<Dataset> {
+    /// The first row of `sources`, which tells what files they stand for, and whether the columns fit.
+    pub fn first_row(&self, sources: &[DataSource]) -> chat_data::Result<Dataset> {
         let mut options = self.options.clone();
         (options.eval_split, options.eval_limit, options.skip_invalid) = (None, Some(1), false);
         options.max_length = UNLIMITED_TOKENS;
-        Loader::new(&self.source.tokenizer, &options).with_task(self.task).for_evaluation(paths)
+        Loader::new(&self.source.tokenizer, &options).with_task(self.task).evaluation_of(sources)
     }
 
     fn loader<'a>(&'a self, events: Events<'a>) -> Loader<'a> {
@@ -156,80 +164,15 @@ impl<Config> Reader<'_, Config> {
             })
     }
 
-    /// `paths`, with each Hub dataset replaced by its files.
-    pub fn fetch(&self, paths: &[PathBuf], splits: &[&str], events: Events<'_>) -> Result<Vec<PathBuf>> {
-        // `--revision` is the model's.
-        let mut options = self.source.hub.clone();
-        options.revision = None;
-        let mut files = Vec::new();
-        for path in paths {
-            match HubDataset::named_by(path) {
-                Some(dataset) => files.extend(dataset.fetch(splits, &options, events)?),
-                None => files.push(path.clone()),
-            }
-        }
-        Ok(files)
-    }
-}
-
-/// The splits to try, in order, where a Hub dataset's name has none.
-pub(crate) const TRAIN_SPLITS: &[&str] = &["train"];
-pub(crate) const EVAL_SPLITS: &[&str] = &["validation", "test"];
-
-/// `OWNER/NAME[/SUBSET][:SPLIT]`.
-#[derive(Debug, PartialEq)]
-struct HubDataset<'a> {
-    name: &'a str,
-    subset: Option<&'a str>,
-    split: Option<&'a str>,
-}
-
-impl<'a> HubDataset<'a> {
-    /// A mistyped path must fail as a path, and is not sent to a server.
-    fn named_by(path: &'a Path) -> Option<Self> {
-        const FILE_ENDINGS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "gz", "txt"];
-        let text = path.to_str()?;
-        let (place, split) = text.split_once(':').map_or((text, None), |(place, split)| (place, Some(split)));
-        let is_name = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        let is_file =
-            place.rsplit_once('.').is_some_and(|(_, ending)| FILE_ENDINGS.contains(&&*ending.to_lowercase()));
-        let (owner, rest) = place.split_once('/')?;
-        let subset = rest.split_once('/').map(|(_, subset)| subset);
-        let name = &place[..place.len() - subset.map_or(0, |subset| subset.len() + 1)];
-        let is_local = is_file || Path::new(owner).exists();
-        (!is_local && place.split('/').all(is_name)).then_some(Self { name, subset, split })
+    /// The datasets of `paths` to evaluate on, or to hold rows out of. Those on the Hub are downloaded.
+    pub fn evaluation_sources(&self, paths: &[PathBuf], events: Events<'_>) -> Result<Vec<DataSource>> {
+        let splits = if self.options.eval_split.is_some() { TRAIN_SPLITS } else { EVAL_SPLITS };
+        fetch(DataSource::for_evaluation(paths, self.options)?, splits, &self.source.hub, events)
     }
 
-    fn fetch(&self, splits: &[&str], options: &HubOptions, events: Events<'_>) -> Result<Vec<PathBuf>> {
-        let mut fetch = |split| {
-            hub::dataset(self.name, self.subset, split, options, |progress| events(hub_event(progress)))
-        };
-        let first = fetch(self.split.unwrap_or(splits[0]));
-        let may_be_another =
-            |error: &HubError| matches!(error, HubError::NoSuchSplit { .. }) || options.local_files_only;
-        Ok(match (first, splits.get(1)) {
-            (Err(error), Some(second)) if self.split.is_none() && may_be_another(&error) => fetch(second)?,
-            (files, _) => files?,
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_cannot_be_a_path_is_a_hub_name() {
-        let named = |text| HubDataset::named_by(Path::new(text)).map(|hub| (hub.name, hub.subset, hub.split));
-        assert_eq!(named("owner/set-1.5"), Some(("owner/set-1.5", None, None)));
-        assert_eq!(named("owner/set/data/main:test"), Some(("owner/set", Some("data/main"), Some("test"))));
-        for path in
-            ["train", "data/Train.JSONL", "src/absent", "./a/b", "/a/b", "a/b/", "a/*", "~/a", r"C:\a/b"]
-        {
-            assert_eq!(named(path), None, "{path}");
-        }
+    /// The same, to train on.
+    pub fn training_sources(&self, paths: &[PathBuf], events: Events<'_>) -> Result<Vec<DataSource>> {
+        let [train, _] = DataSource::for_training(paths, &[], self.options)?;
+        fetch(train, TRAIN_SPLITS, &self.source.hub, events)
     }
 }

@@ -76,6 +76,7 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
         seed: data_seed.unwrap_or(config.seed),
     };
     let dataset = reader.for_evaluation(&config.dataset, events)?;
+    let dataset = if options.skip_invalid { learner.usable(&dataset, events)? } else { dataset };
     learner.check(&dataset, &|tokens| Ok(source.tokenizer.decode(tokens, SpecialTokens::Keep)?), events)?;
     let trainer = Trainer::from_source(source, device, &config.model, events)?;
     learner.evaluate(&trainer, HeldOut { dataset: &dataset, batch_size, pass_tokens: PASS_TOKENS }, events)

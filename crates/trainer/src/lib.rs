@@ -33,6 +33,7 @@ mod error;
 mod evaluate;
 mod event;
 mod exporting;
+mod hub_dataset;
 mod layers;
 mod lineage;
 mod memory;

@@ -10,7 +10,7 @@ use chat_data::{ChatTokenizer, DataOptions, Loader, LossOn, Task, TemplateOption
 
 use crate::{SCRATCH, file};
 
-const ENDINGS: [&str; 6] = ["jsonl", "json", "csv", "tsv", "parquet", "txt"];
+const ENDINGS: [&str; 8] = ["jsonl", "json", "csv", "tsv", "parquet", "txt", "arrow", "xlsx"];
 
 /// The tests' templates with their `generation` tags, and without.
 static TOKENIZERS: LazyLock<Vec<ChatTokenizer>> = LazyLock::new(|| {

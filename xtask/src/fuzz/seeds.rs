@@ -48,7 +48,12 @@ pub fn of(target: Target) -> Result<Vec<Vec<u8>>> {
             }
             add(&[2, 1, 0, 0], TABLE.as_bytes());
             add(&[3, 0, 0, 0], TABLE.replace(';', "\t").as_bytes());
-            for (ending, name) in [(0, "exported.jsonl"), (2, "exported.csv"), (4, "exported.parquet")] {
+            for (ending, name) in [
+                (0, "exported.jsonl"),
+                (2, "exported.csv"),
+                (4, "exported.parquet"),
+                (6, "formats/typed.feather"),
+            ] {
                 add(&[ending, 0, 0, 0], &fixture("chat-data", name)?);
             }
         }

@@ -1,20 +1,33 @@
-//! Turns in OpenAI's and ShareGPT's spellings, brought to the one that templates expect.
+//! Turns in the spellings of OpenAI, ShareGPT and other tools, brought to the one that templates expect.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
-use super::field::{same_name, text};
-use super::literal;
-use crate::Message;
+use super::field::{is_among, same_name, text};
+use super::unread::{self, Kind, Lost};
+use super::{Context, Seen, tools};
 use crate::error::excerpt;
+use crate::message::MASKED_BYTES;
 use crate::template::dumps;
+use crate::{Message, literal};
 
 type Object = Map<String, Value>;
 
+/// Whether to learn a turn or a part of one: OpenAI's, ms-swift's, Axolotl's, verl's and LLaMA-Factory's keys.
+const LOSS_FLAGS: [&str; 7] =
+    ["weight", "loss", "loss_scale", "train", "training", "loss_mask", "loss_weight"];
+/// torchtune's, which says the opposite.
+const MASKED_FLAG: &str = "masked";
+/// Any other key with one of these in its name may bear on the loss.
+const LOSS_WORDS: [&str; 6] = ["loss", "train", "mask", "weight", "learn", "supervis"];
+const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+const OTHER_KEYS: [&str; 7] =
+    ["role", "content", "tool_calls", "function_call", "tool_call_id", "name", MASKED_BYTES];
+
 /// The value itself, or the list or object that a string spells: tables and some exports store them so.
-pub(super) fn structured(value: &Value) -> Result<Cow<'_, Value>, String> {
+pub(crate) fn structured(value: &Value) -> Result<Cow<'_, Value>, String> {
     match value.as_str() {
         Some(text) => literal::parse(text).map(Cow::Owned),
         None => Ok(Cow::Borrowed(value)),
@@ -24,8 +37,9 @@ pub(super) fn structured(value: &Value) -> Result<Cow<'_, Value>, String> {
 /// Whether `value` is a turn, or a list that starts with one.
 pub(crate) fn holds_turns(value: &Value) -> bool {
     let first = value.get(0).unwrap_or(value);
-    structured(first)
-        .is_ok_and(|first| first.as_object().is_some_and(|turn| entry(turn, &["role", "from"]).is_some()))
+    first.as_str().is_none_or(|text| text.trim_start().starts_with('{'))
+        && structured(first)
+            .is_ok_and(|first| first.as_object().is_some_and(|turn| entry(turn, &["role", "from"]).is_some()))
 }
 
 fn entry<'a>(object: &'a Object, names: &[&str]) -> Option<(&'a String, &'a Value)> {
@@ -33,154 +47,255 @@ fn entry<'a>(object: &'a Object, names: &[&str]) -> Option<(&'a String, &'a Valu
 }
 
 /// Reads a list of turns, or a single one.
-pub(super) fn read(value: &Value) -> Result<Vec<Message>, String> {
+pub(super) fn read(value: &Value, context: Context, seen: &mut Seen) -> Result<Vec<Message>, String> {
     let value = structured(value).map_err(|cause| format!("should be a list of turns, but {cause}"))?;
     let turns = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
-    let mut calls = CallIds::default();
-    let read =
-        |(index, turn)| read_turn(turn, &mut calls).map_err(|cause| format!("turn {}: {cause}", index + 1));
-    turns.iter().enumerate().map(read).collect()
+    let messages = Vec::with_capacity(turns.len());
+    let mut reader = Reader { context, seen, messages, calls: 0, unanswered: VecDeque::new() };
+    for (index, turn) in turns.iter().enumerate() {
+        reader.turn(turn).map_err(|cause| format!("turn {}: {cause}", index + 1))?;
+    }
+    Ok(reader.messages)
 }
 
-/// ShareGPT's tool calls have no ids, and some templates need them, nine characters long.
-#[derive(Default)]
-struct CallIds {
-    count: usize,
+struct Reader<'a> {
+    context: Context<'a>,
+    seen: &'a mut Seen,
+    messages: Vec<Message>,
+    /// ShareGPT's tool calls have no ids, and some templates need them, nine characters long.
+    calls: usize,
     unanswered: VecDeque<String>,
 }
 
-fn read_turn(turn: &Value, calls: &mut CallIds) -> Result<Message, String> {
-    let turn = structured(turn).unwrap_or(Cow::Borrowed(turn));
-    let turn = (turn.as_object()).ok_or_else(|| {
-        format!("should be an object with `role` and `content`, not {}", excerpt(&turn.to_string()))
-    })?;
-    let (role_key, speaker) = entry(turn, &["role", "from"]).ok_or("has no `role`; add one")?;
-    let speaker = text(speaker).map_err(|cause| format!("`role` {cause}"))?.trim().to_lowercase();
-    let role = match speaker.as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" | "function_call" => "assistant",
-        "tool" | "observation" | "function" | "function_response" | "ipython" => "tool",
-        role @ ("system" | "developer") => role,
-        other => {
-            return Err(format!("unknown role {:?}; use system, user, assistant or tool", excerpt(other)));
-        }
-    };
-
-    let content = entry(turn, &["content", "value"]);
-    let others = turn.iter().filter(|(key, value)| {
-        *key != role_key && content.is_none_or(|(content_key, _)| *key != content_key) && !value.is_null()
-    });
-    let mut fields = Object::from_iter([("role".into(), role.into())]);
-    match content {
-        Some((_, value)) if speaker == "function_call" => {
-            _ = fields.insert("tool_calls".into(), sharegpt_calls(value, calls)?)
-        }
-        Some((_, value)) => _ = fields.insert("content".into(), read_content(value, role)?.into()),
-        None => {}
-    }
-    fields.extend(others.map(|(key, value)| (key.trim().to_lowercase(), value.clone())));
-    if role == "tool"
-        && let Some(id) = calls.unanswered.pop_front()
-    {
-        fields.entry("tool_call_id").or_insert(id.into());
-    }
-
-    normalize_calls(&mut fields)?;
-    // As transformers does, so that each template finds the reasoning under the name that it reads.
-    let reasoning =
-        entry(&fields, &["reasoning_content", "thinking", "reasoning"]).map(|entry| entry.1.clone());
-    if let Some(reasoning) = reasoning {
-        fields.entry("thinking").or_insert_with(|| reasoning.clone());
-        fields.insert("reasoning_content".into(), reasoning);
-    }
-    if let Some(weight) = fields.get_mut("weight") {
-        *weight = match text(weight).unwrap_or_default().trim() {
-            "0" | "0.0" | "false" => 0.into(),
-            "1" | "1.0" | "true" => 1.into(),
-            _ => return Err(format!("`weight` must be 0 or 1, not {}", excerpt(&weight.to_string()))),
+impl Reader<'_> {
+    fn turn(&mut self, turn: &Value) -> Result<(), String> {
+        let turn = structured(turn).unwrap_or(Cow::Borrowed(turn));
+        let turn = (turn.as_object()).ok_or_else(|| {
+            format!("should be an object with `role` and `content`, not {}", excerpt(&turn.to_string()))
+        })?;
+        let (role_key, speaker) = entry(turn, &["role", "from"]).ok_or("has no `role`; add one")?;
+        let speaker = text(speaker).map_err(|cause| format!("`role` {cause}"))?.trim().to_lowercase();
+        let is_call = matches!(speaker.as_str(), "function_call" | "tool_call");
+        let role = match speaker.as_str() {
+            _ if is_call => "assistant",
+            "user" | "human" | "prompter" => "user",
+            "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" => "assistant",
+            "tool" | "observation" | "function" | "function_response" | "tool_response" | "ipython" => "tool",
+            role @ ("system" | "developer") => role,
+            other => {
+                return Err(format!(
+                    "unknown role {:?}; use system, user, assistant or tool",
+                    excerpt(other)
+                ));
+            }
         };
-    }
-    if !["content", "tool_calls", "reasoning_content"].iter().any(|name| fields.contains_key(*name)) {
-        return Err("has no `content`; add its text or remove the turn".into());
-    }
-    Ok(Message { fields })
-}
 
-fn read_content(value: &Value, role: &str) -> Result<String, String> {
-    let part_text = |part: &Value| match (part.get("text"), part["type"].as_str()) {
-        (Some(Value::String(text)), _) => Ok(text.clone()),
-        (_, Some(kind)) => {
-            Err(format!("has a part of type {:?}; only text can be trained on", excerpt(kind)))
+        let content = entry(turn, &["content", "value", "text", "parts"]);
+        let (mut fields, earlier) = (Object::from_iter([("role".into(), role.into())]), self.messages.len());
+        // ms-swift gives each of an answer's calls a turn of its own.
+        let joins = speaker == "tool_call" && self.messages.last().is_some_and(Message::is_assistant);
+        if is_call && !joins {
+            self.unanswered.clear();
         }
-        _ => text(part).map_err(|cause| format!("a part of `content` {cause}")),
-    };
-    let is_part = |part: &Value| part["type"] == "text";
-    match value {
-        Value::Array(parts) if role != "tool" || parts.first().is_some_and(is_part) => {
-            parts.iter().map(part_text).collect()
+        match content.map(|content| content.1) {
+            Some(value) if is_call => self.add_calls(value, &mut fields)?,
+            Some(Value::Array(parts))
+                if role != "tool" || parts.first().is_some_and(|part| part["type"] == "text") =>
+            {
+                self.parts(parts, &mut fields)?;
+            }
+            Some(value) if role == "tool" => _ = fields.insert("content".into(), result(value).into()),
+            Some(value) => {
+                fields.insert(
+                    "content".into(),
+                    text(value).map_err(|cause| format!("`content` {cause}"))?.into(),
+                );
+            }
+            None => {}
         }
-        Value::Array(_) | Value::Object(_) if role == "tool" => Ok(dumps(value)),
-        _ => text(value).map_err(|cause| format!("`content` {cause}")),
+        let is_read = |key| key == role_key || content.is_some_and(|content| key == content.0);
+        for (key, value) in turn.iter().filter(|(key, value)| !is_read(*key) && !value.is_null()) {
+            if self.keeps(key, value, role == "assistant") {
+                fields.insert(key.trim().to_lowercase(), value.clone());
+            }
+        }
+        if role == "tool"
+            && let Some(id) = self.unanswered.pop_front()
+        {
+            fields.entry("tool_call_id").or_insert(id.into());
+        }
+        if fields.len() > 2 || !fields.contains_key("content") {
+            self.settle(&mut fields)?;
+        }
+        if ["content", "tool_calls", "reasoning_content"].iter().any(|name| fields.contains_key(*name)) {
+            self.push(fields, joins);
+        } else if self.messages.len() == earlier {
+            return Err("has no `content`; add its text or remove the turn".into());
+        }
+        Ok(())
     }
-}
 
-fn sharegpt_calls(value: &Value, ids: &mut CallIds) -> Result<Value, String> {
-    let value = structured(value).map_err(|cause| format!("should be a function call, but {cause}"))?;
-    ids.unanswered.clear();
-    let call = |function: &Value| {
-        ids.count += 1;
-        let id = format!("call{:05}", ids.count);
-        ids.unanswered.push_back(id.clone());
-        json!({"type": "function", "id": id, "function": function})
-    };
-    Ok(value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice).iter().map(call).collect())
-}
-
-/// Makes the calls a list and each call's arguments an object, as inference servers do before templating.
-fn normalize_calls(fields: &mut Object) -> Result<(), String> {
-    if let Some(function) = fields.shift_remove("function_call") {
-        fields.entry("tool_calls").or_insert(json!([{"type": "function", "function": function}]));
-    }
-    let Some(calls) = fields.get_mut("tool_calls") else { return Ok(()) };
-    *calls = list(calls).map_err(|cause| format!("`tool_calls` {cause}"))?.into();
-    for function in functions(calls) {
-        if !function["name"].is_string() {
-            return Err("a tool call has no `name`; add one".into());
+    /// Adds a turn or, if it `joins` the one before it, only its calls.
+    fn push(&mut self, mut fields: Object, joins: bool) {
+        match (self.messages.last_mut(), fields.get_mut("tool_calls")) {
+            (Some(last), Some(Value::Array(calls))) if joins => {
+                let all = [last.tool_calls(), calls].concat();
+                last.fields.insert("tool_calls".into(), all.into());
+            }
+            _ => self.messages.push(Message { fields }),
         }
-        if let Some(arguments) = function.get_mut("arguments") {
-            *arguments = match arguments.as_str().map(str::trim) {
-                Some("") => json!({}),
-                _ => structured(arguments)
-                    .map_err(|cause| format!("a tool call's `arguments` {cause}"))?
-                    .into_owned(),
+    }
+
+    /// Accounts for a key beside a turn's role and content. Returns whether the turn keeps it.
+    fn keeps(&mut self, key: &str, value: &Value, is_assistant: bool) -> bool {
+        let (name, options) = (key.trim().to_lowercase(), self.context.options);
+        if is_among(key, &options.ignore_columns) {
+            self.seen.unread.push(name);
+            return false;
+        }
+        let is_known = [&LOSS_FLAGS[..], &REASONING_KEYS, &OTHER_KEYS, &[MASKED_FLAG]]
+            .iter()
+            .any(|names| names.contains(&name.as_str()));
+        if is_known || unread::is_empty(value) {
+            return true;
+        }
+        let kind = if unread::is_media(key, value) {
+            Some(Kind::Media)
+        } else if LOSS_WORDS.iter().any(|word| name.contains(word)) {
+            Some(Kind::LossFlag)
+        } else if self.context.tokenizer.template.reads_key(&name) {
+            return true;
+        } else {
+            unread::prose(value, &|_| is_assistant).map(Kind::TurnProse)
+        };
+        self.seen.note(name, kind, options);
+        true
+    }
+
+    /// Brings a turn's calls, reasoning and loss flag to one spelling each.
+    fn settle(&mut self, fields: &mut Object) -> Result<(), String> {
+        tools::normalize_calls(fields)?;
+        // As transformers does, so that each template finds the reasoning under the name that it reads.
+        if let Some(reasoning) = entry(fields, &REASONING_KEYS).map(|entry| entry.1.clone()) {
+            fields.entry("thinking").or_insert_with(|| reasoning.clone());
+            fields.insert("reasoning_content".into(), reasoning);
+        }
+        match is_learnt(fields)? {
+            // Files give every turn a `weight`, and mean only the assistant's.
+            Some((key, true)) if fields["role"] != "assistant" && key != "weight" && key != MASKED_FLAG => {
+                self.seen.lost.push(Lost { name: key.into(), kind: Kind::LossFlag });
+            }
+            Some((_, learnt)) => _ = fields.insert("weight".into(), u8::from(learnt).into()),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Reads a content of typed parts. Those that are results of tools become turns of their own.
+    fn parts(&mut self, parts: &[Value], fields: &mut Object) -> Result<(), String> {
+        let (mut content, mut reasoning, mut masked) = (String::new(), String::new(), Vec::new());
+        let earlier = self.messages.len();
+        for part in parts {
+            let Some(part) = part.as_object().filter(|_| literal::spelling(part).is_none()) else {
+                content += &text(part).map_err(|cause| format!("a part of `content` {cause}"))?;
+                continue;
             };
+            let kind = part.get("type").and_then(Value::as_str).unwrap_or("text");
+            let body = entry(part, &["text", "value", "content", "thinking"]).map(|entry| entry.1);
+            let words =
+                || text(body.unwrap_or(&Value::Null)).map_err(|cause| format!("a part of `content` {cause}"));
+            let is_masked = is_learnt(part)?.is_some_and(|flag| !flag.1);
+            let start = content.len();
+            match kind {
+                "thinking" | "reasoning" => reasoning += &words()?,
+                "tool_call" if body.is_some() => self.add_calls(body.unwrap_or(&Value::Null), fields)?,
+                "tool_use" => {
+                    let function = json!({"name": part.get("name"), "arguments": part.get("input")});
+                    push_call(
+                        fields,
+                        json!({"type": "function", "id": part.get("id"), "function": function}),
+                    );
+                }
+                "tool_result" => {
+                    let content = body.cloned().unwrap_or_else(|| "".into());
+                    self.turn(
+                        &json!({"role": "tool", "content": content, "tool_call_id": part.get("tool_use_id")}),
+                    )?;
+                }
+                _ if kind == "text" || part.get("text").is_some_and(Value::is_string) => content += &words()?,
+                _ => {
+                    return Err(format!(
+                        "has a part of type {:?}; only text can be trained on",
+                        excerpt(kind)
+                    ));
+                }
+            }
+            if is_masked && content.len() > start {
+                masked.push([start, content.len()]);
+            } else if is_masked && kind != "text" && fields["role"] == "assistant" {
+                return Err(format!(
+                    "a part of type {:?} cannot be masked alone; mask its whole turn",
+                    excerpt(kind)
+                ));
+            }
+        }
+        if !content.is_empty() || self.messages.len() == earlier {
+            if fields["role"] == "assistant" && !masked.is_empty() {
+                let is_whole = masked.iter().map(|[start, end]| end - start).sum::<usize>() == content.len();
+                match is_whole && reasoning.is_empty() && !fields.contains_key("tool_calls") {
+                    true => fields.insert("weight".into(), 0.into()),
+                    false => fields.insert(MASKED_BYTES.into(), json!(masked)),
+                };
+            }
+            fields.insert("content".into(), content.into());
+        }
+        fields.extend((!reasoning.is_empty()).then(|| ("reasoning_content".into(), reasoning.into())));
+        Ok(())
+    }
+
+    /// Adds the calls that stand in place of a content.
+    fn add_calls(&mut self, value: &Value, fields: &mut Object) -> Result<(), String> {
+        let value = structured(value).map_err(|cause| format!("should be a function call, but {cause}"))?;
+        for function in value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice) {
+            self.calls += 1;
+            let id = format!("call{:05}", self.calls);
+            self.unanswered.push_back(id.clone());
+            push_call(fields, json!({"type": "function", "id": id, "function": function}));
+        }
+        Ok(())
+    }
+}
+
+fn push_call(fields: &mut Object, call: Value) {
+    if let Value::Array(calls) = fields.entry("tool_calls").or_insert(json!([])) {
+        calls.push(call);
+    }
+}
+
+/// A tool's result as text.
+fn result(value: &Value) -> String {
+    text(value).unwrap_or_else(|_| dumps(value))
+}
+
+/// The flag that says whether to learn a turn or a part, and what it says. Any that says no decides.
+fn is_learnt(object: &Object) -> Result<Option<(&'static str, bool)>, String> {
+    let mut found = None;
+    for key in LOSS_FLAGS.into_iter().chain([MASKED_FLAG]) {
+        let Some(value) = object.get(key).filter(|value| !value.is_null()) else { continue };
+        let spelled = text(value).unwrap_or_else(|_| value.to_string());
+        let is_on = match (spelled.trim().to_lowercase().as_str(), spelled.trim().parse::<f64>()) {
+            ("false", _) | (_, Ok(0.0)) => false,
+            ("true", _) | (_, Ok(1.0)) => true,
+            _ => {
+                let found = excerpt(&spelled);
+                return Err(format!(
+                    "`{key}` must be 0 or 1, not {found}; --ignore-columns {key} leaves it unread"
+                ));
+            }
+        };
+        if found.is_none_or(|(_, learnt)| learnt) {
+            found = Some((key, is_on != (key == MASKED_FLAG)));
         }
     }
-    // Templates ask only whether the key is there.
-    if calls.get(0).is_none() {
-        fields.shift_remove("tool_calls");
-    }
-    Ok(())
-}
-
-/// The object with `name` and `arguments` in each of a turn's calls.
-pub(crate) fn functions(calls: &mut Value) -> impl Iterator<Item = &mut Value> {
-    let calls = calls.as_array_mut().into_iter().flatten();
-    calls.map(|call| if call["function"].is_object() { &mut call["function"] } else { call })
-}
-
-/// A list of objects, from a list or one object, either perhaps spelled as a string.
-pub(super) fn list(value: &Value) -> Result<Vec<Value>, String> {
-    if value.as_str().is_some_and(|text| text.trim().is_empty()) {
-        return Ok(Vec::new());
-    }
-    let object = |item: &Value| match structured(item)?.into_owned() {
-        object @ Value::Object(_) => Ok(object),
-        other => Err(format!("should hold objects, not {}", excerpt(&other.to_string()))),
-    };
-    match &*structured(value)? {
-        Value::Null => Ok(Vec::new()),
-        Value::Array(items) => items.iter().map(object).collect(),
-        single => Ok(vec![object(single)?]),
-    }
+    Ok(found)
 }

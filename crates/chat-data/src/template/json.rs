@@ -6,7 +6,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
 use super::bounds::check_size;
-use super::{invalid, python};
+use super::{data, invalid, python};
 
 /// The widest indent, and the deepest nesting, that a template may ask for.
 const MAX_INDENT: usize = 256;
@@ -39,7 +39,7 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, kwargs: Kwargs) 
 /// `json.dumps(value, ensure_ascii=False)`.
 pub(crate) fn dumps(value: &serde_json::Value) -> String {
     let kwargs = Kwargs::from_iter([("ensure_ascii", Value::from(false))]);
-    tojson(&Value::from_serialize(value), None, kwargs).unwrap_or_else(|_| value.to_string())
+    tojson(&data::value(value), None, kwargs).unwrap_or_else(|_| value.to_string())
 }
 
 struct Style {
@@ -56,6 +56,7 @@ impl Style {
             _ if depth > MAX_INDENT => return Err(invalid("the value is nested too deeply for tojson")),
             ValueKind::None => out.push_str("null"),
             ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Plain if data::is_spelled(value) => out.push_str(&value.to_string()),
             ValueKind::Number => out.push_str(&python::str(value)?),
             ValueKind::String => self.write_string(out, value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.write_items(out, value, depth)?,

@@ -1,17 +1,21 @@
 //! Chat templates, rendered as transformers renders them.
 
 mod bounds;
+mod data;
+mod growth;
 mod json;
+mod operators;
 mod python;
 mod source;
 
 use std::fmt::Write as _;
+use std::sync::OnceLock;
 
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Map;
 
 use crate::message::{Chat, Message};
-use bounds::{MAX_INSTRUCTIONS, MAX_TEXT_BYTES, MAX_TIME, Output};
+use bounds::{MAX_DEPTH, MAX_INSTRUCTIONS, MAX_SPENT_BYTES, MAX_TEXT_BYTES, MAX_TIME, Output};
 
 pub(crate) use json::dumps;
 
@@ -21,6 +25,8 @@ pub(crate) const CHATML: &str = "{% for message in messages %}\
     {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// Starts the cause of a rendering that was stopped.
+const PAST_LIMIT: &str = "the chat template is past a limit";
 
 /// The variable that holds the two texts to put around each `generation` block.
 const GENERATION_MARKS: &str = "__generation_marks";
@@ -42,6 +48,7 @@ pub(crate) struct Template {
     pub sources: Sources,
     /// Whether the template marks the assistant's text itself.
     pub has_generation_tags: bool,
+    prints_reasoning: OnceLock<bool>,
 }
 
 impl Template {
@@ -58,9 +65,11 @@ impl Template {
         environment.set_debug(false);
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         python::install(&mut environment);
+        growth::install(&mut environment);
         environment.add_filter("tojson", json::tojson);
         environment.add_filter(source::GENERATION, generation);
         environment.add_function(source::CHECK, bounds::check_bound);
+        environment.add_function(source::CHECK_NESTED, bounds::check_nested);
         environment.add_function(source::COUNT, bounds::count_printed);
         environment.add_function(source::PASS, pass);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
@@ -89,7 +98,33 @@ impl Template {
                     .map_err(|error| format!("the chat template is not valid Jinja: {}", describe(&error)))?;
             }
         }
-        Ok(Self { environment, sources, has_generation_tags })
+        let template = Self { environment, sources, has_generation_tags, prints_reasoning: OnceLock::new() };
+        // Loading renders many samples, and each would take as long to be stopped.
+        match template.sample(Message::assistant("A")) {
+            Err(cause) if is_past_limit(&cause) => Err(cause),
+            _ => Ok(template),
+        }
+    }
+
+    fn sample(&self, answer: Message) -> Result<String, String> {
+        self.bind(&Chat::default())
+            .render(&[Turn::from(&Message::user("Q")), Turn::from(&answer)], Then::Nothing)
+    }
+
+    /// Whether it prints the reasoning that an answer has in a field of its own.
+    pub fn prints_reasoning(&self) -> bool {
+        const REASONING: &str = "Zq7Reasoning";
+        *self.prints_reasoning.get_or_init(|| {
+            self.sample(Message::assistant("A").with_reasoning(REASONING))
+                .is_ok_and(|text| text.contains(REASONING))
+        })
+    }
+
+    /// Whether it may read this key of a turn.
+    pub fn reads_key(&self, key: &str) -> bool {
+        let reads =
+            |text: &String| text.match_indices(key).any(|(at, _)| text[..at].ends_with(['.', '\'', '"']));
+        self.sources.tool_use.iter().chain([&self.sources.default]).any(reads)
     }
 
     /// Fixes a chat's tools and variables, for several renderings of its turns.
@@ -97,7 +132,7 @@ impl Template {
         let mut variables: Vec<_> =
             chat.variables.iter().map(|(name, value)| (name.into(), Value::from_serialize(value))).collect();
         if !chat.tools.is_empty() {
-            variables.push(("tools".into(), Value::from_serialize(&chat.tools)));
+            variables.push(("tools".into(), chat.tools.iter().map(data::value).collect()));
         }
         let name =
             if !chat.tools.is_empty() && self.sources.tool_use.is_some() { "tool_use" } else { "default" };
@@ -121,7 +156,7 @@ impl Turn {
 
 impl From<&Message> for Turn {
     fn from(message: &Message) -> Self {
-        Self(Value::from_serialize(message))
+        Self(data::object(&message.fields))
     }
 }
 
@@ -164,7 +199,10 @@ impl Renderer<'_> {
         let mut output = Output::start();
         (self.environment.get_template(name))
             .and_then(|template| template.render_captured_to(context, &mut output).map(drop))
-            .map_err(|error| format!("the chat template fails on this conversation: {}", describe(&error)))?;
+            .map_err(|error| match limit(&error) {
+                Some(limit) => format!("{PAST_LIMIT}: {limit}; give another --chat-template"),
+                None => format!("the chat template fails on this conversation: {}", describe(&error)),
+            })?;
         String::from_utf8(output.0).map_err(|error| error.to_string())
     }
 }
@@ -187,12 +225,30 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-fn describe(error: &Error) -> String {
-    let cause = match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => {
+/// Whether `cause` is that of a rendering that was stopped, which is not worth trying in another form.
+pub(crate) fn is_past_limit(cause: &str) -> bool {
+    cause.starts_with(PAST_LIMIT)
+}
+
+fn limit(error: &Error) -> Option<String> {
+    Some(match error.kind() {
+        ErrorKind::OutOfFuel => {
             format!("it runs for more than {} s or {MAX_INSTRUCTIONS} steps", MAX_TIME.as_secs())
         }
-        (ErrorKind::WriteFailure, _) => format!("it makes more than {} MiB of text", MAX_TEXT_BYTES >> 20),
+        ErrorKind::WriteFailure => {
+            format!(
+                "it makes more than {} MiB of text at once, or {} GiB in all",
+                MAX_TEXT_BYTES >> 20,
+                MAX_SPENT_BYTES >> 30
+            )
+        }
+        ErrorKind::BadSerialization => format!("it nests a value more than {MAX_DEPTH} levels deep"),
+        _ => return None,
+    })
+}
+
+fn describe(error: &Error) -> String {
+    let cause = match (error.kind(), error.detail()) {
         (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),

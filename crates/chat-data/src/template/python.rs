@@ -9,7 +9,8 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use regex::Regex;
 
 use super::bounds::{check_size, count_printed};
-use super::invalid;
+use super::data::is_spelled;
+use super::{growth, invalid};
 
 pub(super) fn install(environment: &mut Environment) {
     use ValueKind::{Bool, Iterable, Map, Number, Seq, String as Text, Undefined};
@@ -40,7 +41,8 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), Text | Seq | Map | Iterable | Undefined)
     });
-    environment.add_test("number", |value: &Value| matches!(value.kind(), Number | Bool));
+    environment
+        .add_test("number", |value: &Value| matches!(value.kind(), Number | Bool) || is_spelled(value));
 }
 
 /// Python's `str(value)`.
@@ -115,6 +117,7 @@ fn strippable(chars: Option<&str>) -> impl Fn(char) -> bool + Copy {
 }
 
 fn method(state: &State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
+    growth::check(name, value, args)?;
     match value.as_str().map(|text| text_method(text, name, args)) {
         Some(Err(error)) if error.kind() == ErrorKind::UnknownMethod => {}
         Some(result) => return result,

@@ -4,10 +4,14 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
+use super::operators;
+
 /// The filter that stands for a `generation` block.
 pub(super) const GENERATION: &str = "__generation";
 /// The function that enforces the bounds on time and size.
 pub(super) const CHECK: &str = "__check";
+/// The same, for a value that may be nested.
+pub(super) const CHECK_NESTED: &str = "__check_nested";
 /// The function that counts the template's own text as printed.
 pub(super) const COUNT: &str = "__count";
 /// The function whose result is printed at both ends of a loop's body.
@@ -15,9 +19,9 @@ pub(super) const PASS: &str = "__pass";
 
 /// Shorter text between two tags is bounded well enough by the number of instructions.
 const COUNTED_TEXT_BYTES: usize = 64;
-const STRING: &str = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"#;
+pub(super) const STRING: &str = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"#;
 
-fn pattern(source: &str) -> Regex {
+pub(super) fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("the pattern is valid")
 }
 
@@ -37,7 +41,7 @@ pub(super) struct Adapted {
 /// The template for the engine. With `marks_passes`, its loops call [`PASS`] with their item and a label.
 pub(super) fn adapt(source: &str, marks_passes: bool) -> Adapted {
     // Jinja reads every kind of line end in a template as a line feed.
-    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut has_generation_tags, mut loops) = (false, Vec::new());
     let (mut last_end, mut text_bytes) = (0, 0);
     let text = TAG.replace_all(&source, |tag: &Captures| {
@@ -47,8 +51,11 @@ pub(super) fn adapt(source: &str, marks_passes: bool) -> Adapted {
         text_bytes += place.start - last_end + raw.len();
         last_end = place.end;
         if keyword.is_empty() {
-            return tag[0].to_owned();
+            let expression = tag[0].strip_prefix("{{").and_then(|code| code.strip_suffix("}}"));
+            return expression
+                .map_or(tag[0].to_owned(), |code| format!("{{{{{}}}}}", operators::checked(code)));
         }
+        let body = format!("{}{}", &body[..body.len() - rest.len()], operators::checked(rest));
 
         // The first statement takes the tag's opening and the last its closing, and with them the white space.
         let mut statements = Vec::new();
@@ -68,19 +75,28 @@ pub(super) fn adapt(source: &str, marks_passes: bool) -> Adapted {
             "for" if marks_passes => {
                 let item = names.iter().flatten().last().map_or("none", String::as_str);
                 let entered = (place.start, item.to_owned());
-                statements.extend([body.into(), pass('B', &entered)]);
+                statements.extend([body, pass('B', &entered)]);
                 loops.push(entered);
             }
             "endfor" => {
                 statements.extend(loops.pop().map(|left| pass('E', &left)));
-                statements.push(body.into());
+                statements.push(body);
             }
-            _ => statements.push(body.into()),
+            _ => statements.push(body),
         }
-        statements.extend(names.map(|names| format!(" do {CHECK}({}) ", names.join(", "))));
+        let check = if may_nest(keyword, rest) { CHECK_NESTED } else { CHECK };
+        statements.extend(names.map(|names| format!(" do {check}({}) ", names.join(", "))));
         format!("{open}{}{close}", statements.join("%}{%"))
     });
     Adapted { text: text.into_owned(), has_generation_tags }
+}
+
+/// Whether a statement sets a namespace's field, which outlasts a loop, or makes a list or an object. Looking
+/// into every other value would slow each row.
+fn may_nest(keyword: &str, rest: &str) -> bool {
+    static NESTING: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"^\s*\w+\.|=\s*(?:[\[{(]|dict\b|namespace\b)"));
+    matches!(keyword, "set" | "with") && NESTING.is_match(rest)
 }
 
 /// The names to which a statement gives values, if it is one that does. Only through a name can a value

@@ -22,6 +22,10 @@ const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L
 const MEMORY_WORDS: usize = 400_000;
 /// Longer stretches seldom recur.
 const MAX_WORD_BYTES: usize = 64;
+/// A longer stretch is broken at its line ends and full stops too.
+const LONG_WORD_BYTES: usize = 16 << 10;
+/// The library takes up to 170 bytes of memory for each byte that it is given at once.
+const MAX_PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Token {
@@ -109,8 +113,13 @@ impl Encoder {
         memory: &mut Memory,
         tokens: &mut Vec<Token>,
     ) -> tokenizers::Result<()> {
+        let mut word_end = start;
         while start < text.len() {
-            let word = first_word(&text[start..]);
+            if start >= word_end {
+                word_end = start + first_word(&text[start..]).len();
+            }
+            let word = &text[start..word_end];
+            let word = if word.len() > LONG_WORD_BYTES { first_clause(word) } else { word };
             if let Some(known) = memory.get(word) {
                 tokens.extend(known.iter().map(|token| token.moved(start)));
             } else {
@@ -129,6 +138,13 @@ impl Encoder {
     }
 
     fn encode_whole(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        if text.len() > MAX_PIECE_BYTES {
+            let limit = MAX_PIECE_BYTES >> 20;
+            return Err(format!(
+                "more than {limit} MiB of it would have to be taken in one piece; split the row"
+            )
+            .into());
+        }
         let encoding = self.tokenizer.encode(text, false)?;
         let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
         Ok(tokens.map(|(&id, &(start, end))| Token { id, bytes: start as u32..end as u32 }).collect())
@@ -140,6 +156,13 @@ fn first_word(text: &str) -> &str {
     let spaces = text.bytes().enumerate().filter(|&(_, byte)| byte == b' ');
     let mut heads = spaces.map(|(at, _)| &text[..at]);
     heads.find(|head| head.ends_with(|c: char| !c.is_whitespace())).unwrap_or(text)
+}
+
+/// `text` up to its first line end or CJK stop that follows a letter or a digit, where a word ends too.
+fn first_clause(text: &str) -> &str {
+    let is_letter = |c: char| c.is_ascii_alphanumeric() || matches!(c, 'ぁ'..='ゖ' | '一'..='鿐');
+    let mut heads = text.match_indices(['\n', '。', '，']).map(|(at, _)| &text[..at]);
+    heads.find(|head| head.ends_with(is_letter)).unwrap_or(text)
 }
 
 /// Whether every stage is one known to treat the two sides of such a space apart.
@@ -159,7 +182,8 @@ fn breaks_before_spaces(tokenizer: &Tokenizer) -> bool {
         _ => false,
     };
     let plain = |token: &AddedToken| {
-        !(token.lstrip || token.rstrip || token.single_word) && first_word(&token.content) == token.content
+        !(token.lstrip || token.rstrip || token.single_word)
+            && first_clause(first_word(&token.content)) == token.content
     };
     known_stages
         && matches!(tokenizer.get_normalizer(), None | Some(NormalizerWrapper::NFC(_)))

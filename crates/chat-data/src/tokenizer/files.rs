@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use super::encoder::{GPT2_WORDS, QWEN2_WORDS, QWEN3_5_WORDS};
+use crate::format::decoded;
 use crate::template::Sources;
 use crate::{DataError, Result};
 
@@ -38,6 +39,10 @@ impl Files {
             Some("qwen2") => config.insert("tokenizer_class".into(), "Qwen2Tokenizer".into()),
             Some("qwen3_5" | "qwen3_5_moe") => {
                 config.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into())
+            }
+            // This class keeps `tokenizer.json` as it is.
+            Some("mistral") if config.contains_key("tokenizer_class") => {
+                config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into())
             }
             _ => None,
         };
@@ -84,7 +89,12 @@ impl Files {
 
         let listed = self.config.get("added_tokens_decoder").cloned().unwrap_or_else(|| json!({}));
         let listed: BTreeMap<u32, AddedToken> = serde_json::from_value(listed).unwrap_or_default();
-        let named = self.special_tokens().map(|(_, token)| AddedToken::from(token, true));
+        let lists = ["extra_special_tokens", "additional_special_tokens"].map(|key| self.config.get(key));
+        let extra = lists.into_iter().filter_map(|list| list?.as_array()).find(|list| !list.is_empty());
+        let extra =
+            extra.into_iter().flatten().filter_map(|token| token.get("content").unwrap_or(token).as_str());
+        let named = self.special_tokens().map(|(_, token)| token).chain(extra);
+        let named = named.map(|token| AddedToken::from(token, true));
         let known = tokenizer.get_added_vocabulary().get_vocab();
         let missing: Vec<_> =
             listed.into_values().chain(named).filter(|token| !known.contains_key(&token.content)).collect();
@@ -132,8 +142,8 @@ impl Files {
 
 /// The text of a file, if it exists.
 pub(super) fn read_text(path: &Path) -> Result<Option<String>> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
+    match fs::File::open(path).and_then(|file| io::read_to_string(decoded(file, None))) {
+        Ok(text) => Ok(Some(text)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(DataError::io(path)(error)),
     }

@@ -176,6 +176,10 @@ impl ChatTokenizer {
         Ok(if ids.starts_with(prefix) { ids } else { [prefix.as_slice(), &ids].concat() })
     }
 
+    pub(crate) fn has_token(&self, id: u32) -> bool {
+        self.encoder.tokenizer.id_to_token(id).is_some()
+    }
+
     pub(crate) fn has_special_token(&self, text: &str) -> bool {
         self.special.find(text).next().is_some()
     }

@@ -166,7 +166,12 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         ("a.csv", "question,answer\nQ\n".into(), "a.csv:2: the row has 1 cell"),
         ("a.csv", "question,answer,Answer\n".into(), "a.csv:1: two columns are named `Answer`"),
         ("a.csv", "title;body\nQ;A\n".into(), "unknown shape; the columns are `title`, `body`"),
-        ("a.csv", b"PK\x03\x04".into(), "a workbook"),
+        ("a.csv", b"PK\x03\x04".into(), "not a workbook"),
+        (
+            "a.tsv",
+            "question\tanswer\nQ\t\"open\nq\ta\nlast\tshut\"\n".into(),
+            "a.tsv:2: the quote that opens here",
+        ),
         ("a.parquet", parquet[..parquet.len() - 9].into(), "fetch the file again"),
         ("a.parquet", a.into(), "not Parquet"),
         ("a.jsonl.gz", compressed[..compressed.len() - 12].into(), "cut short or damaged"),

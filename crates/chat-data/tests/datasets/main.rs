@@ -1,12 +1,16 @@
 //! chat-data through its public interface. Stored expectations come from `cargo xtask fixtures`.
 
 mod batches;
+mod columns;
 mod files;
+mod formats;
 mod frames;
 mod lengths;
 mod masks;
+mod mixtures;
 mod shapes;
 mod splits;
 mod support;
 mod templates;
 mod tokens;
+mod turns;

@@ -61,7 +61,7 @@ fn plain_rows_get_no_template_one_bos_and_one_eos() {
     let bench = Bench::new();
     assert_eq!(bench.shown(json!({"prompt": "Q:", "completion": " A"})), ["<s>Q:« A</s>»"]);
     assert_eq!(bench.shown(json!({"prompt": "<s>Q:", "completion": " A</s>"})), ["<s>Q:« A</s>»"]);
-    assert_eq!(bench.shown(json!({"text": "T", "url": "u", "label": 0})), ["«<s>T</s>»"]);
+    assert_eq!(bench.shown(json!({"text": "T", "url": "u"})), ["«<s>T</s>»"]);
     assert_eq!(bench.shown(json!({"text": "<s>T</s>"})), ["«<s>T</s>»"]);
 }
 
@@ -208,7 +208,7 @@ fn a_bad_row_is_named_or_skipped_and_listed() {
         ),
         (json!({"question": "Q", "answer": null}), "`answer` (null)"),
         (json!({"question": "Q", "answer": ["A"]}), "`answer` should be text"),
-        (json!({"question": "Q", "answer": 1.2345e30}), "put it in quotes"),
+        (json!({"input_ids": [1, 99_999]}), "99999, which is no token"),
         (json!({"question": " ", "answer": "A"}), "question is empty"),
         (json!({"instruction": null, "input": "x", "output": "A"}), "`instruction` is null"),
         (json!(3), "must be a JSON object"),

@@ -75,6 +75,51 @@ fn a_template_that_runs_away_is_stopped() {
 }
 
 #[test]
+fn one_expression_cannot_ask_for_too_much() {
+    let many = |part: &str, between: &str| vec![part; 99].join(between);
+    // Making 1 GiB may take a busy machine longer than the limit on time.
+    let (text, deep, any) = ("more than 64 MiB", "256 levels", "more than");
+    for (source, limit) in [
+        ("{{ 'a\\nb' | indent(9999999999) }}".into(), text),
+        ("{{ 'a\\nb' | indent(width=9999999999) }}".into(), text),
+        ("{{ (9999999999 * [1]) | list }}".into(), text),
+        ("{{ 0 in [1] * 99999 * 99999 }}".into(), text),
+        ("{{ ('x' * 99999) | replace('x', 'y' * 99999) }}".into(), text),
+        ("{{ ('x' * 99999).replace('', 'y' * 99999) }}".into(), text),
+        ("{{ range(99999) | join('y' * 99999) }}".into(), text),
+        ("{{ ('y' * 99999).join(range(99999)) }}".into(), text),
+        ("{{ '%9999999999d' | format(1) }}".into(), text),
+        ("{{ [1] | batch(9999999999, 0) | list }}".into(), text),
+        ("{{ (['x' * 99] * 999) | map('replace', 'x', 'y' * 99999) | list }}".into(), any),
+        (format!("{{% set s = 'x' * 60000000 %}}{{{{ {} }}}}", many("s", " ~ ")), any),
+        (format!("{{{{ [{}] | length }}}}", many("'x' * 60000000", ", ")), any),
+        (
+            "{% set n = namespace(a=[]) %}{% for _ in range(99999) %}{% set n.a = [n.a] %}{% endfor %}"
+                .into(),
+            deep,
+        ),
+        ("{% set n = namespace() %}{% set n.a = n %}".into(), deep),
+    ] {
+        let refusal = Bench::new().set_template(&source, TemplateOptions::default()).expect_err(&source);
+        assert_says(&refusal.to_string(), &["template.jinja", "past a limit", limit]);
+    }
+    let sums =
+        "{{ 12 / 2 * 3 }} {{ 2 * -3 * 2 ** 2 }} {{ 7 % 4 * 1.5 }} {{ '-' * ('ab' | length * 2) ~ '*' }}";
+    assert_eq!(rendered(&Bench::with_template(sums)).unwrap(), "18.0 -24 4.5 ----*");
+}
+
+#[test]
+fn a_row_on_which_the_template_runs_away_is_never_skipped() {
+    let mut bench =
+        Bench::with_template("{{ messages[0].content * 9999999 if messages[0].content | length > 30 }}");
+    bench.options.skip_invalid = true;
+    assert_says(
+        &bench.refusal(&[chat(&[&"Q".repeat(40), "A"])]),
+        &["rows.jsonl:1: the chat template is past a limit"],
+    );
+}
+
+#[test]
 fn a_template_s_faults_are_named() {
     let mut bench = Bench::with_template("\n{{ raise_exception('Roles must alternate') }}");
     assert_says(&bench.refusal(&[chat(&["a", "b"])]), &["/rows.jsonl:1:", "Roles must alternate", "line 2"]);

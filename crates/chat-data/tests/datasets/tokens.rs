@@ -97,3 +97,48 @@ fn the_tokenizer_s_class_overrules_its_file_as_in_transformers() {
     bench.write("model/tokenizer_config.json", r#"{"tokenizer_class": "GPT2Tokenizer"}"#);
     assert_eq!(load(&bench, &file).encode("user").unwrap(), expected);
 }
+
+#[test]
+fn a_long_text_without_spaces_keeps_its_ids_or_is_refused() {
+    let (bench, mut rng) = (Bench::new(), StdRng::seed_from_u64(5));
+    let pieces = ["語", "。", "，", "\n", "\n", "user", "1", "'s", "\u{301}", "!", "<think>"];
+    let text: String = (0..12_000).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
+    let mut file = fixture_tokenizer();
+    for words in [file["pre_tokenizer"].clone(), split_by(QWEN2_WORDS)] {
+        file["pre_tokenizer"] = words;
+        let theirs = tokenizers::Tokenizer::from_bytes(file.to_string()).unwrap();
+        assert_eq!(
+            load(&bench, &file).encode(&text).unwrap(),
+            theirs.encode(text.as_str(), true).unwrap().get_ids()
+        );
+    }
+    let refusal = bench.tokenizer.encode(&"x".repeat(5 << 20)).unwrap_err().to_string();
+    assert!(refusal.contains("more than 4 MiB"), "{refusal}");
+}
+
+#[test]
+fn tokens_that_only_the_config_lists_follow_the_vocabulary() {
+    let (bench, file) = (Bench::new(), fixture_tokenizer());
+    let next = tokenizers::Tokenizer::from_bytes(file.to_string()).unwrap().get_vocab_size(true) as u32;
+    for key in ["additional_special_tokens", "extra_special_tokens"] {
+        bench.write(
+            "model/tokenizer_config.json",
+            json!({key: ["<z>", "<|im_end|>", {"content": "<a>"}]}).to_string(),
+        );
+        assert_eq!(load(&bench, &file).encode("<a><z>").unwrap()[1..], [next + 1, next]);
+    }
+}
+
+#[test]
+fn a_mistral_model_keeps_its_tokenizer_s_file_also_once_saved() {
+    let (bench, mut file) = (Bench::new(), fixture_tokenizer());
+    file["pre_tokenizer"] = split_by(".");
+    let expected = load(&bench, &file).encode("user").unwrap();
+    bench.write("model/tokenizer_config.json", r#"{"tokenizer_class": "GPT2Tokenizer"}"#);
+    bench.write("model/config.json", r#"{"model_type": "mistral"}"#);
+    let (tokenizer, adapter) = (load(&bench, &file), bench.folder.path().join("adapter"));
+    tokenizer.save(&adapter).unwrap();
+    for tokenizer in [tokenizer, ChatTokenizer::load(adapter, &TemplateOptions::default()).unwrap()] {
+        assert_eq!(tokenizer.encode("user").unwrap(), expected);
+    }
+}

@@ -186,6 +186,15 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
 }
 
 #[test]
+fn a_dataset_s_card_decides_its_files() {
+    let card = b"---\nconfigs:\n- config_name: default\n  data_files: kept.csv\n---\n";
+    let hub = Hub::with_files(&[("README.md", card), ("kept.csv", b"kept"), ("train.csv", b"old")]);
+    let read = |files: Vec<_>| files.iter().map(|file| fs::read_to_string(file).unwrap()).collect::<Vec<_>>();
+    assert_eq!(read(hub::dataset(NAME, None, "train", &hub.options, |_| {}).unwrap()), ["kept"]);
+    assert_eq!(read(hub::dataset_files(NAME, &["t*.csv".into()], &hub.options, |_| {}).unwrap()), ["old"]);
+}
+
+#[test]
 fn a_dataset_gives_the_files_of_one_split() {
     let hub = Hub::with_files(&[
         ("README.md", b"# tiny"),

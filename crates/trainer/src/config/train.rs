@@ -23,7 +23,8 @@ pub struct TrainConfig {
     #[arg(long, value_enum, default_value_t)]
     pub method: Method,
 
-    /// The training data: files, globs, a folder, or `OWNER/NAME[/SUBSET][:SPLIT]` on the Hub
+    /// The training data: files, globs, a folder, or `OWNER/NAME[/SUBSET][:SPLIT]` on the Hub; `-` is standard
+    /// input. A JSON object with a `path` gives one dataset its own columns, limit or weight
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 

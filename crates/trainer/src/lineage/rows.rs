@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::data::{EVAL_SPLITS, Reader, TRAIN_SPLITS};
+use crate::data::Reader;
 use crate::event::Events;
 use crate::output::{checksum, run_config};
 use crate::source::Source;
@@ -24,6 +24,8 @@ pub(crate) struct RowSettings {
     /// Whether the examples were plain text, with no chat template.
     pub plain: bool,
     columns: Option<Columns>,
+    #[serde(default)]
+    ignore_columns: Vec<String>,
     max_length: usize,
     truncation: Truncation,
     loss_on: LossOn,
@@ -76,6 +78,7 @@ impl RowSettings {
             method: config.method.task(),
             plain: false,
             columns: data.columns.clone(),
+            ignore_columns: data.ignore_columns.clone(),
             max_length: data.max_length,
             truncation: data.truncation,
             loss_on: data.loss_on,
@@ -108,6 +111,9 @@ impl RowSettings {
     fn fill(&self, options: &mut DataOptions, task: Task, is_given: impl Fn(&str) -> bool) {
         let (usual, is_same_task) = (DataOptions::default(), task == self.method);
         options.columns = options.columns.take().or(self.columns.clone());
+        if options.ignore_columns.is_empty() {
+            options.ignore_columns.clone_from(&self.ignore_columns);
+        }
         let has_length = options.max_length != usual.max_length
             || is_given("max-length")
             || task == Task::Prompts && is_given("max-prompt-length");
@@ -166,7 +172,8 @@ impl<Config> Source<Config> {
 
     /// The same, for a run. It holds out the rows that the adapter's run did, if it has the same files.
     pub fn inherit_for_training(&self, config: &mut TrainConfig, events: Events<'_>) -> Result<()> {
-        let purpose = Purpose::Training { has_held_out_files: !config.eval_dataset.is_empty() };
+        let has_held_out_files = !config.eval_dataset.is_empty() || config.data.dataset_test_split.is_some();
+        let purpose = Purpose::Training { has_held_out_files };
         let given = (&config.data, config.data_seed);
         (config.data, config.data_seed) =
             self.inherit_for(purpose, given, config.method.task(), &config.dataset, events)?;
@@ -195,8 +202,11 @@ impl<Config> Source<Config> {
             if !paths.is_empty() && (has_its_columns || split.is_some()) {
                 let is_whole = !matches!(purpose, Purpose::Training { .. }) && options.eval_split.is_none();
                 let reader = Reader { source: self, options: &options, task, seed: 0 };
-                let paths = reader.fetch(paths, if is_whole { EVAL_SPLITS } else { TRAIN_SPLITS }, events)?;
-                let first_row = reader.first_row(&paths);
+                let sources = match is_whole {
+                    true => reader.evaluation_sources(paths, events)?,
+                    false => reader.training_sources(paths, events)?,
+                };
+                let first_row = reader.first_row(&sources);
                 if has_its_columns && first_row.as_ref().is_err_and(lacks_a_column) {
                     events(Event::Notice(
                         "the data lacks the adapter's --columns, so it is read by its own".into(),
@@ -204,7 +214,7 @@ impl<Config> Source<Config> {
                     options.columns = None;
                 }
                 // Any other fault is reported when the data is read.
-                let found = first_row.map_or(paths, |row| row.summary().files.clone());
+                let found = first_row.map_or(paths.to_vec(), |row| row.summary().files.clone());
                 files = split.and_then(|_| hash_of(&found).ok());
             }
             if let Some(split) = split {

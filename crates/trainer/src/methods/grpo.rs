@@ -275,6 +275,10 @@ impl Learner for GrpoLearner<'_> {
         self.judge.check(dataset, prompt_text, events)
     }
 
+    fn usable(&self, dataset: &Dataset, events: Events<'_>) -> Result<Dataset> {
+        self.judge.scorable(dataset, events)
+    }
+
     fn begin(&mut self, trainer: &mut Trainer, _: Events<'_>) -> Result<()> {
         self.rollout = None;
         trainer.set_temperature(self.sampling.temperature.unwrap_or(1.0))

@@ -59,6 +59,20 @@ impl<'a> Judge<'a> {
         Ok(Self { rewards, names, wants_format, commands })
     }
 
+    /// `dataset` without the rows that a reward cannot score, which are counted.
+    pub fn scorable(&self, dataset: &Dataset, events: Events<'_>) -> Result<Dataset> {
+        let kept = dataset.without_invalid(|example| {
+            self.rewards.iter().zip(&self.names).try_for_each(|((reward, _), name)| {
+                reward
+                    .check_row(&example.columns)
+                    .map_err(|cause| format!("for the reward `{name}`, {cause}"))
+            })
+        })?;
+        let new = &kept.summary().warnings[dataset.summary().warnings.len()..];
+        new.iter().for_each(|warning| events(Event::Warning(warning.to_string())));
+        Ok(kept)
+    }
+
     pub fn check(
         &self,
         dataset: &Dataset,

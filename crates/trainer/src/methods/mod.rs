@@ -54,6 +54,11 @@ pub(crate) trait Learner {
         Ok(())
     }
 
+    /// `dataset` without the rows that [`check`](Self::check) would refuse, for `--skip-invalid`.
+    fn usable(&self, dataset: &Dataset, _events: Events<'_>) -> Result<Dataset> {
+        Ok(dataset.clone())
+    }
+
     /// Readies a trainer whose adapter is the run's starting one.
     fn begin(&mut self, _trainer: &mut Trainer, _events: Events<'_>) -> Result<()> {
         Ok(())

@@ -4,7 +4,7 @@
 //! has no random state to keep.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
@@ -73,8 +73,9 @@ pub(super) fn step_of(name: &str) -> Option<u64> {
 }
 
 pub(crate) fn checksum(path: &Path) -> Result<String> {
+    // A dataset may be a pipe.
     let (mut reader, mut hasher) =
-        (BufReader::with_capacity(1 << 20, File::open(path).at(path)?), Xxh3::new());
+        (BufReader::with_capacity(1 << 20, chat_data::open_file(path)?), Xxh3::new());
     while let bytes @ [_, ..] = reader.fill_buf().at(path)? {
         let count = bytes.len();
         hasher.update(bytes);

@@ -33,12 +33,16 @@ fn is_own(name: &str) -> bool {
     fixed.contains(&name) || logs::FILES.contains(&name) || checkpoint::step_of(name).is_some()
 }
 
-/// The record of the newest checkpoint in `folder` that has one, or else of its adapter.
-pub(crate) fn newest_record(folder: &Path) -> Option<Record> {
+/// The newest checkpoint in `folder` that has a record, or else its adapter, and that record.
+pub(crate) fn newest_record(folder: &Path) -> Option<(PathBuf, Record)> {
     let mut names = own_entries(folder).ok()?;
     names.retain(|name| is_adapter(name));
     names.sort_by_key(|name| checkpoint::step_of(name));
-    names.iter().rev().find_map(|name| Record::read(&folder.join(name)).ok().flatten())
+    names
+        .iter()
+        .rev()
+        .map(|name| folder.join(name))
+        .find_map(|saved| Some((saved.clone(), Record::read(&saved).ok()??)))
 }
 
 /// The settings of the run that `adapter` is the result or a checkpoint of, if it still lies there.

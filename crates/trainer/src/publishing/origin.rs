@@ -68,7 +68,8 @@ impl RunFiles {
     /// like a Hub name, so only what `cache` has counts as one.
     pub fn datasets(&self, cache: &Path) -> (Vec<String>, bool) {
         let on_hub = |source: &Value| {
-            let mut parts = source.as_str()?.split(['/', ':']);
+            let path = chat_data::Source::parse(source.as_str()?.as_ref()).ok()?.path;
+            let mut parts = path.to_str()?.split(['/', ':']);
             let (owner, set) = (parts.next()?, parts.next()?);
             let name = format!("{owner}/{set}");
             (hub::is_repo_name(&name) && cache.join(format!("datasets--{owner}--{set}")).is_dir())

@@ -1,5 +1,9 @@
 //! What a run that is resumed keeps from its earlier part.
 
+use std::path::PathBuf;
+
+use chat_data::ChatTokenizer;
+
 use crate::event::Events;
 use crate::output::{Settings, newest_record};
 use crate::record::Record;
@@ -12,6 +16,8 @@ pub(super) struct Earlier {
     settings: Option<Settings>,
     /// That of its newest checkpoint or adapter, if it saved any.
     record: Option<Record>,
+    /// The folder of that record.
+    saved: Option<PathBuf>,
 }
 
 impl Earlier {
@@ -20,7 +26,8 @@ impl Earlier {
             return Self::default();
         }
         let folder = &config.output_dir;
-        Self { settings: Settings::read(folder).ok().flatten(), record: newest_record(folder) }
+        let (saved, record) = newest_record(folder).unzip();
+        Self { settings: Settings::read(folder).ok().flatten(), record, saved }
     }
 
     /// Whether that run has `--legacy-rows`, as every run from before the option has.
@@ -45,7 +52,17 @@ impl Earlier {
         let commit = self.record.as_ref().and_then(|record| record.revision.as_deref());
         let pin =
             self.text("model").zip(commit).filter(|_| self.text("revision") == options.revision.as_deref());
-        let source = Source::open_pinned(options, pin, events)?;
+        let mut source = Source::open_pinned(options, pin, events)?;
+        // Such runs overruled a Mistral model's `tokenizer.json`, as the tokenizer that they saved still does.
+        if let Some(saved) = &self.saved
+            && self.has_legacy_rows()
+            && source.config.architecture == "mistral"
+        {
+            source.tokenizer = ChatTokenizer::load(
+                saved,
+                &options.template.clone().or(source.tokenizer.saved_options().clone()),
+            )?;
+        }
         options.template.template_time = source.tokenizer.template_time().map(String::from);
         Ok(source)
     }

@@ -71,7 +71,7 @@ fn shorten(config: &mut TrainConfig) {
     }
     data.max_length = data.max_length.min(512);
     data.train_limit = Some(data.train_limit.map_or(64, |rows| rows.min(64)));
-    if !config.eval_dataset.is_empty() || data.eval_split.is_some() {
+    if !config.eval_dataset.is_empty() || data.eval_split.is_some() || data.dataset_test_split.is_some() {
         data.eval_limit = Some(data.eval_limit.map_or(8, |rows| rows.min(8)));
         (config.evaluation.eval_strategy, config.evaluation.eval_steps) = (Some(Strategy::Steps), Some(10.0));
     }
@@ -128,6 +128,17 @@ impl Job {
             epochs,
             eval_strategy,
         })
+    }
+
+    /// With `--skip-invalid`, leaves out the rows that `learner` cannot use.
+    pub fn without_invalid(mut self, learner: &dyn methods::Learner, events: Events<'_>) -> Result<Self> {
+        if self.config.data.skip_invalid {
+            self.train = learner.usable(&self.train, events)?;
+            self.held_out = self.held_out.map(|dataset| learner.usable(&dataset, events)).transpose()?;
+            self.epochs = Epochs::new(&self.train, &self.config)?;
+            self.steps = self.config.schedule.total_steps(self.epochs.steps_per_epoch());
+        }
+        Ok(self)
     }
 
     pub fn datasets(&self) -> impl Iterator<Item = &Dataset> {

@@ -120,7 +120,7 @@ impl<'a> Run<'a> {
         let earlier = Earlier::of(&config);
         config.data.legacy_rows |= earlier.has_legacy_rows();
         let mut source = earlier.open(&mut config.model, events)?;
-        let job = Job::read(config, &source, events)?;
+        let job = Job::read(config, &source, events)?.without_invalid(&*learner, events)?;
         source.system_prompt = crate::synthesis::system_prompt(&job.config);
         source.rows = Some(RowSettings::of_run(&job.config, &job.train, &source.tokenizer)?);
         for dataset in job.datasets() {

@@ -73,7 +73,10 @@ fn rehearse(student: &TrainConfig, records: &Path) -> Result<()> {
         reader.for_training(&others, &[], silence)?;
     }
     if !student.eval_dataset.is_empty() {
-        reader.for_evaluation(&student.eval_dataset, silence)?;
+        // The subset and the split are those of `--dataset`.
+        let mut options = options.clone();
+        (options.dataset_config, options.dataset_train_split) = (None, None);
+        Reader { options: &options, ..reader }.for_evaluation(&student.eval_dataset, silence)?;
     }
     Ok(())
 }

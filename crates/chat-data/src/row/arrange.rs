@@ -1,0 +1,50 @@
+//! What the options do to a row's columns before its shape is looked for.
+
+use serde_json::{Map, Value};
+
+use super::field::{Fields, is_among, same_name};
+use super::{Field, Seen};
+use crate::DataOptions;
+use crate::columns::Lack;
+
+/// Removes the ignored columns, and adds those that `--columns` makes of others.
+pub(crate) fn arrange(
+    row: &mut Map<String, Value>,
+    options: &DataOptions,
+    seen: &mut Seen,
+) -> Result<(), String> {
+    // OpenAI's preference format keeps the chat and its tools inside `input`.
+    if row.get("input").is_some_and(|input| input.get("messages").is_some())
+        && !row.contains_key("messages")
+        && !options.columns.as_ref().is_some_and(|columns| columns.reads("input"))
+        && let Some(Value::Object(input)) = row.shift_remove("input")
+    {
+        row.extend(input);
+    }
+
+    let mut made = Vec::new();
+    for (field, mapping) in options.columns.iter().flat_map(|columns| &columns.0) {
+        if !row.keys().any(|column| same_name(column, &mapping.name)) {
+            match mapping.value(row) {
+                Ok(value) => made.push((mapping.name.clone(), value)),
+                Err(Lack::Column(_)) if Field::OPTIONAL.contains(field) => continue,
+                Err(Lack::Column(path)) => {
+                    let columns = Fields { row, overrides: None }.list_columns();
+                    return Err(format!("--columns names `{path}`, but the columns are {columns}"));
+                }
+                Err(Lack::Text(cause)) => return Err(cause),
+            }
+        }
+        seen.fields |= 1 << *field as u32;
+    }
+    row.extend(made);
+
+    if !options.ignore_columns.is_empty() {
+        row.retain(|name, _| {
+            let is_ignored = is_among(name, &options.ignore_columns);
+            seen.unread.extend(is_ignored.then(|| name.clone()));
+            !is_ignored
+        });
+    }
+    Ok(())
+}
