@@ -31,12 +31,28 @@ impl Job<'_> {
         self.export.tokenizer.save(&folder)?;
         for path in TEMPLATES.iter().map(|name| folder.join(name)).filter(|path| path.exists()) {
             let template = fs::read_to_string(&path).map_err(Error::at(&path))?;
-            tensor_file::write_atomically(&path, format!("{defaults}{template}").as_bytes())?;
+            let template =
+                if self.export.is_plain { self.plain_template()? } else { defaults.clone() + &template };
+            tensor_file::write_atomically(&path, template.as_bytes())?;
         }
         Ok(())
     }
 
-    pub(crate) fn template_variables(&self) -> Map<String, Value> {
+    /// A server that is sent a chat then gives the model the prompt alone, as training did.
+    fn plain_template(&self) -> Result<String> {
+        let opening = if self.export.tokenizer.encode("")?.is_empty() { "" } else { "{{ bos_token }}" };
+        Ok(format!("{opening}{{% for message in messages %}}{{{{ message.content }}}}{{% endfor %}}"))
+    }
+
+    /// llama.cpp and Ollama always set `enable_thinking`, to true unless told otherwise. Under another name it
+    /// has the value that it had in training, or none if it had none.
+    pub(crate) fn with_thinking_pinned(&self, template: String) -> String {
+        const NAME: &str = "enable_thinking";
+        let is_chosen = self.is_fine_tuned() || self.template_variables().contains_key(NAME);
+        if is_chosen { template.replace(NAME, "thinks_as_trained") } else { template }
+    }
+
+    fn template_variables(&self) -> Map<String, Value> {
         let options = self.export.tokenizer.saved_options();
         let mut variables = options.chat_template_kwargs.clone().unwrap_or_default();
         variables.extend(options.enable_thinking.map(|is_on| ("enable_thinking".into(), is_on.into())));

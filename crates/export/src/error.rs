@@ -29,6 +29,12 @@ pub enum Error {
     #[error("tensor `{name}` has values too large for the type asked for; choose bf16")]
     Overflow { name: String },
 
+    #[error(
+        "this form loses the fine-tune, so nothing was written: at best it {0}. Choose a finer type, such as \
+         Q8_0, or serve the adapter unmerged; --min-kept 0 writes it all the same"
+    )]
+    FineTuneLost(crate::Fidelity),
+
     #[error("llama.cpp cannot run {what}; {remedy}")]
     NotInLlamaCpp { what: String, remedy: &'static str },
 

@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::encoding::{Encoding, sum};
+use crate::feedback::{Feedback, TILE_ROWS};
 use crate::{Error, Result, dither};
 
 /// The weights in one thread's task, and the tasks whose output is held before it is written.
@@ -35,7 +36,7 @@ pub(crate) struct Sums([f64; 4]);
 
 impl Sums {
     #[inline(always)]
-    fn of_row(written: &[f32], adapted: &[f32], frozen: &[f32]) -> Self {
+    fn of_rows(written: &[f32], adapted: &[f32], frozen: &[f32]) -> Self {
         let rows = [written, adapted, frozen];
         let sums = [
             sum(rows, |[written, adapted, _]| (written - adapted) * (written - adapted)),
@@ -121,6 +122,13 @@ impl Order {
             row.copy_from_slice(&arranged);
         }
     }
+
+    /// Puts them back.
+    fn restore(&self, row: &mut [f32]) {
+        if let Some(columns) = &self.columns {
+            columns.iter().zip(row.to_vec()).for_each(|(column, value)| row[*column] = value);
+        }
+    }
 }
 
 pub(crate) struct Matrix {
@@ -132,11 +140,27 @@ pub(crate) struct Matrix {
     pub change: Option<Arc<Change>>,
     /// Whether the change is merged into `stored` even if there is `quantized`.
     pub is_from_original: bool,
+    /// Whether `stored` is floats that lie on NF4's grid, but for a fine-tune that was merged into them.
+    pub holds_merge: bool,
+    /// How to cancel the errors of rounding it to blocks.
+    pub feedback: Option<Arc<Feedback>>,
+    /// Whether NF4 takes its levels at random, in place of that.
+    pub is_stochastic: bool,
 }
 
 impl Matrix {
     pub fn plain(name: &str, stored: Vec<Form>) -> Self {
-        Self { name: name.into(), stored, quantized: None, change: None, is_from_original: false }
+        let (quantized, change, feedback) = (None, None, None);
+        Self {
+            name: name.into(),
+            stored,
+            quantized,
+            change,
+            is_from_original: false,
+            holds_merge: false,
+            is_stochastic: false,
+            feedback,
+        }
     }
 
     pub fn dims(&self) -> [usize; 2] {
@@ -166,40 +190,78 @@ impl Matrix {
         encoding: Encoding,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<Sums> {
-        let isa = Isa::current();
-        let dither = encoding.dropped_bits().filter(|_| self.starts_from_halves());
-        self.round(order, Rounding { dither, apply: &|_, row, bytes| encoding.encode(isa, row, bytes) }, sink)
+        self.encode(order, encoding, &mut |bytes, _| sink(bytes))
+    }
+
+    /// The values that a reader gets from those bytes, with the columns back in their own order.
+    pub fn rounded(&self, order: &Order, encoding: Encoding) -> Result<Vec<f32>> {
+        let mut values = Vec::with_capacity(order.rows.len() * self.dims()[1]);
+        self.encode(order, encoding, &mut |_, rows| {
+            values.extend_from_slice(rows);
+            Ok(())
+        })?;
+        values.chunks_mut(self.dims()[1]).for_each(|row| order.restore(row));
+        Ok(values)
+    }
+
+    /// Some rows as they were before fine-tuning.
+    pub fn untrained(&self, rows: &[usize]) -> Result<Vec<f32>> {
+        let (width, isa) = (self.dims()[1], Isa::current());
+        let on_grid = match &self.stored[..] {
+            [Form::Floats(data)] if self.holds_merge && self.change.is_none() => Some(Form::Nf4(
+                Nf4Matrix::quantize(data).map_err(|_| Error::NotFinite { name: self.name.clone() })?,
+            )),
+            _ => None,
+        };
+        let mut values = vec![0.0; rows.len() * width];
+        values.par_chunks_mut(width).zip(rows).for_each(|(out, row)| match &on_grid {
+            Some(packed) => packed.read_row(isa, *row, out),
+            None => self.read_frozen(isa, *row, out),
+        });
+        Ok(values)
     }
 
     /// How far the matrix `written` is from this one.
     pub fn compare(&self, written: &Form) -> Result<Sums> {
-        let (isa, order) = (Isa::current(), Order::of_rows(0..self.dims()[0]));
-        let rounding = Rounding { dither: None, apply: &|index, row, _| written.read_row(isa, index, row) };
-        self.round(&order, rounding, &mut |_| Ok(()))
+        let (isa, [height, width]) = (Isa::current(), self.dims());
+        let apply = |rows: &[usize], values: &mut [f32], _: &mut Vec<u8>| {
+            rows.iter().zip(values.chunks_mut(width)).for_each(|(row, out)| written.read_row(isa, *row, out));
+        };
+        self.round(&Order::of_rows(0..height), Rounder { dither: None, apply: &apply }, &mut |_, _| Ok(()))
     }
 
-    fn round(
-        &self,
-        order: &Order,
-        rounding: Rounding<'_>,
-        sink: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Result<Sums> {
-        let (isa, task_rows, mut sums) =
-            (Isa::current(), TASK_WEIGHTS.div_ceil(self.dims()[1]), Sums::default());
+    fn read_frozen(&self, isa: Isa, row: usize, out: &mut [f32]) {
+        match &self.quantized {
+            Some(quantized) => quantized.read_row(isa, row, out),
+            None => self.read_stored(isa, row, out),
+        }
+    }
+
+    fn encode(&self, order: &Order, encoding: Encoding, sink: Sink<'_>) -> Result<Sums> {
+        let (isa, own) = (Isa::current(), self.feedback.as_deref());
+        let arranged = own.zip(order.columns.as_ref()).map(|(own, columns)| own.arranged(columns));
+        let feedback = arranged.as_ref().or(own);
+        let dither = encoding.dropped_bits().filter(|_| self.starts_from_halves());
+        let apply =
+            |_: &[usize], rows: &mut [f32], bytes: &mut Vec<u8>| encoding.encode(isa, rows, feedback, bytes);
+        self.round(order, Rounder { dither, apply: &apply }, sink)
+    }
+
+    fn round(&self, order: &Order, rounder: Rounder<'_>, sink: Sink<'_>) -> Result<Sums> {
+        let (isa, mut sums) = (Isa::current(), Sums::default());
+        let task_rows = TASK_WEIGHTS.div_ceil(self.dims()[1]).next_multiple_of(TILE_ROWS);
         for rows in order.rows.chunks(task_rows * TASKS_AT_ONCE) {
             let task = |rows| {
                 isa.run(
                     #[inline(always)]
-                    || self.round_rows(isa, rows, order, rounding),
+                    || self.round_rows(isa, rows, order, rounder),
                 )
             };
-            let mut bytes = Vec::new();
             for done in rows.par_chunks(task_rows).map(task).collect::<Vec<_>>() {
-                let (own_bytes, own_sums) = done?;
-                bytes.extend(own_bytes);
+                let (bytes, values, own_sums) = done?;
+                sink(&bytes, &values)?;
                 sums += own_sums;
             }
-            sink(&bytes)?;
         }
         Ok(sums)
     }
@@ -210,38 +272,37 @@ impl Matrix {
         isa: Isa,
         rows: &[usize],
         order: &Order,
-        rounding: Rounding<'_>,
-    ) -> Result<(Vec<u8>, Sums)> {
-        let (mut bytes, mut sums) = (Vec::new(), Sums::default());
-        let [mut written, mut adapted, mut frozen] = [(); 3].map(|()| vec![0.0; self.dims()[1]]);
+        rounder: Rounder<'_>,
+    ) -> Result<(Vec<u8>, Vec<f32>, Sums)> {
+        let (mut bytes, width) = (Vec::new(), self.dims()[1]);
+        let mut all = [(); 3].map(|()| vec![0.0; rows.len() * width]);
         let is_finite = |row: &[f32]| sum([row], |[value]| value * 0.0) == 0.0;
-        for &row in rows {
-            match &self.quantized {
-                Some(quantized) => quantized.read_row(isa, row, &mut frozen),
-                None => self.read_stored(isa, row, &mut frozen),
-            }
-            adapted.copy_from_slice(&frozen);
-            self.merge(row, &mut adapted);
+        for (index, &row) in rows.iter().enumerate() {
+            let [written, adapted, frozen] = all.each_mut().map(|all| &mut all[index * width..][..width]);
+            self.read_frozen(isa, row, frozen);
+            adapted.copy_from_slice(frozen);
+            self.merge(row, adapted);
             if self.is_from_original && self.quantized.is_some() {
-                self.read_stored(isa, row, &mut written);
-                self.merge(row, &mut written);
+                self.read_stored(isa, row, written);
+                self.merge(row, written);
             } else {
-                written.copy_from_slice(&adapted);
+                written.copy_from_slice(adapted);
             }
-            if !is_finite(&written) {
+            if !is_finite(written) {
                 return Err(Error::NotFinite { name: self.name.clone() });
             }
-            if let Some(bits) = rounding.dither.filter(|bits| dither::is_slight(&adapted, &frozen, *bits)) {
-                dither::round_floats(&mut written, row, bits);
+            if let Some(bits) = rounder.dither.filter(|bits| dither::is_slight(adapted, frozen, *bits)) {
+                dither::round_floats(written, row, bits);
             }
-            [&mut written, &mut adapted, &mut frozen].into_iter().for_each(|row| order.arrange(row));
-            (rounding.apply)(row, &mut written, &mut bytes);
-            if !is_finite(&written) {
-                return Err(Error::Overflow { name: self.name.clone() });
-            }
-            sums += Sums::of_row(&written, &adapted, &frozen);
+            [written, adapted, frozen].into_iter().for_each(|row| order.arrange(row));
         }
-        Ok((bytes, sums))
+        let [mut written, adapted, frozen] = all;
+        (rounder.apply)(rows, &mut written, &mut bytes);
+        if !is_finite(&written) {
+            return Err(Error::Overflow { name: self.name.clone() });
+        }
+        let sums = Sums::of_rows(&written, &adapted, &frozen);
+        Ok((bytes, written, sums))
     }
 
     #[inline(always)]
@@ -252,12 +313,15 @@ impl Matrix {
     }
 }
 
-/// Takes a row's number and its values, adds its bytes, and leaves the values that a reader will get.
-type RoundRow<'a> = dyn Fn(usize, &mut [f32], &mut Vec<u8>) + Sync + 'a;
+/// Takes the bytes of some rows, and the values that a reader will get from them.
+type Sink<'a> = &'a mut dyn FnMut(&[u8], &[f32]) -> Result<()>;
+
+/// Takes some rows' numbers and values, adds their bytes, and leaves the values that a reader will get.
+type RoundRows<'a> = dyn Fn(&[usize], &mut [f32], &mut Vec<u8>) + Sync + 'a;
 
 #[derive(Clone, Copy)]
-struct Rounding<'a> {
+struct Rounder<'a> {
     /// The bits to round away stochastically beforehand, from rows that have changed only slightly.
     dither: Option<u32>,
-    apply: &'a RoundRow<'a>,
+    apply: &'a RoundRows<'a>,
 }

@@ -1,6 +1,6 @@
 //! A checkpoint and an adapter, as the matrices that training computed with.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use burn::tensor::TensorData;
@@ -10,11 +10,35 @@ use nf4_quant::{Int8Matrix, Nf4Matrix};
 
 use crate::checkpoint::{Checkpoint, is_aside};
 use crate::config::{Config, expert_modules};
+use crate::feedback::Feedback;
 use crate::matrix::{Form, Matrix, Sums};
 use crate::{Base, Error, Export, Result};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
+
+/// How the matrices are made and rounded.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Recipe {
+    pub base: Base,
+    pub rounding: Rounding,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Rounding {
+    /// With no regard to the layer's inputs.
+    Plain,
+    /// Each weight makes up for the errors of those before it.
+    Feedback,
+    /// For weights near NF4's levels, which feedback would leave there: at random, and then the blocks' scales
+    /// make up for the errors.
+    Stochastic,
+}
+
+impl Recipe {
+    /// In f32, this gives the model that was trained.
+    pub const TRAINED: Self = Self { base: Base::Dequantized, rounding: Rounding::Plain };
+}
 
 pub(crate) struct Weights {
     pub config: Config,
@@ -28,7 +52,13 @@ pub(crate) struct Weights {
     pub sums: Sums,
     /// What training did to the floats of the checkpoint.
     quantization: Quantization,
-    base: Option<Base>,
+    /// Whether the checkpoint is in NF4 or int8.
+    is_quantized: bool,
+    /// Whether it is floats that were NF4 before an adapter was merged into them.
+    pub holds_merge: bool,
+    pub recipe: Recipe,
+    /// By the name of each linear module.
+    pub feedback: BTreeMap<String, Arc<Feedback>>,
     /// The last layer's, since a stack's matrices are asked for one by one.
     changes: Option<(usize, Vec<Arc<Change>>)>,
 }
@@ -68,11 +98,26 @@ impl Weights {
             is_tied,
             sums: Sums::default(),
             quantization: if is_quantized { Quantization::None } else { export.quantization },
-            base: export.base,
+            is_quantized,
+            holds_merge: false,
+            recipe: Recipe { base: export.base.unwrap_or(Base::Dequantized), rounding: Rounding::Plain },
+            feedback: BTreeMap::new(),
             changes: None,
         };
         weights.others = weights.check()?;
+        weights.holds_merge = models::lies_on_nf4_grid(export.model)?;
         Ok(weights)
+    }
+
+    /// Whether training held other weights than the checkpoint's.
+    pub fn has_two_bases(&self) -> bool {
+        self.adapter.is_some() && self.quantization != Quantization::None
+    }
+
+    /// Whether matrices that are merged into `base` lie on or near NF4's levels.
+    pub fn is_on_nf4_grid(&self, base: Base) -> bool {
+        let is_nf4 = self.is_quantized && self.checkpoint.names().any(|name| name.contains(".quant_state."));
+        is_nf4 || self.holds_merge || self.quantization == Quantization::Nf4 && base == Base::Dequantized
     }
 
     /// Checks the checkpoint against the config before anything is written, and lists the other tensors.
@@ -150,8 +195,8 @@ impl Weights {
         Ok(changes.get(copy).cloned())
     }
 
-    /// One of a layer's matrices, to be merged into the base `usual` unless another was asked for.
-    pub fn matrix(&mut self, layer: usize, copy: usize, usual: Base) -> Result<Matrix> {
+    /// One of a layer's matrices, to be made as the recipe says.
+    pub fn matrix(&mut self, layer: usize, copy: usize) -> Result<Matrix> {
         let (names, [rows, columns]) = (self.parts(layer, copy), self.layers[layer].dims);
         let mut stored = Vec::new();
         for name in &names {
@@ -167,8 +212,15 @@ impl Weights {
         let is_packed = own.kind == LayerKind::Module || is_experts(own);
         Ok(Matrix {
             quantized: if is_packed { self.quantize(&names[0], &stored)? } else { None },
+            feedback: self
+                .feedback
+                .get(&own.name)
+                .filter(|_| self.recipe.rounding != Rounding::Plain)
+                .cloned(),
+            is_stochastic: self.recipe.rounding == Rounding::Stochastic,
+            holds_merge: self.holds_merge && is_packed,
             change: self.change(layer, copy)?,
-            is_from_original: self.base.unwrap_or(usual) == Base::Original,
+            is_from_original: self.recipe.base == Base::Original,
             ..Matrix::plain(&names[0], stored)
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use chat_data::ChatTokenizer;
+use chat_data::{ChatTokenizer, Sequence};
 use export::{Export, Format, GgufType, Written};
 use half::f16;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ fn write(model: &Path, adapter: Option<&Path>, format: Format, out: &Path) -> Wr
     let tokenizer = ChatTokenizer::load(model, &Default::default()).unwrap();
     let mut export = Export::new(model, &tokenizer, format);
     (export.adapter, export.max_shard_bytes) = (adapter, 40_000);
-    export.write(out, |_, _| {}).unwrap()
+    export.write(out, |_| {}).unwrap()
 }
 
 /// A file of floats, read as the format's specification says.
@@ -206,5 +206,33 @@ fn a_base_and_its_lora_add_up_to_the_merged_file() {
         for (name, (_, merged)) in gguf(&model, Some(&adapter), Format::Gguf).tensors {
             assert_close(&sum[&name].1, &merged);
         }
+    }
+}
+
+fn samples(seed: u32) -> Vec<Sequence> {
+    let sequence = |row: u32| {
+        (0..24).map(|at| if at < 5 { at } else { (seed + row * 131 + at * at * 17) % 300 }).collect()
+    };
+    (0..12).map(|row| Sequence::new(sequence(row), 8)).collect()
+}
+
+#[test]
+fn the_divergence_is_nothing_in_f32_and_falls_with_calibration_in_every_family() {
+    let (calibration, test) = ([1, 2, 3, 4].map(samples).concat(), samples(77));
+    for name in ["llama", "mistral", "qwen2-yarn", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"] {
+        let (model, adapter) = (fixture(name), fixture(name).join("adapter"));
+        let tokenizer = ChatTokenizer::load(&model, &Default::default()).unwrap();
+        let divergence = |format, calibration| {
+            let mut export = Export::new(&model, &tokenizer, format);
+            (export.adapter, export.dtype) = (Some(adapter.as_path()), Some(burn::tensor::DType::F32));
+            (export.calibration, export.test, export.min_kept) = (calibration, &test, 0.0);
+            let fidelity =
+                export.write(tempfile::tempdir().unwrap().path(), |_| {}).unwrap().fidelity.unwrap();
+            assert_eq!(fidelity.num_tokens, 12 * 16);
+            fidelity.divergence
+        };
+        assert!(divergence(Format::Merged, &[]) < 1e-9, "{name}");
+        let (plain, fitted) = (divergence(Format::Nf4, &[]), divergence(Format::Nf4, &calibration));
+        assert!(fitted < plain, "{name}: {fitted} against {plain}");
     }
 }

@@ -30,6 +30,8 @@ pub struct ModelConfig {
     pub context: Option<usize>,
     /// The tokens that end generation, from `config.json` and `generation_config.json`.
     pub stop_tokens: Vec<u32>,
+    /// Whether temper merged an adapter into these weights.
+    pub is_merged: bool,
     pub(crate) plan: Vec<LayerConfig>,
     pub(crate) attention: AttentionConfig,
     pub(crate) mlp: MlpConfig,
@@ -160,7 +162,7 @@ impl ModelConfig {
         if let Some(quantization) = settings.child("quantization_config")? {
             quantization.only("quant_method", "bitsandbytes".to_owned())?;
         }
-        architectures::describe(&settings)
+        Ok(Self { is_merged: settings.flag("temper_merged")?, ..architectures::describe(&settings)? })
     }
 
     /// The decoder that all architectures vary: pre-norm layers of rotary attention and SwiGLU,
@@ -194,6 +196,7 @@ impl ModelConfig {
             layers,
             context: settings.get("max_position_embeddings")?,
             stop_tokens: stop_tokens(settings)?,
+            is_merged: false,
             plan: vec![LayerConfig { mixer: MixerConfig::Attention { window: None }, mixture: None }; layers],
             attention: AttentionConfig {
                 heads: Heads::new(queries, keys, size),

@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::MixtureConfig;
 use crate::layers::Linear;
 use crate::stored::Stored;
-use crate::{Error, ModelConfig, random};
+use crate::{Error, Matrices, ModelConfig, random};
 
 /// How the decoder's linear layers are held. The embedding, the head and routers are never
 /// quantised, and a weight that the checkpoint has already packed stays as it is.
@@ -81,9 +81,21 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     /// Each one's weight, or the first of its stack.
     pub frozen: Vec<Weight<B>>,
     pub summary: WeightSummary,
+    /// Matrices that stand in for the checkpoint's.
+    pub given: Matrices<B>,
 }
 
-impl<B: Nf4Backend> Loader<'_, B> {
+impl<'a, B: Nf4Backend> Loader<'a, B> {
+    pub fn new(
+        checkpoint: Checkpoint,
+        options: &'a LoadOptions,
+        device: &'a B::Device,
+        on_progress: &'a mut dyn FnMut(usize, usize),
+    ) -> Self {
+        let (linears, frozen, summary, given) = Default::default();
+        Self { checkpoint, options, device, on_progress, linears, frozen, summary, given }
+    }
+
     pub fn count(&mut self, parameters: usize, bytes: usize) {
         self.summary.parameters += parameters;
         self.summary.bytes += bytes;
@@ -165,8 +177,12 @@ impl<B: Nf4Backend> Loader<'_, B> {
         let (first, mut parts) = (self.linears.len(), Vec::new());
         for &(name, outputs) in layers {
             let (name, weight) = (format!("{parent}.{name}"), format!("{parent}.{name}.weight"));
-            let stored = self.take(&weight, [outputs, inputs])?;
-            let weight = self.pack(&weight, stored)?;
+            let weight = match self.given.remove(&name) {
+                Some(mut given) => given.remove(0),
+                None => {
+                    self.take(&weight, [outputs, inputs]).and_then(|stored| self.pack(&weight, stored))?
+                }
+            };
             let bias = bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?;
             self.register(name, LayerKind::Module, &weight);
             parts.push(Part::new(weight, bias));
@@ -182,8 +198,11 @@ impl<B: Nf4Backend> Loader<'_, B> {
         mixture: &MixtureConfig,
     ) -> Result<Linear<B>, Error> {
         let name = format!("{parent}.gate.weight");
-        let stored = Stored::take(&mut self.checkpoint, &name, [mixture.experts, inputs])?;
-        let weight = self.place(stored);
+        let weight = match self.given.remove(&name) {
+            Some(mut given) => given.remove(0),
+            None => Stored::take(&mut self.checkpoint, &name, [mixture.experts, inputs])
+                .map(|own| self.place(own))?,
+        };
         let layer = self.register(name, parameter(parent, &["gate"], 1, mixture), &weight);
         Ok(Linear::new(vec![Part::new(weight, None)], layer, 0))
     }
@@ -197,9 +216,10 @@ impl<B: Nf4Backend> Loader<'_, B> {
         dims: [usize; 2],
         mixture: &MixtureConfig,
     ) -> Result<Vec<Linear<B>>, Error> {
-        let (name, mut weights) = (format!("{parent}.{fused}"), Vec::new());
+        let name = format!("{parent}.{fused}");
+        let mut weights = self.given.remove(&name).unwrap_or_default();
         let is_stacked = self.checkpoint.has(&name);
-        for expert in 0..mixture.experts {
+        for expert in weights.len()..mixture.experts {
             if is_stacked {
                 let own =
                     self.checkpoint.take_from_stack(&name, [mixture.experts, dims[0], dims[1]], expert)?;

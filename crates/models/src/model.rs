@@ -46,16 +46,7 @@ impl<B: Nf4Backend> Model<B> {
         let config = ModelConfig::load(folder)?;
         let checkpoint =
             if options.random_weights { Checkpoint::random(folder) } else { Checkpoint::open(folder)? };
-        let on_progress = &mut on_progress;
-        let mut loader = Loader {
-            checkpoint,
-            options,
-            device,
-            on_progress,
-            linears: Vec::new(),
-            frozen: Vec::new(),
-            summary: WeightSummary::default(),
-        };
+        let mut loader = Loader::new(checkpoint, options, device, &mut on_progress);
         let (embedding, own_head) = load_ends(&mut loader, &config)?;
         let load_layer = |index| DecoderLayer::load(&mut loader, index, &config);
         let layers = (0..config.layers).map(load_layer).collect::<Result<_, _>>()?;
@@ -262,11 +253,8 @@ impl<B: Kernels> Model<B> {
         Pass {
             adapter,
             training,
-            spans: tokens.spans.clone(),
-            rotary,
-            row_lengths: self.no_row_lengths(),
             chunk_rows: self.options.mlp_chunk_tokens.map_or(usize::MAX, NonZeroUsize::get),
-            first_row: 0,
+            ..Pass::frozen(tokens.spans.clone(), rotary, self.no_row_lengths())
         }
     }
 }

@@ -59,6 +59,11 @@ impl Scales {
 }
 
 impl Nf4Matrix {
+    /// The values that a weight can have, as shares of its block's largest magnitude.
+    pub const LEVELS: [f32; 16] = LEVELS;
+    /// The weights in a block.
+    pub const BLOCK: usize = BLOCK;
+
     /// `[rows, columns]`.
     pub fn dims(&self) -> [usize; 2] {
         self.dims

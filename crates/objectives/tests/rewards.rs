@@ -27,6 +27,7 @@ fn each_scores_as_described() {
         ("numeric", "<think>Is it 4?</think><answer>1/4</answer> 7", json!("25%"), 1.0),
         ("combined", "0.5", json!("1/2"), 0.65),
         ("exact", whole, json!("six and six\n#### 12"), 1.0),
+        ("exact", "<think>\nRome?\n</think>\n\nParis", json!("Paris"), 1.0),
         ("exact", "paris", json!("Paris"), 0.0),
         ("contains", "It is PARIS.", json!("Paris"), 1.0),
         ("f1", "the the cat", json!("The cat sat down, purring"), 0.5),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use common::{Scratch, assert_near, fixtures};
+use common::{Scratch, assert_near, copy_fixture, edit, fixtures, read_json};
 use serde_json::{Value, json};
 
 const FAMILIES: [&str; 9] = [
@@ -47,10 +47,6 @@ fn exported_loss(scratch: &Scratch) -> Value {
     loss(scratch, "--model @out --quantization none")
 }
 
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
 /// Each tensor's type, shape and bytes.
 fn tensors(path: &Path) -> BTreeMap<String, (Value, Value, Vec<u8>)> {
     let file = fs::read(path).unwrap();
@@ -69,20 +65,6 @@ fn names_in(folder: &Path) -> Vec<String> {
         folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
-}
-
-/// A fixture as `@model`, to be spoilt.
-fn copy_model(scratch: &Scratch, name: &str) {
-    fs::create_dir(scratch.path("model")).unwrap();
-    for file in names_in(&fixtures().join(name)).iter().filter(|file| *file != "adapter") {
-        fs::copy(fixtures().join(name).join(file), scratch.path("model").join(file)).unwrap();
-    }
-}
-
-fn edit(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Value)) {
-    let mut settings = read_json(&scratch.path(file));
-    change(&mut settings);
-    fs::write(scratch.path(file), settings.to_string()).unwrap();
 }
 
 #[test]
@@ -210,7 +192,7 @@ fn a_change_of_far_less_than_a_step_survives_rounding() {
 #[test]
 fn generation_stops_where_the_template_ends_a_turn() {
     let scratch = Scratch::new();
-    copy_model(&scratch, "qwen3");
+    copy_fixture(&scratch, "qwen3", "model");
     edit(&scratch, "model/config.json", |config| config["eos_token_id"] = json!(0));
     fs::remove_file(scratch.path("model/generation_config.json")).unwrap();
     export(&scratch, "--model @model");
@@ -261,7 +243,7 @@ fn what_llama_cpp_would_compute_differently_is_refused_or_warned_of() {
 #[test]
 fn nothing_is_replaced_and_what_a_killed_export_left_is_cleared() {
     let scratch = Scratch::new();
-    copy_model(&scratch, "qwen3");
+    copy_fixture(&scratch, "qwen3", "model");
     let before = names_in(&scratch.path("model"));
     for target in ["@model", "@model/config.json"] {
         scratch.fail(&format!("export --model @model --output-dir {target}"), 1, "is in the way");
@@ -277,7 +259,7 @@ fn nothing_is_replaced_and_what_a_killed_export_left_is_cleared() {
 #[test]
 fn a_fault_in_the_model_is_named_and_leaves_nothing() {
     let scratch = Scratch::new();
-    copy_model(&scratch, "qwen3");
+    copy_fixture(&scratch, "qwen3", "model");
     let (path, name) = (scratch.path("model/model.safetensors"), "model.layers.1.mlp.up_proj.weight");
     let (mut file, weight) = (fs::read(&path).unwrap(), tensors(&path).remove(name).unwrap().2);
     let place = file.windows(weight.len()).position(|bytes| bytes == weight).unwrap();
@@ -310,7 +292,8 @@ fn an_option_that_would_be_ignored_is_refused() {
         ("--adapter-only", "needs --format gguf"),
         ("--format gguf --dtype bf16", "--gguf-type sets"),
         ("--format gguf --max-shard-size 1GB", "one file"),
-        ("--format gguf --dataset chats.jsonl", "llama-perplexity"),
+        ("--format gguf --adapter-only --dataset chats.jsonl", "rounds nothing"),
+        ("--min-kept 0.9", "runs no model"),
         ("--format gguf --adapter-only --gguf-type q8_0", "not quantised"),
         ("--model llama-nf4 --base original", "no original weights"),
     ] {

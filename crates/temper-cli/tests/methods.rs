@@ -182,7 +182,8 @@ mod command {
 
     #[test]
     fn a_fault_in_an_evaluation_costs_no_step_and_another_command_is_another_run() {
-        let (scratch, options) = (Scratch::new(), "--eval-split 1 --save-steps 9 --output-dir @out");
+        let (scratch, options) =
+            (Scratch::new(), "--eval-split 1 --eval-on-start false --save-steps 9 --output-dir @out");
         let fourth_fails = format!("count=x$count; [ $count = xxxx ] && exit 1; {SCORES}");
         assert_eq!([(); 2].map(|()| train(&scratch, &fourth_fails, options).0), [Some(1), Some(0)]);
         let lines = scratch.lines("out/metrics.jsonl");

@@ -165,5 +165,5 @@ fn evaluation_has_its_own_heading_and_is_repeatable_from_the_adapter() {
     let again = scratch.json(
         "eval --device cpu --adapter @out/adapter --dataset chats.jsonl --eval-split 5 --data-seed 7 --json",
     );
-    common::assert_near(&again["loss"], &scratch.lines("out/metrics.jsonl")[1]["eval_loss"], 1e-9);
+    common::assert_near(&again["loss"], &scratch.lines("out/metrics.jsonl")[2]["eval_loss"], 1e-9);
 }

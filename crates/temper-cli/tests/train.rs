@@ -17,12 +17,12 @@ fn a_trained_adapter_knows_its_model_and_lowers_the_loss() {
 
     let lines = scratch.lines("out/metrics.jsonl");
     let (last, steps) = lines.split_last().unwrap();
-    // Eight steps, and an evaluation after each of the two whole epochs and at the end.
-    assert!(steps.len() == 10 && last["step"] == 8 && last.get("loss").is_none());
+    // Eight steps, and an evaluation at the start, after each of the two whole epochs and at the end.
+    assert!(steps.len() == 11 && last["step"] == 8 && last.get("loss").is_none());
     let before =
         scratch.json("eval --device cpu --model qwen3 --quantization none --dataset chats.jsonl --json");
     let after = scratch.json("eval --device cpu --adapter @out/adapter --dataset chats.jsonl --json");
-    assert_eq!(after["loss"], last["eval_loss"]);
+    assert_eq!([&before["loss"], &after["loss"]], [&steps[0]["eval_loss"], &last["eval_loss"]]);
     assert!(after["loss"].as_f64().unwrap() < 0.9 * before["loss"].as_f64().unwrap());
 
     let answer = |model| {

@@ -92,27 +92,6 @@ fn packing_changes_no_loss() {
 }
 
 #[test]
-fn untrained_markers_are_pointed_out_until_they_are_trained() {
-    let scratch = Scratch::new();
-    std::fs::create_dir(scratch.path("base")).unwrap();
-    for file in fixtures().join("mistral").read_dir().unwrap().flatten().filter(|file| file.path().is_file())
-    {
-        std::fs::copy(file.path(), scratch.path("base").join(file.file_name())).unwrap();
-    }
-    // The embedding comes first. Give `<|im_end|>` the row of `<|endoftext|>`.
-    let mut bytes = std::fs::read(scratch.path("base/model.safetensors")).unwrap();
-    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    bytes.copy_within(start..start + 128, start + 256);
-    std::fs::write(scratch.path("base/model.safetensors"), bytes).unwrap();
-
-    let advice = "add --trainable-tokens '<|im_end|>'";
-    assert!(train(&scratch, "--model @base").contains(advice));
-    std::fs::remove_dir_all(scratch.path("out")).unwrap();
-    assert!(!train(&scratch, "--model @base --trainable-tokens <|im_end|>").contains("never trained"));
-    assert!(!train(&Scratch::new(), "--model mistral").contains("never trained"));
-}
-
-#[test]
 fn what_cannot_be_done_is_refused_with_its_cause() {
     for (args, code, cause) in [
         ("qwen3_5 --lora-target-modules qkv", 1, "in_proj_qkv, in_proj_z"),

@@ -6,6 +6,8 @@ use chat_data::Sequence;
 use kernels::{Span, Spans};
 use models::Tokens;
 
+use crate::turn_end::TurnEnd;
+
 /// Sequences end to end, with no padding. Those that share a prompt hold it once.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Batch {
@@ -91,9 +93,10 @@ impl Batch {
     }
 
     /// `None` if nothing is supervised.
-    pub(crate) fn for_model(&self) -> Option<Tokens> {
+    pub(crate) fn for_model(&self, turn_end: Option<&TurnEnd>) -> Option<Tokens> {
+        let targets = self.targets.iter().map(|next| turn_end.map_or(*next, |end| end.target(*next)));
         let tokens = || Tokens::new(self.ids.clone(), Spans::new(self.spans.clone()));
-        (!self.rows.is_empty()).then(|| tokens().predicting(self.rows.clone(), self.targets.clone()))
+        (!self.rows.is_empty()).then(|| tokens().predicting(self.rows.clone(), targets.collect()))
     }
 
     /// One value for each supervised token, cut up by sequence.

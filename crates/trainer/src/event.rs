@@ -60,8 +60,12 @@ pub enum Phase {
     Loading,
     /// Evaluating, in batches.
     Evaluating,
+    /// Answering held-out prompts for a score, in prompts.
+    Scoring,
     /// Making synthetic data, in records.
     Synthesizing,
+    /// Trying ways to round a model, in layers.
+    Measuring,
     /// Writing a model, in tensors.
     Exporting,
     /// Uploading this file, in bytes.
@@ -120,6 +124,8 @@ impl fmt::Display for Phase {
             Self::Tokenizing => formatter.write_str("tokenising"),
             Self::Loading => formatter.write_str("loading weights"),
             Self::Evaluating => formatter.write_str("evaluating"),
+            Self::Scoring => formatter.write_str("scoring"),
+            Self::Measuring => formatter.write_str("measuring"),
             Self::Synthesizing => formatter.write_str("making records"),
             Self::Exporting => formatter.write_str("exporting"),
             Self::Uploading(file) => write!(formatter, "uploading {file}"),

@@ -46,10 +46,12 @@ mod publishing;
 mod record;
 mod run;
 mod sample;
+mod score;
 mod signals;
 mod source;
 mod sweep;
 mod synthesis;
+mod turn_end;
 mod verbs;
 
 pub use batch::Batch;
@@ -73,6 +75,7 @@ pub use plan::{Plan, plan};
 pub use publishing::*;
 pub use run::{Base, Report, Run, train};
 pub use sample::{Completion, Finish, Prompt};
+pub use score::Scores;
 #[cfg(unix)]
 #[doc(hidden)]
 pub use signals::is_signal_ignored;

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::error::AtPath;
 use crate::lineage::{Fingerprint, RowSettings};
+use crate::turn_end::TurnEnd;
 use crate::{Error, Quantization, Result};
 
 const FILE: &str = "temper.json";
@@ -27,6 +28,7 @@ pub(crate) struct Record {
     pub system_prompt: Option<String>,
     /// With these, the folder's own tokenizer and template load as they were in training.
     pub template: TemplateOptions,
+    pub turn_end: Option<TurnEnd>,
 }
 
 impl Record {

@@ -8,8 +8,9 @@ use hub::{HubOptions, Needs};
 use models::ModelConfig;
 
 use crate::event::Events;
-use crate::lineage::{BaseCheck, Fingerprint, RowSettings, foreign_tokenizer};
+use crate::lineage::{BaseCheck, Fingerprint, MergedRecord, RowSettings, foreign_tokenizer};
 use crate::record::{PeftBase, Record, read_json};
+use crate::turn_end::TurnEnd;
 use crate::{Error, Event, ModelOptions, Phase, Quantization, Result};
 
 pub(crate) struct Source<Config = ModelConfig> {
@@ -31,8 +32,12 @@ pub(crate) struct Source<Config = ModelConfig> {
     pub trained_quantization: Option<Quantization>,
     pub tokenizer: ChatTokenizer,
     pub quantization: Quantization,
+    /// Whether that is a default which the weights, once they are here, may overrule.
+    pub awaits_weights: bool,
     /// The one that the adapter was, or is being, trained with.
     pub system_prompt: Option<String>,
+    /// The template's markers that the adapter gives as the model's own EOS.
+    pub turn_end: Option<TurnEnd>,
 }
 
 impl<Config> Source<Config> {
@@ -83,20 +88,25 @@ impl<Config> Source<Config> {
         let inherited = record.as_ref().filter(|_| inherits);
         let rows =
             inherited.and_then(|record| record.rows.clone().or_else(|| RowSettings::of_run_around(adapter?)));
+        let settings = read_json(&folder.join("config.json")).unwrap_or_default();
+        let merged =
+            if adapter.is_none() { MergedRecord::in_config(&settings) } else { MergedRecord::default() };
+        let rows = rows.or(merged.rows.filter(|_| inherits));
+        let rows_are_legacy = rows.as_ref().is_some_and(|rows| rows.legacy_rows);
         let trained_quantization = record.as_ref().map(|record| record.quantization).or(base.quantization);
         let system_prompt = inherited.and_then(|record| record.system_prompt.clone());
         let quantization = options.quantization.or(trained_quantization).unwrap_or_default();
+        let turn_end = record.as_ref().and_then(|record| record.turn_end.clone()).or(merged.turn_end);
         let absolute =
             is_local.then(|| std::fs::canonicalize(&name).ok()?.into_os_string().into_string().ok());
         let name = absolute.flatten().unwrap_or(name);
         Ok(Self {
-            is_multimodal: read_json(&folder.join("config.json"))
-                .is_ok_and(|config| config["text_config"].is_object()),
+            is_multimodal: settings["text_config"].is_object(),
             base: BaseCheck::new(options, record.as_ref(), base.name.as_ref() != Some(&name)),
             rows,
             has_legacy_rows: record
                 .as_ref()
-                .is_some_and(|record| record.rows.as_ref().is_none_or(|rows| rows.legacy_rows)),
+                .map_or(rows_are_legacy, |record| record.rows.as_ref().is_none_or(|rows| rows.legacy_rows)),
             given: options.given.clone(),
             trained_quantization,
             name,
@@ -104,7 +114,9 @@ impl<Config> Source<Config> {
             config,
             tokenizer,
             quantization,
+            awaits_weights: false,
             system_prompt,
+            turn_end,
         })
     }
 }
@@ -121,7 +133,46 @@ impl Source {
     ) -> Result<Self> {
         let mut source = Self::open_with(options, pin, events, |folder| Ok(ModelConfig::load(folder)?))?;
         source.is_multimodal &= source.config.has_multimodal_class();
+        if source.quantization == Quantization::Nf4 && source.trained_quantization.is_none() {
+            // Weights that are not at hand are looked at once they have been downloaded.
+            let offline = source.hub.clone().with_local_files_only(true);
+            let folder = fetch(&source.name, Needs::Weights, &offline, &mut drop).ok();
+            source.keep_fine_tune(folder.as_deref(), options.quantization.is_some(), events);
+        }
         Ok(source)
+    }
+
+    /// NF4 is the default only for a model that has no merged fine-tune to lose. Faults in the weights are
+    /// left for their loader to name.
+    fn keep_fine_tune(&mut self, folder: Option<&Path>, asks_for_nf4: bool, events: Events<'_>) {
+        let is_on_grid = folder.is_some_and(|folder| models::lies_on_nf4_grid(folder).unwrap_or(false));
+        self.awaits_weights = folder.is_none() && !asks_for_nf4;
+        if asks_for_nf4 && is_on_grid {
+            events(Event::Warning(format!(
+                "{} is a merged QLoRA model, and --quantization nf4 rounds its fine-tune away; leave that out, \
+                 or use int8, or the folder that `temper export --format nf4` makes of it",
+                self.name
+            )));
+        } else if !asks_for_nf4 && (is_on_grid || self.config.is_merged) {
+            (self.quantization, self.awaits_weights) = (Quantization::None, false);
+            events(Event::Notice(
+                "this is a merged model, so it is not quantised again; --quantization int8 halves its memory"
+                    .into(),
+            ));
+        }
+    }
+
+    /// Does that for weights that have just been downloaded into `folder`. A run `is_planned` for NF4 already.
+    pub fn settle_quantization(&mut self, folder: &Path, is_planned: bool, events: Events<'_>) -> Result<()> {
+        if self.awaits_weights {
+            self.keep_fine_tune(Some(folder), false, events);
+            if is_planned && self.quantization != Quantization::Nf4 {
+                let cause =
+                    "this run was planned for NF4 before the weights were known; give the same command again";
+                return Err(Error::Misuse(cause.into()));
+            }
+        }
+        Ok(())
     }
 
     /// The folder with the weights, which are downloaded if need be, and must be the adapter's.
@@ -156,6 +207,7 @@ impl Source {
             quantization: self.quantization,
             system_prompt: self.system_prompt.clone(),
             template,
+            turn_end: self.turn_end.clone(),
         }
     }
 

@@ -13,6 +13,7 @@ use crate::device::{Device, LossScale};
 use crate::engine::{Engine, Policy, Slopes, load_options};
 use crate::error::AtPath;
 use crate::event::{Events, grouped};
+use crate::record::Record;
 use crate::source::Source;
 use crate::{
     Batch, Completion, Error, Event, ModelOptions, OptimizerOptions, Prompt, Quantization, Result, Sampling,
@@ -95,11 +96,10 @@ impl Trainer {
     ) -> Result<Self> {
         events(Event::Notice(format!("device: {description}")));
         let precision = device.precision(options.dtype)?;
-        let mut engine = device.load(
-            &source.weights(events)?,
-            &load_options(options, source.quantization, precision),
-            events,
-        )?;
+        let folder = source.weights(events)?;
+        source.settle_quantization(&folder, options.quantization.is_some(), events)?;
+        let mut engine =
+            device.load(&folder, &load_options(options, source.quantization, precision), events)?;
         let weights = engine.weights();
         let stored = weights.stored_as.map(|form| match form {
             models::Quantization::Int8 => Quantization::Int8,
@@ -156,6 +156,7 @@ impl Trainer {
     /// Starts afresh with an untrained adapter. `seed` fixes its values and its dropout.
     pub fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
         self.engine.new_adapter(config, seed)?;
+        self.source.turn_end = None;
         self.restart(seed);
         Ok(())
     }
@@ -169,8 +170,15 @@ impl Trainer {
     /// Starts afresh from the adapter in `folder`. `seed` fixes its dropout.
     pub fn load_adapter(&mut self, folder: impl AsRef<Path>, seed: u64) -> Result<()> {
         self.source.base.check_later(&self.source.name, folder.as_ref())?;
-        self.engine.load_adapter(folder.as_ref())?;
+        self.replace_adapter(folder.as_ref())?;
         self.restart(seed);
+        Ok(())
+    }
+
+    /// Takes the adapter in `folder`, with the way that it ends a turn.
+    pub(crate) fn replace_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.engine.load_adapter(folder)?;
+        self.source.turn_end = Record::read(folder)?.and_then(|record| record.turn_end);
         Ok(())
     }
 
@@ -248,8 +256,8 @@ impl Trainer {
     /// The log-probability of each supervised token, and of the likeliest token in its place.
     pub(crate) fn predict(&self, policy: Policy, batch: &Batch) -> Result<[Vec<f32>; 2]> {
         self.source.check_token(batch.largest_token())?;
-        let values =
-            batch.for_model().map(|tokens| self.engine.log_probs(&tokens, policy, self.pass.temperature));
+        let tokens = batch.for_model(self.source.turn_end.as_ref());
+        let values = tokens.map(|tokens| self.engine.log_probs(&tokens, policy, self.pass.temperature));
         let values = values.transpose()?.unwrap_or_default();
         if !values[0].iter().all(|value| value.is_finite()) {
             return Err(Error::NotFinite);
@@ -260,8 +268,8 @@ impl Trainer {
     /// Adds the gradient of `objective` on `batch` to the step.
     pub fn forward_backward(&mut self, batch: &Batch, objective: &dyn Objective) -> Result<()> {
         self.source.check_token(batch.largest_token())?;
-        let tokens =
-            batch.for_model().ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
+        let tokens = batch.for_model(self.source.turn_end.as_ref());
+        let tokens = tokens.ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
         let (pending, predictions) = (&mut self.pending, tokens.predictions());
         let mut scale = [1.0];
         self.loss_scale.apply(&mut scale);
@@ -358,6 +366,7 @@ impl Trainer {
         std::fs::create_dir_all(folder).at(folder)?;
         self.engine.save_adapter(folder, &self.source.name)?;
         self.source.tokenizer.save(folder)?;
+        self.save_stop_tokens(folder)?;
         self.source.record().write(folder)
     }
 }

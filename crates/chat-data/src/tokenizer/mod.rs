@@ -159,6 +159,11 @@ impl ChatTokenizer {
         &self.stop_tokens
     }
 
+    /// The tokenizer's own EOS.
+    pub fn eos_token(&self) -> Option<u32> {
+        self.eos.as_ref().map(|(id, _)| *id)
+    }
+
     /// The tokens that were added to the learnt vocabulary, such as a template's markers, in order.
     pub fn added_tokens(&self) -> Vec<u32> {
         let mut ids: Vec<u32> = self.encoder.tokenizer.get_added_tokens_decoder().into_keys().collect();

@@ -9,6 +9,46 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use kernels::cpu::Isa;
 
+use crate::feedback::Feedback;
+use simple::{Q5, Q8};
+use super_blocks::{Q4K, Q6K};
+
+/// `WEIGHTS` weights that share their scales.
+pub(crate) trait Block<const WEIGHTS: usize> {
+    /// The scales for these weights.
+    fn fit(weights: &[f32; WEIGHTS]) -> Self;
+    /// The nearest code to `weight` at place `at`, and the value that it stands for.
+    fn round(&self, at: usize, weight: f32) -> (u8, f32);
+    fn pack(&self, codes: &[u8; WEIGHTS], out: &mut Vec<u8>);
+}
+
+/// Adds the bytes of whole `rows` to `out`, and leaves in `rows` what they decode to.
+#[inline(always)]
+pub(crate) fn quantize<const WEIGHTS: usize, B: Block<WEIGHTS>>(
+    rows: &mut [f32],
+    feedback: Option<&Feedback>,
+    out: &mut Vec<u8>,
+) {
+    let mut blocks = Vec::with_capacity(rows.len() / WEIGHTS);
+    for weights in rows.as_chunks().0 {
+        blocks.push(B::fit(weights));
+    }
+    if let Some(feedback) = feedback {
+        feedback.round(
+            rows,
+            #[inline(always)]
+            |place, weight| blocks[place / WEIGHTS].round(place % WEIGHTS, weight).1,
+        );
+    }
+    for (block, weights) in blocks.iter().zip(rows.as_chunks_mut::<WEIGHTS>().0) {
+        let mut codes = [0; WEIGHTS];
+        for at in 0..WEIGHTS {
+            (codes[at], weights[at]) = block.round(at, weights[at]);
+        }
+        block.pack(&codes, out);
+    }
+}
+
 /// The numbers are ggml's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Encoding {
@@ -43,8 +83,8 @@ impl Encoding {
         }
     }
 
-    /// Adds the bytes of `row` to `out`, and leaves in `row` what they decode to.
-    pub fn encode(self, isa: Isa, row: &mut [f32], out: &mut Vec<u8>) {
+    /// Adds the bytes of one or more rows to `out`, and leaves in `row` what they decode to.
+    pub fn encode(self, isa: Isa, row: &mut [f32], feedback: Option<&Feedback>, out: &mut Vec<u8>) {
         assert!(row.len().is_multiple_of(self.block().0), "a row is made of whole blocks");
         isa.run(
             #[inline(always)]
@@ -52,26 +92,10 @@ impl Encoding {
                 Self::F32 => out.extend_from_slice(bytemuck::cast_slice(row)),
                 Self::F16 => halve::<f16>(row, out),
                 Self::Bf16 => halve::<bf16>(row, out),
-                Self::Q5_0 => {
-                    for block in row.as_chunks_mut().0 {
-                        simple::q5_0(block, out);
-                    }
-                }
-                Self::Q8_0 => {
-                    for block in row.as_chunks_mut().0 {
-                        simple::q8_0(block, out);
-                    }
-                }
-                Self::Q4K => {
-                    for block in row.as_chunks_mut().0 {
-                        super_blocks::q4_k(block, out);
-                    }
-                }
-                Self::Q6K => {
-                    for block in row.as_chunks_mut().0 {
-                        super_blocks::q6_k(block, out);
-                    }
-                }
+                Self::Q5_0 => quantize::<32, Q5>(row, feedback, out),
+                Self::Q8_0 => quantize::<32, Q8>(row, feedback, out),
+                Self::Q4K => quantize::<256, Q4K>(row, feedback, out),
+                Self::Q6K => quantize::<256, Q6K>(row, feedback, out),
             },
         );
     }
@@ -112,6 +136,6 @@ fn peak(values: &[f32]) -> f32 {
 
 /// A quotient that is zero where it would not be finite, as in a block of zeros.
 #[inline(always)]
-fn ratio(above: f32, below: f32) -> f32 {
+pub(crate) fn ratio(above: f32, below: f32) -> f32 {
     Some(above / below).filter(|quotient| quotient.is_finite()).unwrap_or(0.0)
 }

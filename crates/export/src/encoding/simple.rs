@@ -2,34 +2,67 @@
 
 use half::f16;
 
-use super::{peak, ratio};
+use super::{Block, peak, ratio};
 
-/// Writes the scale that takes the block's `largest` weight to the code `end`. Returns it as stored,
-/// and what weights are multiplied by to give codes.
-#[inline(always)]
-fn write_scale(largest: f32, end: f32, out: &mut Vec<u8>) -> (f32, f32) {
-    let scale = largest / end;
-    let stored = f16::from_f32(scale);
-    out.extend(stored.to_le_bytes());
-    (stored.to_f32(), ratio(1.0, scale))
+/// The scale that takes a block's largest weight to the last code.
+#[derive(Clone, Copy)]
+struct Scale {
+    stored: f16,
+    step: f32,
+    /// What weights are multiplied by to give codes.
+    to_code: f32,
+}
+
+impl Scale {
+    #[inline(always)]
+    fn new(largest: f32, last_code: f32) -> Self {
+        let stored = f16::from_f32(largest / last_code);
+        Self { stored, step: stored.to_f32(), to_code: ratio(1.0, largest / last_code) }
+    }
 }
 
 /// The scale, then a signed byte for each weight.
-#[inline(always)]
-pub(super) fn q8_0(block: &mut [f32; 32], out: &mut Vec<u8>) {
-    let (scale, to_code) = write_scale(peak(block).abs(), 127.0, out);
-    let codes = block.map(|weight| (weight * to_code).round() as i8);
-    *block = codes.map(|code| scale * f32::from(code));
-    out.extend(codes.map(i8::cast_unsigned));
+pub(super) struct Q8(Scale);
+
+impl Block<32> for Q8 {
+    #[inline(always)]
+    fn fit(weights: &[f32; 32]) -> Self {
+        Self(Scale::new(peak(weights).abs(), 127.0))
+    }
+
+    #[inline(always)]
+    fn round(&self, _: usize, weight: f32) -> (u8, f32) {
+        let code = ((weight * self.0.to_code).round() as i8).max(-127);
+        (code.cast_unsigned(), self.0.step * f32::from(code))
+    }
+
+    #[inline(always)]
+    fn pack(&self, codes: &[u8; 32], out: &mut Vec<u8>) {
+        out.extend(self.0.stored.to_le_bytes());
+        out.extend(codes);
+    }
 }
 
 /// The scale, each code's fifth bit, then their low halves: weight `i` shares a byte with `i + 16`.
 /// A code is stored with 16 added.
-#[inline(always)]
-pub(super) fn q5_0(block: &mut [f32; 32], out: &mut Vec<u8>) {
-    let (scale, to_code) = write_scale(peak(block), -16.0, out);
-    let codes = block.map(|weight| ((weight * to_code + 16.5) as u8).min(31));
-    *block = codes.map(|code| scale * (f32::from(code) - 16.0));
-    out.extend(codes.iter().rev().fold(0, |bits, code| bits << 1 | u32::from(code >> 4)).to_le_bytes());
-    out.extend((0..16).map(|at| codes[at] & 15 | codes[at + 16] << 4));
+pub(super) struct Q5(Scale);
+
+impl Block<32> for Q5 {
+    #[inline(always)]
+    fn fit(weights: &[f32; 32]) -> Self {
+        Self(Scale::new(peak(weights), -16.0))
+    }
+
+    #[inline(always)]
+    fn round(&self, _: usize, weight: f32) -> (u8, f32) {
+        let code = ((weight * self.0.to_code + 16.5) as u8).min(31);
+        (code, self.0.step * (f32::from(code) - 16.0))
+    }
+
+    #[inline(always)]
+    fn pack(&self, codes: &[u8; 32], out: &mut Vec<u8>) {
+        out.extend(self.0.stored.to_le_bytes());
+        out.extend(codes.iter().rev().fold(0, |bits, code| bits << 1 | u32::from(code >> 4)).to_le_bytes());
+        out.extend((0..16).map(|at| codes[at] & 15 | codes[at + 16] << 4));
+    }
 }

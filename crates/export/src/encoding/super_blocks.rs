@@ -6,7 +6,7 @@
 
 use half::f16;
 
-use super::{peak, ratio, sum};
+use super::{Block, peak, ratio, sum};
 
 /// The nearest code from `low` to `high`.
 #[inline(always)]
@@ -69,32 +69,46 @@ fn six_bits(values: [f32; 8]) -> ([u8; 8], f16) {
 }
 
 /// The units of the scales and of the floors, twelve bytes of those, then four bits for each weight.
-#[inline(always)]
-pub(super) fn q4_k(block: &mut [f32; 256], out: &mut Vec<u8>) {
-    let (groups, mut lines) = (block.as_chunks_mut::<32>().0, [Line::default(); 8]);
-    for (line, group) in lines.iter_mut().zip(&*groups) {
-        *line = fit_line(group);
-    }
-    let (scales, scale_unit) = six_bits(lines.map(|line| line.scale));
-    let (depths, depth_unit) = six_bits(lines.map(|line| -line.floor));
-    out.extend([scale_unit, depth_unit].map(f16::to_le_bytes).as_flattened());
-    // The last four of each kind keep their top two bits above the first four.
-    for six in [scales, depths] {
-        out.extend((0..4).map(|at| six[at] | six[at + 4] >> 4 << 6));
-    }
-    out.extend((4..8).map(|at| scales[at] & 15 | depths[at] << 4));
+pub(super) struct Q4K {
+    /// The groups' scales, and how far their floors lie below zero: six bits each, and their unit.
+    stored: [([u8; 8], f16); 2],
+    lines: [Line; 8],
+}
 
-    let mut codes = [[0u8; 32]; 8];
-    for (index, (group, codes)) in groups.iter_mut().zip(&mut codes).enumerate() {
-        let scale = scale_unit.to_f32() * f32::from(scales[index]);
-        let depth = depth_unit.to_f32() * f32::from(depths[index]);
-        for (weight, code) in group.iter_mut().zip(codes) {
-            let level = nearest(ratio(*weight + depth, scale), 0.0, 15.0);
-            (*code, *weight) = (level as u8, scale * level - depth);
+impl Block<256> for Q4K {
+    #[inline(always)]
+    fn fit(weights: &[f32; 256]) -> Self {
+        let mut lines = [Line::default(); 8];
+        for (line, group) in lines.iter_mut().zip(weights.as_chunks().0) {
+            *line = fit_line(group);
+        }
+        let stored = [six_bits(lines.map(|line| line.scale)), six_bits(lines.map(|line| -line.floor))];
+        let [scales, depths] = stored.map(|(six, unit)| six.map(|own| unit.to_f32() * f32::from(own)));
+        Self {
+            stored,
+            lines: std::array::from_fn(|group| Line { scale: scales[group], floor: -depths[group] }),
         }
     }
-    for [low, high] in codes.as_chunks().0 {
-        out.extend(low.iter().zip(high).map(|(low, high)| low | high << 4));
+
+    #[inline(always)]
+    fn round(&self, at: usize, weight: f32) -> (u8, f32) {
+        let Line { scale, floor } = self.lines[at / 32];
+        let level = nearest(ratio(weight - floor, scale), 0.0, 15.0);
+        (level as u8, scale * level + floor)
+    }
+
+    #[inline(always)]
+    fn pack(&self, codes: &[u8; 256], out: &mut Vec<u8>) {
+        let [(scales, scale_unit), (depths, depth_unit)] = self.stored;
+        out.extend([scale_unit, depth_unit].map(f16::to_le_bytes).as_flattened());
+        // The last four of each kind keep their top two bits above the first four.
+        for six in [scales, depths] {
+            out.extend((0..4).map(|at| six[at] | six[at + 4] >> 4 << 6));
+        }
+        out.extend((4..8).map(|at| scales[at] & 15 | depths[at] << 4));
+        for pair in codes.chunks(64) {
+            out.extend((0..32).map(|at| pair[at] | pair[at + 32] << 4));
+        }
     }
 }
 
@@ -120,32 +134,42 @@ fn fit_scale(group: &[f32; 16]) -> f32 {
 
 /// The codes' low four bits, their high two, a signed scale for each group of 16, and the scales' unit.
 /// A code is stored with 32 added.
-#[inline(always)]
-pub(super) fn q6_k(block: &mut [f32; 256], out: &mut Vec<u8>) {
-    let (groups, mut fitted) = (block.as_chunks_mut::<16>().0, [0.0; 16]);
-    for (scale, group) in fitted.iter_mut().zip(&*groups) {
-        *scale = fit_scale(group);
-    }
-    let largest = peak(&fitted);
-    let scales = fitted.map(|scale| nearest(scale * ratio(-128.0, largest), -128.0, 127.0) as i8);
-    let unit = f16::from_f32(largest / -128.0);
+pub(super) struct Q6K {
+    scales: [i8; 16],
+    unit: f16,
+    steps: [f32; 16],
+}
 
-    let mut codes = [0u8; 256];
-    for ((group, codes), scale) in groups.iter_mut().zip(codes.chunks_mut(16)).zip(scales) {
-        let scale = unit.to_f32() * f32::from(scale);
-        for (weight, code) in group.iter_mut().zip(codes) {
-            let level = nearest(ratio(*weight, scale), -32.0, 31.0);
-            (*code, *weight) = ((level + 32.0) as u8, scale * level);
+impl Block<256> for Q6K {
+    #[inline(always)]
+    fn fit(weights: &[f32; 256]) -> Self {
+        let mut fitted = [0.0; 16];
+        for (scale, group) in fitted.iter_mut().zip(weights.as_chunks().0) {
+            *scale = fit_scale(group);
         }
+        let largest = peak(&fitted);
+        let scales = fitted.map(|scale| nearest(scale * ratio(-128.0, largest), -128.0, 127.0) as i8);
+        let unit = f16::from_f32(largest / -128.0);
+        Self { scales, unit, steps: scales.map(|scale| unit.to_f32() * f32::from(scale)) }
     }
-    for half in codes.chunks(128) {
-        out.extend((0..64).map(|at| half[at] & 15 | half[at + 64] << 4));
+
+    #[inline(always)]
+    fn round(&self, at: usize, weight: f32) -> (u8, f32) {
+        let level = nearest(ratio(weight, self.steps[at / 16]), -32.0, 31.0);
+        ((level + 32.0) as u8, self.steps[at / 16] * level)
     }
-    for half in codes.chunks(128) {
-        out.extend(
-            (0..32).map(|at| (0..4).fold(0, |byte, part| byte | half[at + 32 * part] >> 4 << (2 * part))),
-        );
+
+    #[inline(always)]
+    fn pack(&self, codes: &[u8; 256], out: &mut Vec<u8>) {
+        for half in codes.chunks(128) {
+            out.extend((0..64).map(|at| half[at] & 15 | half[at + 64] << 4));
+        }
+        for half in codes.chunks(128) {
+            out.extend(
+                (0..32).map(|at| (0..4).fold(0, |byte, part| byte | half[at + 32 * part] >> 4 << (2 * part))),
+            );
+        }
+        out.extend(self.scales.map(i8::cast_unsigned));
+        out.extend(self.unit.to_le_bytes());
     }
-    out.extend(scales.map(i8::cast_unsigned));
-    out.extend(unit.to_le_bytes());
 }

@@ -35,7 +35,7 @@ fn sample(count: usize) -> Vec<f32> {
 /// The bytes, and the squared error of the values that they stand for.
 fn encode(encoding: Encoding, values: &[f32]) -> (Vec<u8>, f32) {
     let (mut rounded, mut bytes) = (values.to_vec(), Vec::new());
-    encoding.encode(Isa::current(), &mut rounded, &mut bytes);
+    encoding.encode(Isa::current(), &mut rounded, None, &mut bytes);
     (bytes, rounded.iter().zip(values).map(|(rounded, exact)| (rounded - exact).powi(2)).sum())
 }
 

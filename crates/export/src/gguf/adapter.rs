@@ -9,7 +9,7 @@ use super::tensors::{self, EMBEDDING, MatrixPlan};
 use super::write_values;
 use crate::encoding::Encoding;
 use crate::weights::Weights;
-use crate::{Base, Error, GgufType, Job, Result};
+use crate::{Error, GgufType, Job, Progress, Result};
 
 fn refusal(what: &str) -> Error {
     Error::NotInLlamaCpp { what: format!("{what} as a separate adapter"), remedy: "export the merged model" }
@@ -47,7 +47,7 @@ pub(crate) fn write_adapter(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
         for (entry, values) in entries.iter().zip(stacked) {
             write_values(&mut writer, entry, values)?;
         }
-        (job.on_progress)(done, plans.len());
+        (job.on_progress)(Progress::Writing { done, total: plans.len() });
     }
     writer.finish()
 }
@@ -78,7 +78,7 @@ fn factors(weights: &mut Weights, plan: &MatrixPlan, copy: usize) -> Result<[Vec
         }
         // Replacing a row is a change of rank one: its difference, times a column that picks it.
         Some(Change::Rows { tokens, values, .. }) => {
-            let (table, rank) = (weights.matrix(plan.layer, copy, Base::Original)?, tokens.len());
+            let (table, rank) = (weights.matrix(plan.layer, copy)?, tokens.len());
             let (mut differences, mut picks) = (vec![0.0; values.len()], vec![0.0; outputs * rank]);
             for (index, (token, row)) in tokens.iter().zip(differences.chunks_mut(inputs)).enumerate() {
                 table.read_stored(Isa::current(), *token as usize, row);

@@ -11,16 +11,29 @@ mod vocabulary;
 use kernels::cpu::Isa;
 
 use crate::checkpoint::is_aside;
+use crate::choice::Target;
 use crate::encoding::Encoding;
-use crate::{Error, GgufType, Job, Result};
+use crate::weights::Weights;
+use crate::{Error, Fidelity, GgufType, Job, Progress, Result};
 pub(crate) use adapter::write_adapter;
 use architecture::Architecture;
 use file::{Entry, Metadata, Writer};
+pub(crate) use modelfile::require_none_for;
 
 /// The edition of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
 
-pub(crate) fn write_model(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
+pub(crate) fn targets(weights: &Weights, kind: GgufType) -> Result<Vec<Target>> {
+    let mut plans = tensors::matrices(&Architecture::new(&weights.config)?, &weights.layers);
+    // The experts' gate and up are two tensors of one layer, and are rounded alike.
+    plans.dedup_by_key(|plan| plan.layer);
+    Ok(plans
+        .into_iter()
+        .map(|plan| Target::Rows(kind.encoding(&plan, weights), plan.order.columns))
+        .collect())
+}
+
+pub(crate) fn write_model(job: &mut Job<'_>, kind: GgufType) -> Result<Option<Fidelity>> {
     let modelfile = modelfile::name(&job.staging.folder, kind)?;
     let (architecture, mut metadata) = (Architecture::new(&job.weights.config)?, Metadata::default());
     metadata.set("general.architecture", architecture.name);
@@ -50,6 +63,8 @@ pub(crate) fn write_model(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
             .push("the GGUF file holds the text model, without vision or multi-token prediction".into());
     }
     let stops = vocabulary::describe(job, &mut metadata)?;
+    // This is the slow part, so all that can be refused comes first.
+    let fidelity = job.choose()?;
 
     let listed: Vec<_> =
         vectors.iter().map(|(entry, _)| entry).chain(matrices.iter().map(|plan| &plan.entry)).collect();
@@ -57,15 +72,16 @@ pub(crate) fn write_model(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
     vectors.into_iter().try_for_each(|(entry, values)| write_values(&mut writer, &entry, values))?;
     for (done, plan) in (1..).zip(&matrices) {
         for copy in 0..job.weights.layers[plan.layer].copies() {
-            let matrix = job.weights.matrix(plan.layer, copy, kind.usual_base())?;
+            let matrix = job.weights.matrix(plan.layer, copy)?;
             let sums = matrix.write(&plan.order, plan.entry.encoding, &mut |bytes| writer.append(bytes))?;
             job.weights.count(plan.layer, sums);
         }
         writer.end_tensor(&plan.entry)?;
-        (job.on_progress)(done, matrices.len());
+        (job.on_progress)(Progress::Writing { done, total: matrices.len() });
     }
     writer.finish()?;
-    modelfile::write(job, &modelfile, kind, &stops)
+    modelfile::write(job, &modelfile, kind, &stops)?;
+    Ok(fidelity)
 }
 
 /// Writes a whole tensor that is small enough to hold.
@@ -74,7 +90,7 @@ fn write_values(writer: &mut Writer, entry: &Entry, mut values: Vec<f32>) -> Res
     if !values.iter().all(|value| value.is_finite()) {
         return Err(Error::NotFinite { name });
     }
-    entry.encoding.encode(Isa::current(), &mut values, &mut bytes);
+    entry.encoding.encode(Isa::current(), &mut values, None, &mut bytes);
     if values.iter().any(|value| value.is_infinite()) {
         return Err(Error::Overflow { name });
     }

@@ -1,6 +1,6 @@
 //! Ollama's Modelfile. Its templates are Go's, so one is worked out from what the Jinja template renders.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use chat_data::{ChatTokenizer, Message, SpecialTokens};
 
@@ -19,16 +19,31 @@ pub(super) fn name(folder: &Path, kind: GgufType) -> Result<String> {
     if_free("Modelfile".into()).or_else(|_| if_free(format!("Modelfile-{}", kind.label().0)))
 }
 
+fn first_line(kind: GgufType) -> String {
+    format!("FROM ./{}", kind.file_name("model"))
+}
+
+/// Refuses a folder with the Modelfile of an earlier export, whose prompt would be put before the new weights.
+pub(crate) fn require_none_for(folder: &Path, kind: GgufType) -> Result<()> {
+    let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_stale = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"Modelfile"))
+            && std::fs::read_to_string(path)
+                .is_ok_and(|text| text.lines().any(|line| line.trim() == first_line(kind)))
+    };
+    paths.filter(is_stale).try_for_each(|path| require_free(&path))
+}
+
 pub(super) fn write(job: &mut Job<'_>, name: &str, kind: GgufType, stops: &[String]) -> Result<()> {
-    let mut lines = vec![format!("FROM ./{}", kind.file_name("model"))];
-    match template(job.export.tokenizer) {
+    let mut lines = vec![first_line(kind)];
+    match if job.export.is_plain { Some("{{ .Prompt }}".into()) } else { template(job.export.tokenizer) } {
         Some(template) => lines.push(format!(r#"TEMPLATE """{template}""""#)),
         None => job
             .warnings
             .push("the chat template has no simple Go form, so the Modelfile leaves it to Ollama".into()),
     }
     // A Modelfile has no escapes.
-    match job.export.system_prompt {
+    match job.export.system_prompt.filter(|_| !job.export.is_plain) {
         Some(text) if !text.contains(r#"""""#) && !text.starts_with('"') => {
             lines.push(format!(r#"SYSTEM """{text}""""#))
         }

@@ -1,9 +1,9 @@
 //! Which encoding each matrix gets in each type of file.
 
 use super::tensors::{EMBEDDING, HEAD, MatrixPlan};
+use crate::GgufType;
 use crate::encoding::Encoding;
 use crate::weights::Weights;
-use crate::{Base, GgufType};
 
 impl GgufType {
     /// llama.cpp's name for it, and its number for `general.file_type`.
@@ -18,11 +18,6 @@ impl GgufType {
 
     pub(crate) fn file_name(self, stem: &str) -> String {
         format!("{stem}-{}.gguf", self.label().0)
-    }
-
-    /// Rounding dequantised weights coarsely adds a second error, and loses much of a small change.
-    pub(super) fn usual_base(self) -> Base {
-        if self == Self::Q4KM { Base::Original } else { Base::Dequantized }
     }
 
     pub(super) fn encoding(self, plan: &MatrixPlan, weights: &Weights) -> Encoding {

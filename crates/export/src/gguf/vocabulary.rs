@@ -214,16 +214,13 @@ pub(super) fn describe(job: &mut Job<'_>, metadata: &mut Metadata) -> Result<Vec
         )
     }));
 
-    // llama.cpp always defines this variable, so the template's default never applies.
-    if job.template_variables().get("enable_thinking") == Some(&Value::Bool(false)) {
-        job.warnings.push("llama.cpp turns thinking on by itself; run it with --reasoning off".into());
-    }
     for (key, name) in
         ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"].into_iter().zip(TEMPLATES)
     {
         let path = folder.join(name);
         if path.exists() {
-            metadata.set(key, fs::read_to_string(&path).map_err(Error::at(&path))?.as_str());
+            let template = fs::read_to_string(&path).map_err(Error::at(&path))?;
+            metadata.set(key, job.with_thinking_pinned(template).as_str());
         }
     }
     Ok(stops.into_iter().map(text).collect())

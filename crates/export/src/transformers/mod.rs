@@ -1,6 +1,6 @@
 //! A folder for transformers. Tensors keep the names and the shapes that the checkpoint gave them.
 
-mod nf4;
+pub(crate) mod nf4;
 mod settings;
 mod shards;
 
@@ -8,10 +8,11 @@ use burn::tensor::{DType, TensorData};
 use lora::LayerKind;
 use tensor_file::Outline;
 
+use crate::choice::Target;
 use crate::encoding::Encoding;
 use crate::matrix::{Matrix, Order};
 use crate::weights::{EMBEDDING, Weights};
-use crate::{Base, Error, Format, Job, Result};
+use crate::{Error, Format, Job, Progress, Result};
 use shards::Shards;
 
 /// How some of the folder's tensors are made.
@@ -26,7 +27,8 @@ enum Step {
     Carry(String, DType),
 }
 
-pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
+/// The type of the folder's floats, its encoding, and torch's name for it.
+fn floats(job: &Job<'_>) -> Result<(DType, Encoding, &'static str)> {
     let usual = job.weights.checkpoint.outline(EMBEDDING)?.dtype;
     let dtype = job.export.dtype.unwrap_or(if usual == DType::F16 { usual } else { DType::BF16 });
     let (encoding, torch_name) = match dtype {
@@ -40,6 +42,21 @@ pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
             )));
         }
     };
+    Ok((dtype, encoding, torch_name))
+}
+
+pub(crate) fn targets(job: &Job<'_>) -> Result<Vec<Target>> {
+    let (_, encoding, _) = floats(job)?;
+    let is_packed = |kind: &LayerKind| job.export.format == Format::Nf4 && *kind == LayerKind::Module;
+    let layers = job.weights.layers.iter();
+    Ok(layers
+        .map(|layer| if is_packed(&layer.kind) { Target::Nf4 } else { Target::Rows(encoding, None) })
+        .collect())
+}
+
+pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
+    let ((dtype, encoding, torch_name), usual) =
+        (floats(job)?, job.weights.checkpoint.outline(EMBEDDING)?.dtype);
     let mut plan = Plan { weights: &mut job.weights, dtype, steps: Vec::new(), groups: Vec::new() };
     plan.add_layers(job.export.format == Format::Nf4)?;
     plan.add_others(usual)?;
@@ -48,7 +65,7 @@ pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
     let mut shards = Shards::create(&mut job.staging, groups, job.export.max_shard_bytes)?;
     for (done, step) in (1..).zip(&steps) {
         step.run(&mut job.weights, (dtype, encoding), &mut shards)?;
-        (job.on_progress)(done, steps.len());
+        (job.on_progress)(Progress::Writing { done, total: steps.len() });
     }
     shards.finish()?;
     settings::write(job, torch_name)
@@ -124,8 +141,7 @@ impl Step {
         match self {
             &Self::Floats(layer) => {
                 for copy in 0..weights.layers[layer].copies() {
-                    let (matrix, parts) =
-                        (weights.matrix(layer, copy, Base::Dequantized)?, weights.parts(layer, copy));
+                    let (matrix, parts) = (weights.matrix(layer, copy)?, weights.parts(layer, copy));
                     let height = matrix.dims()[0] / parts.len();
                     for (index, name) in parts.iter().enumerate() {
                         let (name, order) =
@@ -138,8 +154,7 @@ impl Step {
                 }
             }
             &Self::Nf4(layer) => {
-                // The original weights lie between NF4's levels, so a change moves those that are nearest to the next.
-                let matrix = weights.matrix(layer, 0, Base::Original)?;
+                let matrix = weights.matrix(layer, 0)?;
                 weights.count(layer, nf4::write(&matrix, &stored(weights, &matrix.name)?, dtype, shards)?);
             }
             Self::Decode(name) => {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::chat::{TEMPLATES, TOKENIZER, TOKENIZER_CONFIG};
 use crate::config::read_json;
-use crate::{Error, Format, Job, Result};
+use crate::{Error, Format, HOW_TO_LOAD, HOW_TO_LOAD_FILE, Job, Result};
 
 const GENERATION: &str = "generation_config.json";
 /// What a vision tower's processor needs, and the terms that the model came under.
@@ -36,6 +36,12 @@ pub(super) fn write(job: &mut Job<'_>, dtype: &str) -> Result<()> {
         }
     }
     job.staging.write(GENERATION, format!("{:#}\n", generation_config(job)?))?;
+    if job.export.format == Format::Merged
+        && job.is_fine_tuned()
+        && job.weights.is_on_nf4_grid(job.weights.recipe.base)
+    {
+        job.staging.write(HOW_TO_LOAD_FILE, format!("# Loading this model\n\n{HOW_TO_LOAD}\n"))?;
+    }
     // No loader takes a folder for a model without this, so it comes last.
     job.staging.write("config.json", format!("{:#}\n", config(job, dtype)))
 }
@@ -77,6 +83,10 @@ fn config(job: &Job<'_>, dtype: &str) -> Value {
     }
     if config.get("torch_dtype").is_none() {
         config["dtype"] = dtype.into();
+    }
+    job.export.settings.iter().for_each(|(key, value)| config[key] = value.clone());
+    if job.export.adapter.is_some() {
+        config["temper_merged"] = true.into();
     }
     if job.export.format == Format::Nf4 {
         config["quantization_config"] = json!({

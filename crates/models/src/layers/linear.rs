@@ -55,6 +55,9 @@ impl<B: Kernels> Linear<B> {
         x: Tensor<A, 2>,
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, LinearTape<B>) {
+        if let Some(on_input) = pass.on_input {
+            on_input(self.first..self.first + self.parts.len(), A::plain(x.clone()));
+        }
         let parts = self.adapted_parts(pass);
         let is_adapted = parts.iter().any(|part| part.low_rank.is_some());
         if let Some(adapter) = pass.adapter.filter(|adapter| is_adapted && adapter.config().decomposed) {

@@ -12,6 +12,7 @@ mod mlp;
 mod routing;
 mod stream;
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use burn::tensor::Tensor;
@@ -42,9 +43,19 @@ pub(crate) struct Pass<'a, A: Ops> {
     pub chunk_rows: usize,
     /// Where the rows at hand start in the batch.
     pub first_row: usize,
+    pub on_input: Option<OnInput<'a, A::Plain>>,
 }
 
+/// Gets the indices of linear layers that share an input, and that input.
+type OnInput<'a, B> = &'a dyn Fn(Range<usize>, Tensor<B, 2>);
+
 impl<A: Ops> Pass<'_, A> {
+    /// A pass with no adapter, which takes all its rows together.
+    pub fn frozen(spans: Spans, rotary: Rotary<A::Plain>, row_lengths: RowLengths<A::Plain>) -> Self {
+        let (adapter, training, on_input) = (None, None, None);
+        Self { adapter, training, spans, rotary, row_lengths, chunk_rows: usize::MAX, first_row: 0, on_input }
+    }
+
     /// The pass as a chunk of its rows sees it.
     fn starting_at(&self, first_row: usize) -> Self {
         Self { first_row, ..self.clone() }

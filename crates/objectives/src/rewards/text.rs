@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// What is between the last answer tags; or after GSM8K's `####`; or else all of it.
+/// After any thinking: what is between the last answer tags; or after GSM8K's `####`; or else all of it.
 pub(super) fn final_answer(text: &str) -> &str {
+    let text = text.rsplit_once("</think>").map_or(text, |(_, answer)| answer);
     let tagged = text.rsplit_once("<answer>").and_then(|(_, rest)| rest.split_once("</answer>"));
     let marked = text.rsplit_once("#### ").map(|(_, answer)| answer).filter(|answer| is_number(answer));
     tagged.map(|(answer, _)| answer).or(marked).unwrap_or(text).trim()

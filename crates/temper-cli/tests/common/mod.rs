@@ -75,6 +75,24 @@ impl Scratch {
     }
 }
 
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A fixture's model as `@copy`, to be changed.
+pub fn copy_fixture(scratch: &Scratch, name: &str, copy: &str) {
+    std::fs::create_dir(scratch.path(copy)).unwrap();
+    for file in fixtures().join(name).read_dir().unwrap().flatten().filter(|file| file.path().is_file()) {
+        std::fs::copy(file.path(), scratch.path(copy).join(file.file_name())).unwrap();
+    }
+}
+
+pub fn edit(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Value)) {
+    let mut settings = read_json(&scratch.path(file));
+    change(&mut settings);
+    std::fs::write(scratch.path(file), settings.to_string()).unwrap();
+}
+
 #[track_caller]
 pub fn assert_near(found: &Value, expected: &Value, tolerance: f64) {
     let (found, expected) = (found.as_f64().unwrap(), expected.as_f64().unwrap());

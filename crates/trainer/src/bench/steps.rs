@@ -121,7 +121,7 @@ impl<'a> Steps<'a> {
                 |answer: &Vec<u32>| Sequence::new([&prompt.tokens[..], answer].concat(), shape.prompt);
             batch.push_group(&answers.iter().map(sequence).collect::<Vec<_>>());
         }
-        Ok(batch.for_model().expect("an answer has at least one token"))
+        Ok(batch.for_model(None).expect("an answer has at least one token"))
     }
 
     /// Takes a step, and returns its seconds. The update runs on into the next step, as in training.

@@ -53,7 +53,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "auto|cpu|cuda|cuda:N|wgpu", default_value_t)]
     pub device: DeviceChoice,
 
-    /// How the frozen weights are held [default: as the adapter was trained, else nf4]
+    /// How the frozen weights are held [default: as the adapter was trained; none for a merged model; else nf4]
     #[arg(long, value_enum)]
     pub quantization: Option<Quantization>,
 

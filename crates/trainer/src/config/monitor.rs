@@ -72,6 +72,14 @@ pub struct EvaluationOptions {
     #[arg(long, value_name = "STEPS")]
     pub eval_steps: Option<f64>,
 
+    /// Evaluate before the first step too
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t = true, default_missing_value = "true")]
+    pub eval_on_start: bool,
+
+    /// Answer the held-out prompts too, and score the answers: exact, numeric, contains, f1, json or regex:PATTERN
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub score: Vec<String>,
+
     /// The examples in one pass through the model [default: as in training]
     #[arg(long, value_name = "EXAMPLES")]
     pub per_device_eval_batch_size: Option<usize>,
@@ -80,7 +88,7 @@ pub struct EvaluationOptions {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
     pub load_best_model_at_end: bool,
 
-    /// What best means, with or without its `eval_` [default: loss]
+    /// What best means, with or without its `eval_` [default: the first --score, else loss]
     #[arg(long, value_name = "NAME")]
     pub metric_for_best_model: Option<String>,
 
@@ -163,6 +171,7 @@ impl LoggingOptions {
 
 impl EvaluationOptions {
     pub(crate) fn validate(&self) -> Result<()> {
+        crate::score::validate(&self.score)?;
         require_interval("eval-steps", self.eval_steps.unwrap_or(1.0))?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size.unwrap_or(1))?;
         require_count("early-stopping-patience", self.early_stopping_patience.unwrap_or(1))?;
@@ -175,6 +184,7 @@ impl EvaluationOptions {
         let strategy = if has_data { self.eval_strategy.unwrap_or(default) } else { Strategy::No };
         let needs = [
             ("load-best-model-at-end", self.load_best_model_at_end),
+            ("score", !self.score.is_empty()),
             ("early-stopping-patience", self.early_stopping_patience.is_some()),
             ("eval-strategy", self.eval_strategy.is_some_and(|asked| asked != Strategy::No)),
         ];
@@ -191,9 +201,10 @@ impl EvaluationOptions {
 
     /// The metric that ranks adapters, without its `eval_`.
     pub fn metric(&self) -> &str {
-        self.metric_for_best_model
-            .as_deref()
-            .map_or("loss", |name| name.strip_prefix("eval_").unwrap_or(name))
+        let first_score = self.score.first().and_then(|names| names.split([',', ':']).next());
+        let name = self.metric_for_best_model.as_deref().or(first_score).unwrap_or("loss");
+        let name = name.strip_prefix("eval_").unwrap_or(name);
+        name.strip_prefix("scores/").unwrap_or(name)
     }
 
     /// By how much `value` of that metric is better than `other`.

@@ -255,6 +255,14 @@ pub struct EvalConfig {
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
+    /// Answer the prompts too, and score the answers: exact, numeric, contains, f1, json or regex:PATTERN
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub score: Vec<String>,
+
+    /// Where --score lists the rows that fell short of full marks [default: runs/wrong_rows.jsonl]
+    #[arg(long, value_name = "FILE")]
+    pub wrong_rows: Option<PathBuf>,
+
     /// Fixes sampling
     #[arg(long, default_value_t = 42)]
     pub seed: u64,
@@ -293,6 +301,10 @@ impl EvalConfig {
         self.data.validate(self.method.task())?;
         self.objective.validate(self.method)?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size)?;
+        crate::score::validate(&self.score)?;
+        if self.wrong_rows.is_some() && self.score.is_empty() {
+            return Err(Error::option("wrong-rows", "needs --score"));
+        }
         require_dataset(&self.dataset)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, ValueEnum};
 use export::Format;
 
-use crate::{Bytes, DeviceChoice, Error, ModelOptions, Result};
+use crate::{Bytes, Error, ModelOptions, Result};
 
 /// What [`export`](crate::export()) writes.
 #[derive(Debug, Clone, PartialEq, Args)]
@@ -20,7 +20,7 @@ pub struct ExportConfig {
     #[arg(long, value_name = "DIR")]
     pub output_dir: PathBuf,
 
-    /// The weights to merge into, for an adapter that was trained on quantised ones [default: dequantized, but original for nf4 and q4_k_m]
+    /// The weights to merge into, for an adapter that was trained on quantised ones [default: dequantized, unless the original keeps its answers better]
     #[arg(long, value_enum)]
     pub base: Option<MergeBase>,
 
@@ -36,7 +36,11 @@ pub struct ExportConfig {
     #[arg(long, value_name = "SIZE")]
     pub max_shard_size: Option<Bytes>,
 
-    /// Examples on which to compare the result with the adapter; this loads each model whole, in turn
+    /// Refuse a result that keeps less than this share of the answers that fine-tuning changed [default: 0.75]
+    #[arg(long, value_name = "SHARE")]
+    pub min_kept: Option<f64>,
+
+    /// Rows like those of training, to fit the rounding to and to judge the result on [default: the run's own]
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
@@ -59,7 +63,8 @@ pub enum ExportFormat {
 }
 
 /// The weights that an adapter is merged into.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum MergeBase {
     /// Those that it was trained on: quantised, and decoded again
@@ -93,6 +98,7 @@ impl ExportConfig {
             gguf_type: None,
             adapter_only: false,
             max_shard_size: None,
+            min_kept: None,
             dataset: Vec::new(),
             model,
         }
@@ -111,15 +117,14 @@ impl ExportConfig {
             (is_gguf && self.max_shard_size.is_some(), "max-shard-size", "GGUF is one file; leave it out"),
             (is_gguf && self.model.dtype.is_some(), "dtype", "--gguf-type sets the type of a GGUF file"),
             (
-                self.dataset.is_empty()
-                    && !matches!(self.model.device, DeviceChoice::Auto | DeviceChoice::Cpu),
-                "device",
-                "merging is done on the CPU; a device is used only to measure on a --dataset",
+                self.adapter_only && !self.dataset.is_empty(),
+                "dataset",
+                "--adapter-only rounds nothing; leave it out",
             ),
             (
-                is_gguf && !self.dataset.is_empty(),
-                "dataset",
-                "temper does not run GGUF files; measure with --format merged, or with llama-perplexity",
+                self.min_kept.is_some_and(|share| !(0.0..=1.0).contains(&share)),
+                "min-kept",
+                "must be from 0 to 1",
             ),
             (
                 !has_adapter && self.model.quantization.is_some_and(|own| own != crate::Quantization::None),

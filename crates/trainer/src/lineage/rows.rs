@@ -23,6 +23,9 @@ pub(crate) struct RowSettings {
     method: Task,
     /// Whether the examples were plain text, with no chat template.
     pub plain: bool,
+    /// Whether they had a prompt before what was learnt, as raw text has not.
+    #[serde(default)]
+    pub prompted: bool,
     columns: Option<Columns>,
     #[serde(default)]
     ignore_columns: Vec<String>,
@@ -77,6 +80,7 @@ impl RowSettings {
         Self {
             method: config.method.task(),
             plain: false,
+            prompted: false,
             columns: data.columns.clone(),
             ignore_columns: data.ignore_columns.clone(),
             max_length: data.max_length,
@@ -96,6 +100,7 @@ impl RowSettings {
 
     pub fn of_run(config: &TrainConfig, train: &Dataset, tokenizer: &ChatTokenizer) -> Result<Self> {
         let mut settings = Self { plain: is_plain(train, tokenizer)?, ..Self::of_config(config) };
+        settings.prompted = train.example(0).sequence.prompt_len() > 1;
         if let Some(split) = &mut settings.split {
             split.files = Some(hash_of(&train.summary().files)?);
         }

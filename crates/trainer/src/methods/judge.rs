@@ -13,7 +13,7 @@ use crate::{Error, Event, GrpoOptions, Result};
 /// A library user's rewards, each with its weight.
 pub(crate) type OwnRewards<'a> = Vec<(Box<dyn Reward + 'a>, f64)>;
 
-pub(super) struct Judge<'a> {
+pub(crate) struct Judge<'a> {
     rewards: OwnRewards<'a>,
     /// One for each reward, all different.
     pub names: Vec<String>,
@@ -24,7 +24,7 @@ pub(super) struct Judge<'a> {
 
 /// One completion's scores.
 #[derive(Clone, Default)]
-pub(super) struct Verdict {
+pub(crate) struct Verdict {
     pub total: f64,
     pub each: Vec<f64>,
 }

@@ -10,7 +10,7 @@ use chat_data::{DataOptions, Dataset};
 use objectives::Metrics;
 use serde_json::Value;
 
-pub(crate) use judge::OwnRewards;
+pub(crate) use judge::{Judge, OwnRewards};
 
 use crate::event::Events;
 use crate::{Evaluation, Event, Method, MethodOptions, Result, Trainer};

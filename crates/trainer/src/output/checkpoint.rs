@@ -19,7 +19,7 @@ use crate::device::LossScale;
 use crate::error::AtPath;
 use crate::event::Events;
 use crate::record::{read_versioned, write_versioned};
-use crate::{Error, Evaluation, Event, Result, Trainer};
+use crate::{Error, Evaluation, Event, Result, Scores, Trainer};
 
 const OPTIMIZER: &str = "optimizer.safetensors";
 const PROGRESS: &str = "progress.json";
@@ -42,6 +42,8 @@ pub(crate) struct Progress {
     /// The steps since the last line of metrics.
     pub unlogged: Metrics,
     pub evaluation: Option<Evaluation>,
+    /// The bare model's scores, if the run started from it and scored it.
+    pub base_scores: Option<Scores>,
     /// Whether this step's evaluation is due, and not yet done.
     pub owes_evaluation: bool,
     pub best: Option<Best>,
@@ -149,7 +151,7 @@ impl Checkpoints<'_> {
     /// Puts the adapter and the optimiser back as they were at `progress`.
     pub fn restore(&self, trainer: &mut Trainer, progress: &Progress) -> Result<()> {
         let folder = self.0.path.join(name_of(progress.step));
-        trainer.engine.load_adapter(&folder)?;
+        trainer.replace_adapter(&folder)?;
         trainer.engine.restore_optimizer(&mut TensorFile::open(&folder.join(OPTIMIZER))?)?;
         (trainer.pass.step, trainer.updates) = (progress.step, progress.updates);
         if let Some(scale) = &progress.loss_scale {

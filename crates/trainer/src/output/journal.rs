@@ -54,7 +54,11 @@ impl Journal {
         let status = &mut self.status;
         let kind = match event {
             Event::Progress { phase, .. } => {
-                status.phase = if *phase == Phase::Evaluating { "evaluating" } else { "loading" };
+                status.phase = if matches!(phase, Phase::Evaluating | Phase::Scoring) {
+                    "evaluating"
+                } else {
+                    "loading"
+                };
                 None
             }
             Event::Started(plan) => {

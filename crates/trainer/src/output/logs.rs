@@ -15,7 +15,8 @@ use crate::{Evaluation, LoggingOptions, ReportTo, Result, StepLog};
 const METRICS: &str = "metrics.jsonl";
 const COMPLETIONS: &str = "completions.jsonl";
 const SAMPLES: &str = "samples.jsonl";
-pub(super) const FILES: [&str; 3] = [METRICS, COMPLETIONS, SAMPLES];
+const WRONG_ROWS: &str = "wrong_rows.jsonl";
+pub(super) const FILES: [&str; 4] = [METRICS, COMPLETIONS, SAMPLES, WRONG_ROWS];
 
 pub(crate) struct Logs {
     folder: PathBuf,
@@ -72,8 +73,12 @@ impl Logs {
     pub fn evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
         let mut line = Map::from_iter([("step".to_owned(), step.into())]);
         if let Value::Object(fields) = json!(evaluation) {
-            line.extend(fields.into_iter().map(|(name, value)| (format!("eval_{name}"), value)));
+            let numbers = fields.into_iter().filter(|(_, value)| !value.is_object());
+            line.extend(numbers.map(|(name, value)| (format!("eval_{name}"), value)));
         }
+        line.extend(
+            evaluation.scores.iter().map(|(name, mean)| (format!("eval_scores/{name}"), json!(mean))),
+        );
         self.metrics(line.into())
     }
 
@@ -84,6 +89,11 @@ impl Logs {
 
     pub fn completions(&self, lines: &[Value]) -> Result<()> {
         if lines.is_empty() { Ok(()) } else { append(&self.folder.join(COMPLETIONS), lines) }
+    }
+
+    pub fn wrong_rows(&self, step: u64, mut rows: Vec<Value>) -> Result<()> {
+        rows.iter_mut().for_each(|row| row["step"] = step.into());
+        append(&self.folder.join(WRONG_ROWS), &rows)
     }
 
     pub fn sample(&self, step: u64, prompt: &str, answer: &str) -> Result<()> {

@@ -28,6 +28,7 @@ const FREE: &[&str] = &[
     "early_stopping_threshold",
     "encoding",
     "eval_dataset",
+    "eval_on_start",
     "eval_steps",
     "eval_strategy",
     "gradient_checkpointing",
@@ -54,6 +55,7 @@ const FREE: &[&str] = &[
     "save_steps",
     "save_strategy",
     "save_total_limit",
+    "score",
     "truncation",
     "resolved",
 ];

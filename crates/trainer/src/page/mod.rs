@@ -144,15 +144,46 @@ fn keys<'a>(objects: impl Iterator<Item = &'a Value>) -> BTreeSet<&'a str> {
     objects.filter_map(Value::as_object).flat_map(|fields| fields.keys()).map(String::as_str).collect()
 }
 
+fn is_score(name: &str) -> bool {
+    name.starts_with("eval_scores/") || name == "eval_stopped"
+}
+
+/// Each score before the first step, at its best, and at the last evaluation.
+fn scores(runs: &[RunFiles]) -> String {
+    let row = |(index, run): (usize, &RunFiles), name: &str| {
+        let series = run.series(name);
+        let at = |[step, score]: [f64; 2]| format!("{score:.3} at step {step}");
+        let best = series.iter().rev().max_by(|a, b| a[1].total_cmp(&b[1]))?;
+        let before = series.first().filter(|first| first[0] == 0.0).map(|first| format!("{:.3}", first[1]));
+        let name = name.strip_prefix("eval_scores/").unwrap_or("answers that stop");
+        Some(vec![
+            label(index, run),
+            escaped(name),
+            before.unwrap_or("–".into()),
+            at(*best),
+            at(*series.last()?),
+        ])
+    };
+    let names: Vec<_> =
+        keys(runs.iter().flat_map(|run| &run.metrics)).into_iter().filter(|name| is_score(name)).collect();
+    if names.is_empty() {
+        return String::new();
+    }
+    let rows = runs.iter().enumerate().flat_map(|run| names.iter().filter_map(move |name| row(run, name)));
+    let headings = ["run", "score", "before training", "best", "last"].map(String::from).to_vec();
+    table([headings].into_iter().chain(rows))
+}
+
 fn charts(runs: &[RunFiles]) -> String {
     let others = keys(runs.iter().flat_map(|run| &run.metrics))
         .into_iter()
         .filter(|name| !LEADING.contains(name) && !UNPLOTTED.contains(name));
+    let (scores, others): (Vec<_>, Vec<_>) = others.partition(|name| is_score(name));
     let figure = |name| {
         let plot = chart(&runs.iter().map(|run| run.series(name)).collect::<Vec<_>>())?;
         Some(format!("<figure><figcaption>{}</figcaption>{plot}</figure>\n", escaped(name)))
     };
-    LEADING.into_iter().chain(others).filter_map(figure).collect()
+    scores.into_iter().chain(LEADING).chain(others).filter_map(figure).collect()
 }
 
 fn settings(runs: &[RunFiles], only_differing: bool) -> String {
@@ -224,10 +255,11 @@ pub fn write_report(runs: &[impl AsRef<Path>], page: impl AsRef<Path>) -> Result
         "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>temper report</title>\n<style>\n{STYLE}</style>\n<h1>temper report</h1>\n{}{}\
+         <title>temper report</title>\n<style>\n{STYLE}</style>\n<h1>temper report</h1>\n{}{}{}\
          <h2>Metrics by step</h2>\n<div class=\"charts\">\n{}</div>\n{}\
          <details><summary>All settings</summary>\n{}</details>\n</html>\n",
         overview(&runs),
+        section("Scores on held-out rows", scores(&runs)),
         section("Settings that differ", if runs.len() > 1 { settings(&runs, true) } else { String::new() }),
         charts(&runs),
         section("Sample answers", samples(&runs)),

@@ -18,9 +18,10 @@ pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(super) const CONFIG: &str = "config.json";
 /// The one folder inside a model's own.
 const TEMPLATES: &str = "additional_chat_templates";
-const COMPANIONS: [&str; 17] = [
+const COMPANIONS: [&str; 18] = [
     ADAPTER_CONFIG,
     CONFIG,
+    export::HOW_TO_LOAD_FILE,
     "Modelfile",
     "added_tokens.json",
     "chat_template.jinja",

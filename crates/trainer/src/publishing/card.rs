@@ -96,6 +96,7 @@ impl Card<'_> {
         let mut parts = vec![format!("---\n{metadata}---"), MARK.into(), format!("# {title}"), summary + "."];
         let system_prompt = settings["system_prompt"].as_str().or(record["system_prompt"].as_str());
         parts.extend(self.usage(base.as_ref(), system_prompt));
+        parts.extend(self.bundle.has(export::HOW_TO_LOAD_FILE).then(|| export::HOW_TO_LOAD.into()));
         if let Some(prompt) = system_prompt {
             parts.extend(["It was trained with this system prompt:".into(), block("text", prompt)]);
         }
@@ -174,12 +175,9 @@ fn results(RunFiles { settings, stage }: &RunFiles, data: &str) -> String {
                 .then(|| format!("; these weights are from step {}", grouped(report.adapter_step)));
             lines.push(format!("Steps: {}{}", grouped(report.steps), from.unwrap_or_default()));
             lines.push(format!("Mean training loss: {:.4}", report.train_loss));
-            lines.extend(
-                report
-                    .evaluation
-                    .iter()
-                    .map(|it| format!("The adapter on held-out data: {}", code(&it.to_string()))),
-            );
+            lines.extend(report.evaluation.iter().map(|it| {
+                format!("The adapter on held-out data: {}", code(&it.to_string().replace('\n', "; ")))
+            }));
         }
     }
     lines.extend(resolved["temper_version"].as_str().map(|version| format!("temper {}", code(version))));

@@ -1,12 +1,14 @@
 //! The adapter that a run starts from.
 
-use chat_data::{ChatTokenizer, Message, SpecialTokens};
+use chat_data::{ChatTokenizer, LossOn, Message, SpecialTokens};
 use lora::{KeyStyle, LoraConfig, Targets};
 
+use super::job::Job;
 use crate::event::Events;
 use crate::{Error, Event, LoraInit, Method, Result, TrainConfig, Trainer};
 
-pub(super) fn prepare(trainer: &mut Trainer, config: &TrainConfig, events: Events<'_>) -> Result<()> {
+pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
+    let config = &job.config;
     let tokens = token_ids(trainer.tokenizer(), &config.lora.trainable_tokens)?;
     if let Some(folder) = &config.model.adapter {
         trainer.load_adapter(folder, config.seed)?;
@@ -22,17 +24,27 @@ pub(super) fn prepare(trainer: &mut Trainer, config: &TrainConfig, events: Event
     if asked.key_style != KeyStyle::Text && !trainer.source.config.has_multimodal_class() {
         return Err(Error::option("adapter-keys", "this architecture has no multimodal class; use text"));
     }
+    // GRPO learns from the tokens that the model chose, so none may stand for another.
+    let trained = &own.as_ref().unwrap_or(&asked).embedding_tokens;
+    let needed = trainer.needed_turn_end(trained, own.is_some()).filter(|_| config.method != Method::Grpo);
+    let turn_end = own.as_ref().and(trainer.source.turn_end.clone()).or(needed);
+    trainer.source.turn_end.clone_from(&turn_end);
     match own {
         Some(own) => go_on(trainer, config, &own, &asked, events)?,
-        None => start(trainer, config, asked, events)?,
+        None => {
+            let tokens = unlearnable_tokens(trainer, job, &asked);
+            train_rows(trainer, &mut asked, &tokens, events)?;
+            start(trainer, config, asked, events)?;
+        }
     }
+    trainer.source.turn_end = turn_end;
     // The reference is the policy as it starts, which is the bare model only for a plain new adapter.
     if config.method != Method::Sft
         && (config.model.adapter.is_some() || config.lora.init_lora_weights == Some(LoraInit::Loftq))
     {
         trainer.fix_reference();
     }
-    warn_of_untrained_tokens(trainer, events)
+    Ok(())
 }
 
 fn start(trainer: &mut Trainer, config: &TrainConfig, lora: LoraConfig, events: Events<'_>) -> Result<()> {
@@ -104,20 +116,55 @@ fn token_ids(tokenizer: &ChatTokenizer, words: &[String]) -> Result<Vec<u32>> {
     Ok(ids)
 }
 
-/// A base model may never have seen the markers of its own chat template.
-fn warn_of_untrained_tokens(trainer: &Trainer, events: Events<'_>) -> Result<()> {
-    let (tokenizer, trained) = (trainer.tokenizer(), trainer.engine.adapter().map(|adapter| adapter.config));
-    let opening = tokenizer.prompt(&[Message::user("Hi")]).unwrap_or_default();
-    let mut tokens = trainer.engine.untrained_tokens(&tokenizer.added_tokens());
-    tokens.retain(|token| opening.contains(token) || tokenizer.stop_tokens().contains(token));
-    tokens.retain(|token| !trained.iter().any(|adapter| adapter.embedding_tokens.contains(token)));
+fn quoted(trainer: &Trainer, tokens: &[u32]) -> Result<String> {
+    let quote =
+        |token: &u32| Ok(format!("'{}'", trainer.tokenizer().decode(&[*token], SpecialTokens::Keep)?));
+    Ok(tokens.iter().map(quote).collect::<Result<Vec<_>>>()?.join(" "))
+}
+
+/// The markers that open a turn are in the loss with `--loss-on all`, and the model never has to write them.
+fn unlearnable_tokens(trainer: &Trainer, job: &Job, lora: &LoraConfig) -> Vec<u32> {
+    let (tokenizer, mut tokens) = (trainer.tokenizer(), trainer.unlearnable_tokens(&job.train));
+    tokens.retain(|token| !lora.embedding_tokens.contains(token));
+    if job.config.data.loss_on == LossOn::All {
+        let opening = tokenizer.prompt(&[Message::user("Hi")]).unwrap_or_default();
+        tokens.retain(|token| !opening.contains(token) || tokenizer.stop_tokens().contains(token));
+    }
+    tokens
+}
+
+/// Adds the rows of `tokens` to a new adapter.
+fn train_rows(trainer: &Trainer, lora: &mut LoraConfig, tokens: &[u32], events: Events<'_>) -> Result<()> {
     if !tokens.is_empty() {
-        let quoted = |token: &u32| Ok(format!("'{}'", tokenizer.decode(&[*token], SpecialTokens::Keep)?));
-        let words = tokens.iter().map(quoted).collect::<Result<Vec<_>>>()?.join(" ");
-        events(Event::Warning(format!(
-            "the model was never trained on {words}, so LoRA alone may not teach it to end its turn; \
-             add --trainable-tokens {words}, or start from an instruct model"
+        lora.embedding_tokens.extend(tokens);
+        lora.head_tokens.extend(tokens);
+        events(Event::Notice(format!(
+            "the answers hold {}, which the model was never trained on, so the rows of those tokens are \
+             trained too; vLLM loads such an adapter only after `temper export` has merged it",
+            quoted(trainer, tokens)?
         )));
     }
     Ok(())
+}
+
+/// Before a run's first step: says how its answers will end, and refuses those that it could not learn.
+pub(super) fn check_start(trainer: &Trainer, job: &Job, events: Events<'_>) -> Result<()> {
+    if let Some(end) = &trainer.source.turn_end {
+        events(Event::Notice(format!(
+            "this model does not end a turn with {}, so it learns to end its answers with its own {}",
+            quoted(trainer, &end.markers)?,
+            quoted(trainer, &[end.eos])?
+        )));
+    }
+    let adapter = trainer.engine.adapter().expect("the run has an adapter");
+    let tokens = &unlearnable_tokens(trainer, job, &adapter.config);
+    if tokens.is_empty() {
+        return Ok(());
+    }
+    let cause = format!(
+        "the answers hold {}, which the model was never trained on, and this adapter has no rows for them; \
+         merge it with `temper export`, and train that model",
+        quoted(trainer, tokens)?
+    );
+    Err(Error::option("adapter", cause))
 }

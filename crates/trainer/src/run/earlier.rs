@@ -8,7 +8,7 @@ use crate::event::Events;
 use crate::output::{Settings, newest_record};
 use crate::record::Record;
 use crate::source::Source;
-use crate::{ModelOptions, Result, TrainConfig};
+use crate::{ModelOptions, Quantization, Result, TrainConfig};
 
 /// The run in the output folder, as far as it can be read. Faults are reported later, with the folder locked.
 #[derive(Default)]
@@ -48,6 +48,10 @@ impl Earlier {
             let stored = self.record.as_ref().and(self.settings.as_ref());
             options.inherit =
                 options.inherit.or(Some(stored.is_none_or(|stored| *stored.get("inherit") == true)));
+        }
+        if self.record.is_some() && self.text("quantization") == Some("nf4") {
+            // That run has begun on NF4, whatever the default for its model is.
+            options.quantization = options.quantization.or(Some(Quantization::Nf4));
         }
         let commit = self.record.as_ref().and_then(|record| record.revision.as_deref());
         let pin =

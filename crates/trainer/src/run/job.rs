@@ -10,6 +10,7 @@ use super::scripts;
 use crate::data::Reader;
 use crate::event::Events;
 use crate::output::{Settings, checksum};
+use crate::score::Scorer;
 use crate::source::Source;
 use crate::{Error, Event, Method, ReportTo, Result, Strategy, Targets, TrainConfig, methods};
 
@@ -17,6 +18,7 @@ pub(crate) struct Job {
     pub config: TrainConfig,
     pub train: Dataset,
     pub held_out: Option<Dataset>,
+    pub scorer: Option<Scorer>,
     pub epochs: Epochs,
     pub steps: u64,
     pub eval_strategy: Strategy,
@@ -119,12 +121,18 @@ impl Job {
                 events(Event::Warning(format!("--{option} has no effect without {lack}")));
             }
         }
+        let paths = if config.eval_dataset.is_empty() { &config.dataset } else { &config.eval_dataset };
+        let scorer = held_out.as_ref().map(|held_out| {
+            Scorer::read(&evaluation.score, (&reader, paths), held_out, &config.objective.sampling, events)
+        });
+        let scorer = scorer.transpose()?.flatten();
         let epochs = Epochs::new(&train, &config)?;
         Ok(Self {
             steps: config.schedule.total_steps(epochs.steps_per_epoch()),
             config,
             train,
             held_out,
+            scorer,
             epochs,
             eval_strategy,
         })

@@ -23,7 +23,7 @@ use crate::methods::{self, Learner, OwnRewards};
 use crate::output::{Checkpoints, Journal, Logs, RunFolder, Settings};
 use crate::publishing::Destination;
 use crate::source::Source;
-use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer, plan, synthesis};
+use crate::{Error, Evaluation, Event, ModelOptions, Result, TrainConfig, Trainer, plan, score, synthesis};
 use earlier::Earlier;
 use job::Job;
 use steps::Steps;
@@ -113,7 +113,8 @@ impl<'a> Run<'a> {
         };
         let mut config = job::settle(self.config, events)?;
         let sizes = (config.seed, config.per_device_train_batch_size);
-        let mut learner = methods::learner(config.method, &config.objective, self.rewards, sizes, events)?;
+        let options = score::method_options(config.method, &config.objective, &config.evaluation.score);
+        let mut learner = methods::learner(config.method, &options, self.rewards, sizes, events)?;
         check_metric(&config, &*learner)?;
         let device = Device::choose(config.model.device)?;
         config.model.dtype = Some(device.0.precision(config.model.dtype)?);
@@ -202,7 +203,8 @@ impl<'a> Run<'a> {
 }
 
 fn check_metric(config: &TrainConfig, learner: &dyn Learner) -> Result<()> {
-    let (metric, names) = (config.evaluation.metric(), learner.metric_names());
+    let metric = config.evaluation.metric();
+    let names = [learner.metric_names(), score::metric_names(&config.evaluation.score)?].concat();
     if metric == "loss" || names.iter().any(|name| name == metric) {
         return Ok(());
     }
@@ -275,7 +277,7 @@ impl Attempts<'_> {
 
     fn attempt(&mut self, events: Events<'_>) -> Result<Report> {
         let Self { job, trainer, learner, folder, settings, fit, stop, .. } = self;
-        setup::configure(trainer, &job.config, events)?;
+        setup::configure(trainer, job, events)?;
         learner.begin(trainer, events)?;
         let pass_tokens = fit.pass_tokens;
         trainer.pass.recomputed_layers = fit.recomputed_layers;
@@ -290,6 +292,7 @@ impl Attempts<'_> {
             events(Event::Notice(format!("resuming after step {}", progress.step)));
         } else {
             folder.refuse_to_start_over()?;
+            adapter::check_start(trainer, job, events)?;
         }
         let progress = resumed.unwrap_or_default();
 

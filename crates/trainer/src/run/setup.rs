@@ -8,10 +8,11 @@ use crate::budget::recomputation;
 use crate::config::spelling;
 use crate::device::Device;
 use crate::event::{Events, grouped};
-use crate::{Event, Result, RunPlan, TrainConfig, Trainer};
+use crate::{Event, Result, RunPlan, Trainer};
 
 /// Puts the trainer where the run starts, whatever it did before.
-pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Events<'_>) -> Result<()> {
+pub(super) fn configure(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
+    let config = &job.config;
     trainer.restart(config.seed);
     trainer.set_optimizer(config.optimizer.clone())?;
     trainer.pass = TrainingPass::new(config.seed, 0);
@@ -24,7 +25,7 @@ pub(super) fn configure(trainer: &mut Trainer, config: &TrainConfig, events: Eve
 
     let router_weight = config.router_aux_loss_coef.or(trainer.source.config.router_loss_weight());
     trainer.set_router_loss_weight(router_weight.unwrap_or(0.0))?;
-    super::adapter::prepare(trainer, config, events)
+    super::adapter::prepare(trainer, job, events)
 }
 
 /// What `training_config.json` records about choices that were made with the model loaded.

@@ -11,7 +11,7 @@ use crate::config::Every;
 use crate::event::Events;
 use crate::methods::{HeldOut, Learner, Step};
 use crate::output::{Best, Checkpoints, Logs, Progress, RunFolder};
-use crate::{Error, Event, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
+use crate::{Error, Evaluation, Event, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
 
 /// One bad batch is passed over. This many in a row mean that the run has diverged.
 const MAX_SKIPPED_STEPS: u64 = 3;
@@ -42,6 +42,11 @@ impl Steps<'_> {
         );
         if self.progress.step == 0 {
             self.answer_samples()?;
+            if config.evaluation.eval_on_start && self.job.eval_strategy != Strategy::No {
+                let scores = self.measure()?.and_then(|evaluation| evaluation.own_scores());
+                let is_bare = config.model.adapter.is_none();
+                self.progress.base_scores = scores.filter(|_| is_bare);
+            }
         }
 
         let (start, earlier) = (Instant::now(), self.progress.elapsed_s);
@@ -172,29 +177,44 @@ impl Steps<'_> {
         Ok(())
     }
 
-    /// Returns whether this is the best evaluation so far.
-    fn evaluate(&mut self) -> Result<bool> {
-        let (config, progress) = (&self.job.config, &mut self.progress);
-        let Some(dataset) = &self.job.held_out else { return Ok(false) };
+    /// Evaluates the adapter as it is, and logs the result.
+    fn measure(&mut self) -> Result<Option<Evaluation>> {
+        let (config, progress) = (&self.job.config, &self.progress);
+        let Some(dataset) = &self.job.held_out else { return Ok(None) };
         let (options, pass_tokens) = (&config.evaluation, self.pass_tokens);
         let batch_size = options.per_device_eval_batch_size.unwrap_or(config.per_device_train_batch_size);
-        let evaluation =
+        let mut evaluation =
             self.learner.evaluate(self.trainer, HeldOut { dataset, batch_size, pass_tokens }, self.events)?;
+        if let Some(scorer) = &mut self.job.scorer {
+            let (scores, wrong) = scorer.run(self.trainer, self.events)?;
+            self.logs.wrong_rows(progress.step, wrong)?;
+            evaluation = evaluation.with_scores(scores, progress.base_scores.clone());
+        }
         self.logs.evaluation(progress.step, &evaluation)?;
         (self.events)(Event::Evaluated(evaluation.clone()));
+        Ok(Some(evaluation))
+    }
 
-        let best = progress.best.as_ref().and_then(|best| best.evaluation.get(options.metric()));
+    /// Returns whether this is the best evaluation so far.
+    fn evaluate(&mut self) -> Result<bool> {
+        let Some(evaluation) = self.measure()? else { return Ok(false) };
+        let (options, progress) = (&self.job.config.evaluation, &mut self.progress);
+        let best = progress.best.as_ref().map(|best| &best.evaluation);
+        // A score counts rows, so it often ties.
+        let wins_tie = best.is_some_and(|best| !best.scores.is_empty() && evaluation.loss < best.loss);
+        let best = best.and_then(|best| best.get(options.metric()));
         let gain = evaluation
             .get(options.metric())
             .zip(best)
             .map_or(f64::INFINITY, |(new, best)| options.gain(new, best));
         progress.stale_evaluations =
             if gain > options.early_stopping_threshold { 0 } else { progress.stale_evaluations + 1 };
-        if gain > 0.0 {
+        let is_best = gain > 0.0 || gain == 0.0 && wins_tie;
+        if is_best {
             progress.best = Some(Best { step: progress.step, evaluation: evaluation.clone() });
         }
         progress.evaluation = Some(evaluation);
-        Ok(gain > 0.0)
+        Ok(is_best)
     }
 
     fn save(&mut self) -> Result<()> {

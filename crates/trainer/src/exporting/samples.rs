@@ -1,0 +1,116 @@
+//! Text like the training data, for an export to fit its rounding to and to be judged on.
+
+use std::path::PathBuf;
+
+use chat_data::{DataOptions, Dataset, Message, Sequence, Task};
+
+use super::ExportConfig;
+use crate::data::Reader;
+use crate::event::Events;
+use crate::output::run_config;
+use crate::source::Source;
+use crate::{Event, ModelOptions, Prompt, Result, Sampling, TrainConfig, Trainer, methods};
+
+/// The examples that are offered for each use, of which the export takes as many as it has time for.
+const EXAMPLES: usize = 128;
+/// Fewer held-out examples than this are too few to judge by.
+const FEWEST_HELD_OUT: usize = 16;
+/// Where the model must write the text itself: the examples for each use, and the most tokens in a turn.
+const WRITTEN_EXAMPLES: usize = 24;
+const WRITTEN_TOKENS: usize = 48;
+
+#[derive(Default)]
+pub(super) struct Samples {
+    pub calibration: Vec<Sequence>,
+    pub test: Vec<Sequence>,
+}
+
+/// Up to `count` examples from all over `dataset`. They are out of order, since a file is often sorted by kind.
+fn spread(dataset: &Dataset, count: usize) -> Vec<Sequence> {
+    let order = dataset.plan(chat_data::Order::Shuffled { seed: 0, epoch: 0 }, 1);
+    order.iter().flatten().take(count).map(|index| dataset.example(*index).sequence).collect()
+}
+
+impl Samples {
+    /// From `--dataset`; or else from the run's own data; or else from the model itself.
+    pub fn gather(config: &ExportConfig, source: &Source, events: Events<'_>) -> Result<Self> {
+        let run = config.model.adapter.as_deref().and_then(run_config);
+        let mut samples = if !config.dataset.is_empty() {
+            Self::given(&config.dataset, source)?
+        } else if let Some(Ok(samples)) = run.map(|run| Self::of_run(&run, source)) {
+            samples
+        } else {
+            events(Event::Notice(
+                "the training data is not at hand, so the export is fitted to and judged on chats that the \
+                 model makes up; --dataset with rows like those of training gives a better one"
+                    .into(),
+            ));
+            Self::default()
+        };
+        let is_answered = |sequence: &Sequence| sequence.prompt_len() < sequence.tokens().len();
+        if !samples.test.iter().any(is_answered) {
+            samples.let_the_model_write(&config.model, events)?;
+        }
+        Ok(samples)
+    }
+
+    fn halves(mut sequences: Vec<Sequence>) -> Self {
+        Self { test: sequences.split_off(sequences.len() / 2), calibration: sequences }
+    }
+
+    fn given(paths: &[PathBuf], source: &Source) -> Result<Self> {
+        let read = |task| {
+            let (options, seed) = source.inherit((&DataOptions::default(), None), task, paths, &mut drop)?;
+            Reader { source, options: &options, task, seed: seed.unwrap_or(0) }
+                .for_evaluation(paths, &mut drop)
+        };
+        let dataset = read(Task::Supervised).or_else(|fault| read(Task::Prompts).map_err(|_| fault))?;
+        Ok(Self::halves(spread(&dataset, 2 * EXAMPLES)))
+    }
+
+    fn of_run(run: &TrainConfig, source: &Source) -> Result<Self> {
+        let options = methods::data_options(run.method, &run.objective, &run.data);
+        let reader = Reader { source, options: &options, task: run.method.task(), seed: run.data_seed() };
+        let splits = reader.for_training(&run.dataset, &run.eval_dataset, &mut drop)?;
+        Ok(match splits.eval.filter(|held_out| held_out.len() >= FEWEST_HELD_OUT) {
+            Some(held_out) => {
+                Self { calibration: spread(&splits.train, EXAMPLES), test: spread(&held_out, EXAMPLES) }
+            }
+            None => Self::halves(spread(&splits.train, 2 * EXAMPLES)),
+        })
+    }
+
+    /// Has the trained model answer the prompts, and make those up too if there are none.
+    fn let_the_model_write(&mut self, model: &ModelOptions, events: Events<'_>) -> Result<()> {
+        let trainer = Trainer::load(&ModelOptions { dtype: None, ..model.clone() }, events)?;
+        let prompts = if self.test.is_empty() {
+            made_up_prompts(&trainer)?
+        } else {
+            let sides =
+                [&self.calibration, &self.test].into_iter().flat_map(|all| all.iter().take(WRITTEN_EXAMPLES));
+            sides.map(|prompt| Prompt::new(prompt.tokens().to_vec(), 0)).collect()
+        };
+        let sampling = Sampling { max_completion_length: WRITTEN_TOKENS, ..Sampling::default() };
+        let answers = trainer.sample(&prompts, &sampling)?.concat();
+        let join = |(prompt, answer): (&Prompt, crate::Completion)| {
+            Sequence::new([&prompt.tokens[..], &answer.tokens].concat(), prompt.tokens.len())
+        };
+        *self = Self::halves(prompts.iter().zip(answers).map(join).collect());
+        Ok(())
+    }
+}
+
+/// The model goes on from the opening of a user's turn, and what it writes is put to it as that turn.
+fn made_up_prompts(trainer: &Trainer) -> Result<Vec<Prompt>> {
+    let ask = |text: &str| {
+        let turns = trainer.system_prompt().map(Message::system).into_iter().chain([Message::user(text)]);
+        trainer.tokenizer().prompt(&turns.collect::<Vec<_>>())
+    };
+    let (one, other) = (ask("a")?, ask("I")?);
+    let opening = one.iter().zip(&other).take_while(|(one, other)| one == other).count();
+    let opening = Prompt::new(one[..opening.max(1)].to_vec(), 0).with_count(2 * WRITTEN_EXAMPLES);
+    let sampling =
+        Sampling { max_completion_length: WRITTEN_TOKENS, temperature: Some(1.0), ..Sampling::default() };
+    let questions = trainer.sample(&[opening], &sampling)?.concat();
+    questions.iter().map(|question| Ok(Prompt::new(ask(&question.text)?, 0))).collect()
+}
