@@ -1,6 +1,7 @@
 //! Development tasks. They drive the release `temper` program through its command line, as a user would.
 
 mod bench;
+mod conda;
 mod data;
 mod dist;
 mod examples;
@@ -10,6 +11,8 @@ mod fixtures;
 mod fuzz;
 mod gpu;
 mod gsm8k;
+mod journey;
+mod llama_server;
 mod methods;
 mod orders;
 mod parity;
@@ -38,6 +41,8 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 enum Task {
     /// Trains a real model for a few steps, and fails unless its held-out loss fell.
     Smoke(smoke::Args),
+    /// Takes two tasks from a CSV through training and every export to their real readers, and scores them there.
+    Journey(journey::Args),
     /// Repeats the README's result: a small model learns to turn orders into JSON, on a CPU.
     Orders(orders::Args),
     /// Compares temper's numbers with those of transformers, PEFT, bitsandbytes and TRL.
@@ -75,6 +80,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Smoke(args) => smoke::run(&args),
+        Task::Journey(args) => journey::run(&args),
         Task::Orders(args) => orders::run(&args),
         Task::Parity(args) => parity::run(&args),
         Task::Bench(args) => bench::run(&args),

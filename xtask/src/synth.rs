@@ -1,25 +1,21 @@
 //! `cargo xtask synth`: makes data with a real `llama-server`, and trains on it by each method.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::llama_server::{KEY, Server};
 use crate::program::{Options, Program};
 use crate::verdict::Verdict;
-use crate::workspace::{self, Binary};
+use crate::workspace::Binary;
 
 const TASK: &str = "Answer simple questions about world geography in a few words.";
 /// The name that the server gives its model.
 const ALIAS: &str = "teacher";
-const KEY: &str = "a-key-for-loopback";
 const STEPS: usize = 2;
-const START_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +46,8 @@ pub fn run(args: &Args) -> Result<()> {
     let temper = Program::Temper(&temper);
     let scratch = tempfile::tempdir()?;
     let gguf = gguf(&temper, &args.teacher, &scratch.path().join("teacher"))?;
-    let server = Server::start(args.llama_cpp.as_deref(), &gguf, &scratch.path().join("server.log"))?;
+    let options = ["--model".as_ref(), &*gguf, "--alias".as_ref(), ALIAS.as_ref()];
+    let server = Server::start(args.llama_cpp.as_deref(), &options, &scratch.path().join("server.log"))?;
 
     let mut verdict = Verdict::default();
     for method in &args.methods {
@@ -120,52 +117,4 @@ fn gguf(temper: &Program<'_>, teacher: &str, folder: &Path) -> Result<PathBuf> {
         .map(|entry| entry.path())
         .find(is_gguf)
         .context("the export has no GGUF file")
-}
-
-/// `llama-server` on loopback, for as long as this lives.
-struct Server {
-    child: Child,
-    address: SocketAddr,
-}
-
-impl Server {
-    fn start(folder: Option<&Path>, gguf: &Path, log: &Path) -> Result<Self> {
-        let program = folder.unwrap_or(Path::new("")).join(workspace::executable("llama-server"));
-        let (address, output) =
-            (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?, File::create(log)?);
-        let child = Command::new(&program)
-            .arg("--model")
-            .arg(gguf)
-            .args(["--host", "127.0.0.1", "--port", &address.port().to_string(), "--api-key", KEY])
-            .args(["--alias", ALIAS, "--parallel", "4", "--ctx-size", "4096"])
-            .stdin(Stdio::null())
-            .stdout(output.try_clone()?)
-            .stderr(output)
-            .spawn()
-            .with_context(|| {
-                format!("cannot start {}; install llama.cpp, or give --llama-cpp", program.display())
-            })?;
-        let (mut server, began) = (Self { child, address }, Instant::now());
-        while !server.is_ready().unwrap_or(false) {
-            if server.child.try_wait()?.is_some() || began.elapsed() > START_LIMIT {
-                bail!("llama-server did not start:\n{}", String::from_utf8_lossy(&fs::read(log)?));
-            }
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        Ok(server)
-    }
-
-    fn is_ready(&self) -> Result<bool> {
-        let (mut stream, mut status) = (TcpStream::connect(self.address)?, [0; 12]);
-        stream.set_read_timeout(Some(Duration::from_secs(5)))?;
-        stream.write_all(b"GET /health HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")?;
-        stream.read_exact(&mut status)?;
-        Ok(status.ends_with(b"200"))
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        drop(self.child.kill().and_then(|()| self.child.wait()));
-    }
 }

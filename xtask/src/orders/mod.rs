@@ -1,6 +1,6 @@
 //! `cargo xtask orders`: the README's result. A small model learns to turn orders into JSON, on a CPU.
 
-mod data;
+pub mod data;
 mod plot;
 
 use std::fs;
