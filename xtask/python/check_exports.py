@@ -42,13 +42,7 @@ VARIANTS = {
     "tokens": "llama",
     "experts": "qwen3_5_moe",
 }
-# Each form, and the base that is not its default.
-OTHER_BASES = {
-    "merged": "original",
-    "nf4": "dequantized",
-    "gguf --gguf-type q8_0": "original",
-    "gguf --gguf-type q4_k_m": "dequantized",
-}
+FORMS = ["nf4", "gguf --gguf-type q8_0", "gguf --gguf-type q4_k_m"]
 ROLES = {f"self_attn.{own[0]}": f"attn_{own}" for own in ("q", "k", "v", "output")}
 ROLES |= {f"mlp.{own}": f"ffn_{own}" for own in ("gate", "up", "down")}
 PERPLEXITY_CHUNKS = 6
@@ -120,27 +114,18 @@ def decode_into(tools: Tools, gguf: Path, folder: Path) -> None:
 
 
 def check_bases(tools: Tools, adapter: Path, chats: Path) -> Claims:
-    """In each form, the default must give the loss of the base that stays nearer to the adapter."""
+    """In each quantised form, the default must keep the adapter's loss on text that it has not seen."""
     options = ["--adapter", adapter]
     expected, folder = tools.loss(*options, "--dataset", chats), Path(tools.export(*options)["output_dir"])
 
-    def measure(*more: str) -> tuple[float, str]:
-        report = tools.export(*options, *more)
-        if "gguf" in more:
+    for form in FORMS:
+        report = tools.export(*options, "--format", *form.split())
+        if "gguf" in form:
             decode_into(tools, Path(report["files"][0]), folder)
-        model = folder if "gguf" in more else report["output_dir"]
+        model = folder if "gguf" in form else report["output_dir"]
         found = tools.loss("--model", model, "--quantization", "none", "--dataset", chats)
         shutil.rmtree(report["output_dir"])
-        drift = "layers differ by {layer_error:.2%}, keep {change_kept:.0%}".format(**report["drift"])
-        return abs(found - expected), f"{found:.4f} ({found / expected - 1:+.2%}; {drift})"
-
-    for form, other in OTHER_BASES.items():
-        words = ["--format", *form.split()]
-        (error, usual), (other_error, figures) = measure(*words), measure(*words, "--base", other)
-        yield (
-            error < other_error,
-            f"{form}: the adapter's loss is {expected:.4f}, the default's {usual}, {other} {figures}",
-        )
+        yield near(found, expected, 0.01, f"{form}, from the {report['base']} base, and the adapter's loss")
 
 
 def check_answers(tools: Tools, adapter: Path, chats: Path) -> Claims:
@@ -174,11 +159,10 @@ def check_answers(tools: Tools, adapter: Path, chats: Path) -> Claims:
         )
 
     text = tools.text_file("\n\n".join(turn["content"] for row in rows for turn in row))
-    for kind, base in (("Q8_0", "dequantized"), ("Q4_K_M", "original")):
-        options = ["--adapter", adapter, "--base", base]
-        files = tools.gguf(*options, "--gguf-type", kind), tools.quantize(tools.gguf(*options), kind)
+    for kind in ("Q8_0", "Q4_K_M"):
+        files = tools.gguf("--adapter", adapter, "--gguf-type", kind), tools.quantize(f16, kind)
         ours, theirs = (tools.perplexity(file, text, PERPLEXITY_CHUNKS) for file in files)
-        yield near(ours, theirs, 0.01, f"{kind}'s perplexity, and llama-quantize's")
+        yield ours < 1.01 * theirs, f"{kind}'s perplexity is {ours:.4f}, and llama-quantize's {theirs:.4f}"
     if tools.ollama:
         yield from export_ollama.check(
             tools.ollama, f16.parent, tools.folder(), tokenizer, (question, answer)

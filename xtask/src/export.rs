@@ -48,7 +48,7 @@ enum Part {
     Families,
     /// Every kind of tokenizer, in llama.cpp
     Tokenizers,
-    /// A real model's drift from each base
+    /// A real model's loss in each quantised form
     Bases,
     /// Its answers, tokens and perplexity in llama.cpp
     Answers,
