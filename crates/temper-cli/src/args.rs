@@ -89,7 +89,8 @@ pub fn command() -> clap::Command {
     let files =
         Arg::new(FILES).long("config").value_name("FILE").action(ArgAction::Append).help_heading(None);
     let files = files.value_parser(clap::value_parser!(PathBuf)).help(
-        "A config file, with or without this flag before it. A run's file means its adapter and held-out data",
+        "A config file, with or without this flag before it. \
+         A run's file means its adapter and held-out data",
     );
     Command::command().mut_subcommands(|command| {
         let command =

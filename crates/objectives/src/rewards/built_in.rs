@@ -26,7 +26,8 @@ pub enum BuiltIn {
     Regex(Pattern),
     /// `format`: it is `<reasoning>…</reasoning><answer>…</answer>`, with part marks for the tags.
     Format,
-    /// `tag_count`: a quarter for each tag of a think block and an answer block that is there once, on a line of its own.
+    /// `tag_count`: a quarter for each tag of a think block and an answer block that is there once, on a
+    /// line of its own.
     TagCount,
     /// `json`: its final answer is a JSON object or array.
     Json,

@@ -190,7 +190,12 @@ impl Layers {
     pub fn config(&self) -> Result<TrainConfig> {
         let (values, mut faults) =
             (self.merged(), Vec::from_iter(self.faults.iter().map(|fault| fault.message.clone())));
-        faults.extend(range_faults(values.clone()));
+        let mut checked = values.clone();
+        if self.faults.iter().any(|fault| fault.option.as_deref() == Some("reward")) {
+            // Their count is wrong only because a reward was refused.
+            checked.remove("reward-weights");
+        }
+        faults.extend(range_faults(checked));
         // One value out of its range is left to the command, which may have no use for it.
         if faults.len() > 1 || !self.faults.is_empty() {
             all_together(&faults)?;

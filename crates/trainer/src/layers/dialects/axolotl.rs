@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::reading::{is_on, items, number, require_known, table, words};
 use super::transformers::ONE_DEVICE;
-use super::trl::{FULL, WHOLE_MODULES};
+use super::trl::{FULL, WHOLE_MODULES, revision};
 use super::{Dialect, Reading, word};
 
 const NEW_TOKENS: &str = "new tokens";
@@ -16,7 +16,6 @@ pub(super) const DIALECT: Dialect = Dialect {
         has("base_model") && ["datasets", "micro_batch_size", "sequence_len"].into_iter().any(has)
     },
     table: &[
-        ("revision_of_model", Is("revision")),
         ("lora_model_dir", Is("adapter")),
         ("micro_batch_size", Is("per-device-train-batch-size")),
         ("sequence_len", Is("max-length")),
@@ -40,6 +39,7 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("float32", Switch("dtype", "f32", None)),
         ("datasets", With(|reading, list| datasets(reading, "dataset", list))),
         ("test_datasets", With(|reading, list| datasets(reading, "eval-dataset", list))),
+        ("revision_of_model", With(revision)),
         ("val_set_size", With(held_out_share)),
         ("bf16", With(bf16)),
         ("batch_size", With(whole_batch)),
@@ -64,16 +64,19 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("adapter", Only("lora qlora", "that kind of adapter")),
         ("shuffle_merged_datasets", Only("true", "datasets that follow one another")),
         (
-            "auto_resume_from_checkpoints batch_flattening chunked_cross_entropy* comet_* cut_cross_entropy dataset_keep_in_memory \
-             dataset_prepared_path dataset_processes ddp dpo_padding_free dpo_use_liger_kernel eager_attention eot_tokens \
-             embeddings_skip_upcast eval_max_new_tokens eval_sample_packing eval_table_size experimental_skip_move_to_device \
-             experts_implementation flash_* flex_* fused_attn_kernel gc_* gpu_memory_limit gradio_* hf_mlflow_log_artifacts \
-             hf_use_auth_token include_tkps is_* liger_* lora_embedding_kernel lora_mlp_kernel lora_o_kernel lora_on_cpu \
-             lora_qkv_kernel loss_watchdog_* max_memory mlflow_* model_type otel_* pad_to_sequence_len profiler_* \
-             quantize_moe_experts sage_attention sample_packing_bin_size sample_packing_eff_est sample_packing_group_size \
-             save_first_step sdp_attention strict swanlab_* tiled_mlp* tokenizer_legacy tokenizer_save_jinja_files \
-             tokenizer_type tokenizer_use_fast use_comet use_kernels use_mlflow use_otel_metrics use_scattermoe use_sonicmoe \
-             use_swanlab use_trackio use_wandb vllm xformers_attention",
+            "auto_resume_from_checkpoints batch_flattening chunked_cross_entropy* comet_* cut_cross_entropy \
+             dataset_keep_in_memory dataset_prepared_path dataset_processes ddp do_causal_lm_eval dsv4_* \
+             eval_causal_lm_metrics gemma4_hybrid_attn_impl dpo_padding_free dpo_use_liger_kernel \
+             eager_attention eot_tokens embeddings_skip_upcast eval_max_new_tokens eval_sample_packing \
+             eval_table_size experimental_skip_move_to_device experts_implementation flash_* flex_* \
+             fused_attn_kernel gc_* gpu_memory_limit gradio_* hf_mlflow_log_artifacts hf_use_auth_token \
+             include_tkps is_* liger_* lora_embedding_kernel lora_mlp_kernel lora_o_kernel lora_on_cpu \
+             lora_qkv_kernel loss_watchdog_* max_memory mlflow_* model_type otel_* pad_to_sequence_len \
+             profiler_* quantize_moe_experts sage_attention sample_packing_bin_size sample_packing_eff_est \
+             sample_packing_group_size save_first_step sdp_attention strict swanlab_* tiled_mlp* \
+             tokenizer_legacy tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast use_comet \
+             use_kernels use_mlflow use_otel_metrics use_scattermoe use_sonicmoe use_swanlab use_trackio \
+             use_wandb vllm xformers_attention",
             Idle,
         ),
         ("lora_modules_to_save unfrozen_parameters", Lacks(WHOLE_MODULES)),
@@ -83,7 +86,8 @@ pub(super) const DIALECT: Dialect = Dialect {
             Lacks("training on images or audio"),
         ),
         (
-            "context_parallel_size dp_* expert_parallel_* sequence_parallel_degree tensor_parallel_size use_ray ray_*",
+            "context_parallel_size dp_* expert_parallel_* sequence_parallel_degree tensor_parallel_size \
+             use_ray ray_*",
             Lacks(ONE_DEVICE),
         ),
         ("pretraining_dataset", Lacks("streamed data; list it under `datasets`, with the type completion")),
@@ -96,10 +100,10 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("loraplus_* lr_groups embedding_lr*", Lacks("several learning rates in one run")),
         ("reward_model process_reward_model ebft kto_* orpo_* simpo_* cpo_*", Lacks("that method")),
         (
-            "cosine_constant_lr_ratio curriculum_sampling dataset_exact_deduplication do_bench_eval do_causal_lm_eval \
-             dpo_loss_weights dpo_use_weighting eval_causal_lm_metrics eval_sequence_len fix_untrained_tokens lisa_* \
-             llama4_linearized_experts lora_fan_in_fan_out lr_quadratic_warmup merge_lora min_sample_len peft_layer* \
-             push_dataset_to_hub sample_packing_sequentially use_eaft",
+            "cosine_constant_lr_ratio curriculum_sampling dataset_exact_deduplication do_bench_eval \
+             dpo_loss_weights dpo_use_weighting eval_sequence_len fix_untrained_tokens lisa_* \
+             llama4_linearized_experts lora_fan_in_fan_out lr_quadratic_warmup merge_lora min_sample_len \
+             peft_layer* push_dataset_to_hub sample_packing_sequentially use_eaft",
             Lacks("this option of Axolotl's"),
         ),
     ],
@@ -269,9 +273,9 @@ fn datasets(reading: &mut Reading, option: &str, list: &Value) {
 fn dataset(entry: &Value) -> Result<Value, String> {
     require_known(
         entry,
-        "path type name split data_files ds_type weight trust_remote_code field field_messages field_tools field_chosen \
-         field_rejected message_field_role message_field_content message_property_mappings roles roles_to_train \
-         train_on_eos train_on_eot",
+        "path type name split data_files ds_type weight trust_remote_code field field_messages field_tools \
+         field_chosen field_rejected message_field_role message_field_content message_property_mappings \
+         roles roles_to_train train_on_eos train_on_eot",
     )?;
     // temper knows a turn's usual keys and roles without being told.
     let mappings = &entry["message_property_mappings"];
@@ -337,7 +341,8 @@ fn columns(entry: &Value) -> Result<Value, String> {
         None => {
             require_known(
                 kind,
-                "system_prompt system_format field_instruction field_input field_output format no_input_format",
+                "system_prompt system_format field_instruction field_input field_output format \
+                 no_input_format",
             )?;
             let system = name(kind, "system_prompt", "");
             let system = match &*system {

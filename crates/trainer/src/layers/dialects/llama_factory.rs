@@ -9,7 +9,7 @@ use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::axolotl::{self, held_out_share, require_usual};
 use super::reading::{is_on, number, require_known, words};
 use super::transformers::{ONE_DEVICE, TOKEN};
-use super::trl::{FULL, WHOLE_MODULES};
+use super::trl::{FULL, WHOLE_MODULES, revision};
 use super::{Dialect, Reading, Strength, word};
 
 pub(super) const DIALECT: Dialect = Dialect {
@@ -31,6 +31,7 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("disable_shuffling", Switch("shuffle", "false", None)),
         ("neat_packing", Switch("packing", "true", None)),
         ("pure_bf16", Switch("dtype", "bf16", None)),
+        ("model_revision", With(revision)),
         ("stage", With(stage)),
         ("quantization_bit", With(bits)),
         (
@@ -60,9 +61,9 @@ pub(super) const DIALECT: Dialect = Dialect {
             "buffer_size cache_dir compute_accuracy data_shared_file_system disable_gradient_checkpointing \
              double_quantization enable_liger_kernel enable_torch_profiler eval_on_each_dataset flash_attn \
              freeze_multi_modal_projector freeze_vision_tower ignore_pad_token_for_loss image_* \
-             include_effective_tokens_per_second plot_loss preprocessing_batch_size print_param_status profiler_* swanlab_* \
-             upcast_layernorm upcast_lmhead_output use_fast_tokenizer use_reentrant_gc use_swanlab use_unsloth use_unsloth_gc \
-             use_v1_kernels video_*",
+             include_effective_tokens_per_second plot_loss preprocessing_batch_size print_param_status \
+             profiler_* swanlab_* upcast_layernorm upcast_lmhead_output use_fast_tokenizer use_reentrant_gc \
+             use_swanlab use_unsloth use_unsloth_gc use_v1_kernels video_*",
             Idle,
         ),
         ("additional_target", Lacks(WHOLE_MODULES)),
@@ -80,9 +81,9 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("ref_model*", Lacks("a reference other than the starting model")),
         ("export_*", Lacks("an export in a recipe; use `temper export`")),
         (
-            "create_new_adapter freeze_language_model mixture_of_depths predict_with_generate preserve_thinking rope_scaling \
-             shift_attn split_special_tokens tokenized_path tool_format train_from_scratch use_asft_loss use_dft_loss \
-             use_eaft_loss use_llama_pro",
+            "create_new_adapter freeze_language_model mixture_of_depths predict_with_generate \
+             preserve_thinking rope_scaling shift_attn split_special_tokens tokenized_path tool_format \
+             train_from_scratch use_asft_loss use_dft_loss use_eaft_loss use_llama_pro",
             Lacks("this option of LLaMA-Factory's"),
         ),
     ],

@@ -31,21 +31,23 @@ pub(super) const TABLE: Table = &[
     ("resume_from_checkpoint", With(resumption)),
     ("train_sampling_strategy", With(sampling)),
     (
-        "auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16_full_eval dataloader_in_order \
-         dataloader_persistent_workers dataloader_pin_memory ddp_find_unused_parameters disable_tqdm do_eval \
-         enable_jit_checkpoint eval_do_concat_batches eval_use_gather_object fp16_full_eval full_determinism \
-         group_by_length hub_always_push include_tokens_per_second log_on_each_node logging_first_step \
-         logging_nan_inf_filter low_cpu_mem_usage no_compile overwrite_cache overwrite_output_dir \
-         prediction_loss_only remove_unused_columns save_on_each_node save_only_model save_safetensors \
-         skip_memory_metrics tf32 torch_compile trust_remote_code use_cache use_liger use_liger_kernel",
+        "auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16_full_eval \
+         dataloader_in_order dataloader_persistent_workers dataloader_pin_memory ddp_find_unused_parameters \
+         disable_tqdm do_eval enable_jit_checkpoint eval_do_concat_batches eval_use_gather_object \
+         fp16_full_eval full_determinism group_by_length hub_always_push include_tokens_per_second \
+         log_on_each_node logging_first_step logging_nan_inf_filter low_cpu_mem_usage no_compile \
+         overwrite_cache overwrite_output_dir prediction_loss_only remove_unused_columns save_on_each_node \
+         save_only_model save_safetensors skip_memory_metrics tf32 torch_compile trust_remote_code \
+         use_cache use_liger use_liger_kernel",
         IdleSwitch,
     ),
     (
-        "accelerator_config activation_checkpointing_kwargs attn_implementation dataloader_multiprocessing_context \
-         dataloader_num_workers dataloader_prefetch_factor ddp_* debug device_map eval_accumulation_steps \
-         gradient_checkpointing_kwargs hub_strategy include_for_metrics include_num_input_tokens_seen \
-         length_column_name liger_kernel_config local_rank log_level log_level_replica logging_strategy \
-         preprocessing_num_workers project run_name torch_compile_* torch_empty_cache_steps trackio_* wandb_*",
+        "accelerator_config activation_checkpointing_kwargs attn_implementation \
+         dataloader_multiprocessing_context dataloader_num_workers dataloader_prefetch_factor ddp_* debug \
+         device_map eval_accumulation_steps gradient_checkpointing_kwargs hub_strategy include_for_metrics \
+         include_num_input_tokens_seen length_column_name liger_kernel_config local_rank log_level \
+         log_level_replica logging_strategy preprocessing_num_workers project run_name torch_compile_* \
+         torch_empty_cache_steps trackio_* wandb_*",
         Idle,
     ),
     ("do_train", Only("true", "a run that does not train, but `temper eval`")),

@@ -34,22 +34,25 @@ pub(super) const TABLE: Table = &[
         }),
     ),
     (
-        "dataset_streaming disable_dropout ds3_gather_for_generation eval_packing ignore_bias_buffers log_completions \
-         log_multimodal log_unique_prompts padding_free precompute_ref_log_probs shuffle_dataset streaming \
-         use_bnb_nested_quant bnb_4bit_use_double_quant use_liger_loss use_logits_to_keep use_peft use_transformers_* use_vllm",
+        "dataset_streaming disable_dropout ds3_gather_for_generation eval_packing ignore_bias_buffers \
+         log_completions log_multimodal log_unique_prompts padding_free precompute_ref_log_probs \
+         shuffle_dataset streaming use_bnb_nested_quant bnb_4bit_use_double_quant use_liger_loss \
+         use_logits_to_keep use_peft use_transformers_* use_vllm",
         IdleSwitch,
     ),
     (
-        "bnb_4bit_compute_dtype bnb_4bit_quant_storage cache_implementation dataset_batch_size dataset_num_proc \
-         hub_model_revision num_completions_to_print overwrite_hub_revision pad_to_multiple_of pad_token \
-         precompute_ref_batch_size transformers_continuous_batching_config vllm_*",
+        "bnb_4bit_compute_dtype bnb_4bit_quant_storage cache_implementation dataset_batch_size \
+         dataset_num_proc hub_model_revision num_completions_to_print overwrite_hub_revision \
+         pad_to_multiple_of pad_token precompute_ref_batch_size transformers_continuous_batching_config \
+         vllm_*",
         Idle,
     ),
     // These tune what another key turns on, and that key is refused.
     (
-        "code_eval_* code_language code_provider cosine_max_* cosine_min_value_* discopop_tau e2b_router_url entropy_coef_* \
-         entropy_target f_alpha_divergence_coef ioi_provider max_completion_len morph_router_url parallel_code_exec_per_proc \
-         ref_model_mixup_alpha ref_model_sync_steps repetition_max_penalty repetition_n_grams sapo_* soft_punish_cache vespo_*",
+        "code_eval_* code_language code_provider cosine_max_* cosine_min_value_* discopop_tau \
+         e2b_router_url entropy_coef_* entropy_target f_alpha_divergence_coef ioi_provider \
+         max_completion_len morph_router_url parallel_code_exec_per_proc ref_model_mixup_alpha \
+         ref_model_sync_steps repetition_max_penalty repetition_n_grams sapo_* soft_punish_cache vespo_*",
         Idle,
     ),
     ("bnb_4bit_quant_type", Only("nf4", "FP4")),
@@ -67,8 +70,9 @@ pub(super) const TABLE: Table = &[
     ("benchmarks callbacks push_to_hub_revision", Lacks("callbacks")),
     ("env", Lacks("variables in a recipe; set them in the shell")),
     (
-        "cast_lm_head_to_fp32 delta entropy_coef generation_kwargs ld_alpha loss_weights max_tool_calling_iterations \
-         num_generations_eval off_policy_mask_threshold use_adaptive_entropy use_weighting",
+        "cast_lm_head_to_fp32 delta entropy_coef generation_kwargs ld_alpha loss_weights \
+         max_tool_calling_iterations num_generations_eval off_policy_mask_threshold use_adaptive_entropy \
+         use_weighting",
         Lacks("this option of TRL's"),
     ),
 ];
@@ -81,6 +85,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     },
     table: &[
         ("dtype", With(weights_type)),
+        ("model_revision", With(revision)),
         ("use_peft", Only("true", FULL)),
         ("datasets", With(|reading, list| reading.set_datasets("dataset", items(list).iter().map(dataset)))),
         ("test_split_size", Is("eval-split")),
@@ -150,6 +155,13 @@ fn finish(reading: &mut Reading) {
     } else {
         reading.key = "use_peft".into();
         reading.warn("without it TRL trains all weights. temper trains an adapter, which usually needs ten times the learning rate");
+    }
+}
+
+/// `main` is the default, which recipes give for local folders too.
+pub(super) fn revision(reading: &mut Reading, name: &Value) {
+    if name != "main" {
+        reading.pass("revision", name);
     }
 }
 
