@@ -138,9 +138,10 @@ fn datasets(reading: &mut Reading, option: &str, names: &Value) {
     let folder = folder.as_str().unwrap_or("data");
     let catalogue = match folder {
         "ONLINE" => Ok(names.iter().map(|name| (name.clone(), json!({"hf_hub_url": name}))).collect()),
-        _ if folder.starts_with("REMOTE:") => Err("temper reads dataset_info.json only from a local `dataset_dir`".into()),
+        _ if folder.starts_with("REMOTE:") => Err("`dataset_dir` must be a local folder or ONLINE".into()),
         _ => files::json(&Path::new(folder).join("dataset_info.json")).map_err(|fault| {
-            format!("its names are looked up in {fault}; run in LLaMA-Factory's folder, set `dataset_dir`, or give --{option}")
+            let remedy = format!("run in LLaMA-Factory's folder, set `dataset_dir`, or give --{option}");
+            format!("its names are looked up in {fault}; {remedy}")
         }),
     };
     let is_interleaved = option == "dataset" && reading.get("mix_strategy") == "interleave_under";
@@ -164,7 +165,8 @@ fn datasets(reading: &mut Reading, option: &str, names: &Value) {
 fn dataset(entry: &Value, folder: &str, is_raw_text: bool) -> Result<Value, String> {
     require_known(
         entry,
-        "file_name hf_hub_url ms_hub_url om_hub_url file_sha1 formatting ranking subset split folder num_samples columns tags",
+        "file_name hf_hub_url ms_hub_url om_hub_url file_sha1 formatting ranking subset split folder \
+         num_samples columns tags",
     )?;
     let path = match (entry["hf_hub_url"].as_str(), entry["file_name"].as_str()) {
         (Some(name), _) => name.into(),

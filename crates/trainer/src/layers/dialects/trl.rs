@@ -154,7 +154,10 @@ fn finish(reading: &mut Reading) {
         reading.default_to("lora-target-modules", "q_proj,v_proj");
     } else {
         reading.key = "use_peft".into();
-        reading.warn("without it TRL trains all weights. temper trains an adapter, which usually needs ten times the learning rate");
+        reading.warn(
+            "without it TRL trains all weights. temper trains an adapter, \
+             which usually needs ten times the learning rate",
+        );
     }
 }
 
