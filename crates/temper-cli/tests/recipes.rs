@@ -93,6 +93,9 @@ push_to_hub: false
     );
     assert_near(&scratch.lines("out/metrics.jsonl")[1]["learning_rate"], &json!(7.5e-4), 1e-12);
 
+    write(&scratch, "subset.yaml", &recipe.replace("chats.jsonl", "owner/set\ndataset_config: long"));
+    assert_eq!(examples(&scratch, "@subset.yaml --dataset chats.jsonl"), examples(&scratch, "@recipe.yaml"));
+
     scratch.succeed("train @out/training_config.json --output-dir @again");
     assert!(scratch.adapter_bytes("again") == scratch.adapter_bytes("out"));
 }

@@ -39,7 +39,7 @@ pub struct Plan {
     pub longest_context: Option<usize>,
     /// The adapter's parameters.
     pub trainable_parameters: usize,
-    /// The optimiser steps, if there is data or a `max_steps`.
+    /// The optimiser steps, if there is data.
     pub steps: Option<u64>,
 }
 
@@ -115,11 +115,7 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Pla
         micro_batch_tokens: fit.pass_tokens,
         longest_context: budget.longest_context(),
         trainable_parameters: budget.adapter.parameters,
-        steps: job.as_ref().map(|job| job.steps).or(config
-            .schedule
-            .max_steps
-            .and_then(|steps| u64::try_from(steps).ok())
-            .filter(|steps| *steps > 0)),
+        steps: job.as_ref().map(|job| job.steps),
     })
 }
 

@@ -231,6 +231,13 @@ impl Layers {
         self.faults.retain(|fault| fault.option.as_deref() != Some(option));
         if option == "dataset" {
             self.defaults.append(&mut self.for_other_data);
+            // The subset and splits of the data that is replaced cannot be those of plain files.
+            if values.iter().all(|path| Path::new(path).is_file()) {
+                self.values.remove("dataset-config");
+                self.defaults.remove("dataset-test-split");
+                let is_slice = |words: &Vec<OsString>| words[0].as_encoded_bytes().starts_with(b"train[");
+                self.values.retain(|name, words| name != "dataset-train-split" || is_slice(words));
+            }
         }
         self.values.insert(option.into(), values);
     }
@@ -243,6 +250,7 @@ impl Layers {
     fn add(mut self, reading: Reading, readers: Readers, source: &str, events: Events<'_>) -> Self {
         let Reading { settings, mut faults, idle, mut warnings, .. } = reading;
         let (command, mut output_name, mut for_other_data) = (command(), None, Values::new());
+        let mut defaults = Values::new();
         let mut layer = BTreeMap::<String, (Setting, Option<TrainConfig>)>::new();
         for setting in settings.into_iter().filter(|setting| !setting.values.is_empty()) {
             let Setting { key, option, strength, .. } = &setting;
@@ -258,7 +266,7 @@ impl Layers {
                 output_name = values.into_iter().next();
                 continue;
             } else if *strength == Strength::Default && option.contains(':') {
-                self.defaults.insert(option.clone(), values);
+                defaults.insert(option.clone(), values);
                 continue;
             }
             let Some(name) = self.option(&command, option).map(String::from) else {
@@ -283,7 +291,7 @@ impl Layers {
                 }
             };
             match (strength, layer.get(&name)) {
-                (Strength::Default, _) => drop(self.defaults.insert(name, values)),
+                (Strength::Default, _) => drop(defaults.insert(name, values)),
                 (Strength::ForOtherData, _) => drop(for_other_data.insert(name, values)),
                 (_, Some((earlier, _))) if earlier.strength > *strength => {}
                 (_, Some((Setting { key: earlier, strength: Strength::Given, .. }, meant)))
@@ -306,6 +314,7 @@ impl Layers {
         for (name, (setting, _)) in layer {
             self.replace(&name, setting.values.into_iter().map(OsString::from).collect());
         }
+        self.defaults.extend(defaults);
         self.for_other_data.extend(for_other_data);
         if let Some(name) = output_name {
             let folder = self.values.entry("output-dir".into()).or_insert(vec!["runs".into()]);
