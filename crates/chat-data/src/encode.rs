@@ -320,5 +320,8 @@ fn function_name(tool: &Value) -> &str {
 
 /// Whether `text` has the start of `part`. Templates trim, indent and escape, so the rest may differ.
 fn shows(text: &str, part: &str) -> bool {
-    text.contains(part.trim().split(['\n', '"', '\\']).next().unwrap_or_default().trim_end())
+    let is_blank = |c: char| c.is_whitespace() || c.is_control();
+    let mut pieces =
+        part.trim_start_matches(is_blank).split(|c: char| c.is_control() || c == '"' || c == '\\');
+    text.contains(pieces.next().unwrap_or_default().trim_end())
 }

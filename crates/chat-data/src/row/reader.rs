@@ -190,8 +190,6 @@ impl<'a> Reader<'a> {
         };
         let prompt = match prompt {
             Some(Part::Turns(turns)) if lead == Some(Field::Messages) && is_whole_chat(&turns) => {
-                // A pair that repeats its chosen side as `messages`.
-                self.pass_over_rejected();
                 let mut chat = self.chat(turns)?;
                 tools::remove_padding(&mut chat.tools, chat.messages.iter_mut());
                 return Ok(Content::Chat(chat));
@@ -202,7 +200,6 @@ impl<'a> Reader<'a> {
             && let Some(answer) = self.answer()?
         {
             let answer = self.with_reasoning(answer, matches!(prompt, Some(Part::Turns(_))));
-            self.pass_over_rejected();
             return Ok(match self.exchange(prompt, vec![answer])? {
                 // Only a `prompt` is closed to supervision. A question and its answer are a chat like any other.
                 Exchange::Templated { mut prompt, answers } if lead != Some(Field::Prompt) => {
@@ -223,12 +220,6 @@ impl<'a> Reader<'a> {
         }
         self.seen.warnings.push(WarningKind::ChosenOnly);
         Ok(Content::Exchange(exchange))
-    }
-
-    fn pass_over_rejected(&mut self) {
-        if self.take(Field::Rejected).is_some() {
-            self.seen.warnings.push(WarningKind::ChosenOnly);
-        }
     }
 
     fn pair(&mut self, lead: Option<Field>) -> Result<Exchange, String> {

@@ -156,6 +156,11 @@ pub(super) fn judge(
             return None;
         }
     }
+    // A row that serves as an example and as a pair has more answers than either takes.
+    let is_answer = matches!(Field::of_column(name), Some(Field::Output | Field::Chosen | Field::Rejected));
+    if is_answer && (fields.get(Field::Rejected).is_some() || fields.get(Field::Chosen).is_some()) {
+        return None;
+    }
     // The second is a record of `temper synth`, whose other columns are the judge's.
     if is_among(name, &METADATA) || fields.row.contains_key("task_hash") {
         return None;

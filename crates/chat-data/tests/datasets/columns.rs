@@ -127,6 +127,16 @@ fn metadata_and_repeats_are_listed_once_and_need_nothing() {
 }
 
 #[test]
+fn a_row_that_is_an_example_and_a_pair_serves_as_either() {
+    let answer = |which| format!("{which} {PROSE}");
+    let rows = [json!({"instruction": "Q", "output": answer(1), "chosen": answer(2), "rejected": answer(3)})];
+    for (task, unread) in [(Task::Supervised, "`chosen`, `rejected`"), (Task::Preference, "`output`")] {
+        let dataset = Bench { task, ..Bench::new() }.load(&rows).unwrap();
+        assert_eq!(dataset.summary().notices, [format!("columns that are not read: {unread}")]);
+    }
+}
+
+#[test]
 fn templates_and_paths_build_a_field_from_several_columns() {
     let row = |context| json!({"title": "T", "context": context, "answers": {"text": ["A", "B"]}});
     let columns = r"question={title}, {{see}}:\n{context}||{title}?,answer=answers.text.1";
