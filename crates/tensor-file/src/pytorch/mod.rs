@@ -22,11 +22,6 @@ impl<'a> Bytes<'a> {
         self.0.split_off(..count as usize).ok_or_else(|| damaged("a record in it is cut short"))
     }
 
-    fn skip(&mut self, count: u64) -> io::Result<&mut Self> {
-        self.take(count)?;
-        Ok(self)
-    }
-
     /// Unsigned and little-endian.
     fn number(&mut self, width: u64) -> io::Result<u64> {
         Ok(self.take(width)?.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte)))
@@ -34,7 +29,7 @@ impl<'a> Bytes<'a> {
 
     fn line(&mut self) -> io::Result<&'a [u8]> {
         let line = self.take(self.0.iter().take_while(|byte| **byte != b'\n').count() as u64)?;
-        self.skip(1).map(|_| line)
+        self.take(1).map(|_| line)
     }
 }
 
