@@ -84,7 +84,8 @@ impl WarningKind {
                  them"
             }
             Self::ReasoningDiscarded => {
-                "with reasoning that the chat template discards; give a --chat-template that prints it"
+                "with reasoning that the chat template discards; give a --chat-template that prints it, or \
+                 name the turn's key in --ignore-columns, as in --ignore-columns reasoning_content"
             }
             Self::ContextDiscarded => {
                 "with a system prompt or tools that the chat template discards; give a --chat-template that \

@@ -167,6 +167,10 @@ fn a_template_that_discards_what_is_to_be_learnt_stops_the_run() {
     assert_says(&refusal, &["chats.jsonl:9", "reasoning that the chat template discards", "--chat-template"]);
     assert_says(&bench.refusal(&fixture_lines("chats.jsonl")[9..]), &["rows.jsonl:1", "tool calls"]);
 
+    let mut unreasoned = Bench::new();
+    unreasoned.options.ignore_columns = vec!["reasoning_content".into()];
+    assert_eq!(warnings(&unreasoned.load(&fixture_lines("chats.jsonl")[8..9]).unwrap()), []);
+
     // Python's `trim` removes more than white space, and that discards nothing.
     let trimming = Bench::with_template("{% for m in messages %}{{ m.content | trim }}</s>{% endfor %}");
     assert_eq!(trimming.shown(chat(&["Q", " A \u{1f}"])), ["Q</s>«A</s>»"]);
