@@ -28,7 +28,7 @@ const LEAST_SCORE: f64 = 0.5;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Runs only these cases [default: the first three].
+    /// Runs only these cases.
     #[arg(long, value_enum, num_args = 1..)]
     only: Vec<Case>,
     /// The rows to train on [default: 960 tickets, and 320 orders].
@@ -102,7 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
     let installed = || conda::install("llama-cpp", LLAMA_CPP).map(|prefix| prefix.join("bin"));
     let llama_cpp = args.llama_cpp.clone().map_or_else(installed, Ok)?;
     let journey = Journey { temper: Program::Temper(&binary), python: Python::set_up()?, llama_cpp };
-    let cases = if args.only.is_empty() { &Case::value_variants()[..3] } else { &args.only };
+    let cases = if args.only.is_empty() { Case::value_variants() } else { &args.only };
     let travel = |case: &Case| {
         let name = case.to_possible_value().expect("each has a name").get_name().to_owned();
         let folder = std::path::absolute(args.output_dir.as_deref().unwrap_or(scratch.path()).join(&name))?;

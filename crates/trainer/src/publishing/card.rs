@@ -95,7 +95,7 @@ impl Card<'_> {
         let title = self.name.rsplit('/').next().unwrap_or_default().replace('_', "\\_");
         let mut parts = vec![format!("---\n{metadata}---"), MARK.into(), format!("# {title}"), summary + "."];
         let system_prompt = settings["system_prompt"].as_str().or(record["system_prompt"].as_str());
-        parts.extend(self.usage(base.as_ref(), system_prompt));
+        parts.extend(self.usage(base.as_ref(), system_prompt, &record["quantization"]));
         parts.extend(self.bundle.has(export::HOW_TO_LOAD_FILE).then(|| export::HOW_TO_LOAD.into()));
         if let Some(prompt) = system_prompt {
             parts.extend(["It was trained with this system prompt:".into(), block("text", prompt)]);
@@ -110,24 +110,49 @@ impl Card<'_> {
         Ok(Some(parts.join("\n\n") + "\n"))
     }
 
-    fn usage(&self, base: Option<&BaseName>, system_prompt: Option<&str>) -> [String; 2] {
+    fn usage(
+        &self,
+        base: Option<&BaseName>,
+        system_prompt: Option<&str>,
+        quantization: &Value,
+    ) -> [String; 2] {
         let name = self.name;
         let loading = match (self.bundle.kind, base) {
             (Kind::Gguf, _) if self.bundle.is_gguf_adapter() => {
                 return ["## Use".into(), block("sh", "llama-cli --model BASE.gguf --lora ADAPTER.gguf")];
             }
             (Kind::Gguf, _) => return ["## Use".into(), block("sh", &format!("llama-cli -hf {name}"))],
-            (Kind::Model, _) | (Kind::Adapter, Some(BaseName::Hub(_))) => {
+            (Kind::Model, _) => {
                 format!(
                     "from transformers import pipeline\n\nchat = pipeline(\"text-generation\", \"{name}\")"
                 )
             }
-            (Kind::Adapter, _) => format!(
-                "from transformers import AutoModelForCausalLM, pipeline\n\n\
-                 model = AutoModelForCausalLM.from_pretrained(\"BASE_MODEL\")  # your copy of the base model\n\
-                 model.load_adapter(\"{name}\")\n\
-                 chat = pipeline(\"text-generation\", model, tokenizer=\"{name}\")"
-            ),
+            (Kind::Adapter, _) => {
+                let (base, remark) = match base {
+                    Some(BaseName::Hub(base)) => (base.as_str(), ""),
+                    _ => ("BASE_MODEL", "  # your copy of the base model"),
+                };
+                // An adapter fits the weights that it was trained on, and may answer far worse on others.
+                let held = match quantization.as_str() {
+                    Some("nf4") => {
+                        "load_in_4bit=True, bnb_4bit_quant_type=\"nf4\", bnb_4bit_use_double_quant=True"
+                    }
+                    Some("int8") => "load_in_8bit=True",
+                    _ => "",
+                };
+                let (class, option) = match held {
+                    "" => ("", String::new()),
+                    _ => {
+                        ("BitsAndBytesConfig, ", format!(", quantization_config=BitsAndBytesConfig({held})"))
+                    }
+                };
+                format!(
+                    "from transformers import AutoModelForCausalLM, {class}pipeline\n\n\
+                     model = AutoModelForCausalLM.from_pretrained(\"{base}\"{option}){remark}\n\
+                     model.load_adapter(\"{name}\")\n\
+                     chat = pipeline(\"text-generation\", model, tokenizer=\"{name}\")"
+                )
+            }
         };
         // A JSON string is a Python string too.
         let turn = |role: &str, text: &str| format!("{{\"role\": \"{role}\", \"content\": {}}}", json!(text));
