@@ -140,6 +140,7 @@ fn an_adapter_goes_up_with_a_card_and_no_local_path() {
     let report: Value =
         fs::read_to_string(site.scratch.path("run/run_metrics.json")).unwrap().parse().unwrap();
     let held_out = format!("held-out data: `loss {:.4}", report["evaluation"]["loss"].as_f64().unwrap());
+    assert!(card.contains("quantization_config=BitsAndBytesConfig(load_in_4bit=True"), "{card}");
     assert!(card.contains(r#"chat([{"role": "system", "content": "```\n<b>Be brief"}, {"role": "user""#));
     for words in
         ["---\nlibrary_name: peft\n", "- lora-r: `16`", "````text\n```\n<b>Be brief\n````", &held_out]

@@ -156,6 +156,9 @@ per_device_train_batch_size: 1
     );
     let pairs = fs::read_to_string(fixtures().join("pairs.jsonl")).unwrap().lines().count();
     assert_eq!(examples(&scratch, "@recipe.yaml --eval-dataset pairs.jsonl").len(), pairs / 2);
+
+    write(&scratch, "orpo.yaml", &format!("{recipe}output_dir: @small-orpo"));
+    scratch.fail("train @orpo.yaml", 2, "a recipe for orpo");
 }
 
 #[test]

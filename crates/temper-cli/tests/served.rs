@@ -218,10 +218,13 @@ fn an_export_that_has_lost_the_fine_tune_is_refused() {
 }
 
 #[test]
-fn an_adapter_without_its_data_is_judged_on_chats_that_it_makes_up() {
+fn an_adapter_without_its_data_is_judged_on_the_rows_given_or_on_chats_that_it_makes_up() {
     let scratch = task();
     scratch.succeed(&format!("{TRAIN} --model qwen3"));
     fs::remove_file(scratch.path("train.jsonl")).unwrap();
+    fs::write(scratch.path("other.csv"), "q,a\n1 cat,A\n1 dog,B\n").unwrap();
+    let given = "--format nf4 --output-dir @given --dataset @other.csv --columns question=q,answer=a";
+    assert_eq!(scratch.json(&format!("export --json --adapter @run {given}"))["fidelity"]["answers_kept"], 1);
     let (made, said) = scratch.succeed("export --json --adapter @run/adapter --format nf4 --output-dir @nf4");
     assert!(
         said.contains("makes up")

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use chat_data::{Columns, DataOptions};
 use clap::{ArgAction, Args, ValueEnum};
 use export::Format;
 
@@ -43,6 +44,14 @@ pub struct ExportConfig {
     /// Rows like those of training, to fit the rounding to and to judge the result on [default: the run's own]
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
+
+    /// The columns of --dataset to read, or templates of them [default: as the adapter was trained]
+    #[arg(long, value_name = "FIELD=COLUMN,...")]
+    pub columns: Option<Columns>,
+
+    /// Columns of --dataset to leave unread
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',')]
+    pub ignore_columns: Vec<String>,
 
     /// The model. Its `dtype` is that of the floats in a merged or NF4 export.
     #[command(flatten)]
@@ -100,8 +109,17 @@ impl ExportConfig {
             max_shard_size: None,
             min_kept: None,
             dataset: Vec::new(),
+            columns: None,
+            ignore_columns: Vec::new(),
             model,
         }
+    }
+
+    /// How `dataset` is read, before the adapter fills in the rest.
+    pub(super) fn data_options(&self) -> DataOptions {
+        let mut options = DataOptions::default();
+        (options.columns, options.ignore_columns) = (self.columns.clone(), self.ignore_columns.clone());
+        options
     }
 
     /// The format in full. An option that it would ignore is refused.
@@ -109,6 +127,8 @@ impl ExportConfig {
         let (is_gguf, has_adapter) = (self.format == ExportFormat::Gguf, self.model.adapter.is_some());
         let faults = [
             (self.output_dir.as_os_str().is_empty(), "output-dir", "is empty; name a folder"),
+            (self.dataset.is_empty() && self.columns.is_some(), "columns", "needs --dataset"),
+            (self.dataset.is_empty() && !self.ignore_columns.is_empty(), "ignore-columns", "needs --dataset"),
             (!is_gguf && self.gguf_type.is_some(), "gguf-type", "needs --format gguf"),
             (!is_gguf && self.adapter_only, "adapter-only", "needs --format gguf"),
             (!has_adapter && self.adapter_only, "adapter-only", "needs --adapter"),

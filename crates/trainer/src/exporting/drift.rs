@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use chat_data::{DataOptions, Dataset, Task};
+use chat_data::{Dataset, Task};
 use serde::Serialize;
 
 use super::ExportConfig;
@@ -48,7 +48,7 @@ pub(super) struct Comparison {
 impl Comparison {
     pub fn new(config: &ExportConfig, source: &Source, events: Events<'_>) -> Result<Self> {
         let (options, seed) =
-            source.inherit((&DataOptions::default(), None), Task::default(), &config.dataset, events)?;
+            source.inherit((&config.data_options(), None), Task::default(), &config.dataset, events)?;
         let reader = Reader { source, options: &options, task: Task::default(), seed: seed.unwrap_or(0) };
         let dataset = reader.for_evaluation(&config.dataset, events)?;
         Ok(Self { dataset, device: Device::choose(config.model.device)? })

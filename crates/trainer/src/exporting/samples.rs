@@ -1,8 +1,6 @@
 //! Text like the training data, for an export to fit its rounding to and to be judged on.
 
-use std::path::PathBuf;
-
-use chat_data::{DataOptions, Dataset, Message, Sequence, Task};
+use chat_data::{Dataset, Message, Sequence, Task};
 
 use super::ExportConfig;
 use crate::data::Reader;
@@ -36,7 +34,7 @@ impl Samples {
     pub fn gather(config: &ExportConfig, source: &Source, events: Events<'_>) -> Result<Self> {
         let run = config.model.adapter.as_deref().and_then(run_config);
         let mut samples = if !config.dataset.is_empty() {
-            Self::given(&config.dataset, source)?
+            Self::given(config, source)?
         } else if let Some(Ok(samples)) = run.map(|run| Self::of_run(&run, source)) {
             samples
         } else {
@@ -58,9 +56,10 @@ impl Samples {
         Self { test: sequences.split_off(sequences.len() / 2), calibration: sequences }
     }
 
-    fn given(paths: &[PathBuf], source: &Source) -> Result<Self> {
+    fn given(config: &ExportConfig, source: &Source) -> Result<Self> {
+        let paths = &config.dataset;
         let read = |task| {
-            let (options, seed) = source.inherit((&DataOptions::default(), None), task, paths, &mut drop)?;
+            let (options, seed) = source.inherit((&config.data_options(), None), task, paths, &mut drop)?;
             Reader { source, options: &options, task, seed: seed.unwrap_or(0) }
                 .for_evaluation(paths, &mut drop)
         };

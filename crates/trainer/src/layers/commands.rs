@@ -12,6 +12,9 @@ use crate::{Event, Result};
 /// A run's adapter knows these, and better than its config file, which flags may have overridden.
 const IN_THE_ADAPTER: [&str; 6] =
     ["model", "revision", "quantization", "chat-template", "enable-thinking", "chat-template-kwargs"];
+/// A run's file has these for training, and an export would take them for its own.
+const OF_TRAINING: [&str; 7] =
+    ["output-dir", "device", "dtype", "dataset", "eval-dataset", "columns", "ignore-columns"];
 /// These choose rows of the file's own dataset.
 const OF_THE_DATASET: [&str; 6] = [
     "dataset-config",
@@ -63,7 +66,7 @@ impl Layers {
             if has_data { has_adapter && has_own_options } else { has_adapter || has_own_options };
         let is_for_export = is_export && adapter.is_none() && names_an_export;
         if is_export && !is_for_export {
-            values.retain(|name, _| !["output-dir", "dtype", "dataset", "eval-dataset"].contains(&&**name));
+            values.retain(|name, _| !OF_TRAINING.contains(&&**name));
         }
         match (adapter, folder) {
             (Some(adapter), _) => {

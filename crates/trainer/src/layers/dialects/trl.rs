@@ -123,6 +123,17 @@ fn method(reading: &Reading) -> String {
 
 fn finish(reading: &mut Reading) {
     reading.default_to("method", method(reading));
+    // These have a `beta` too, and only the name of their script or of their output tells them from DPO.
+    let output = word(&reading.get("output_dir")).to_lowercase();
+    let other = output
+        .split(|c: char| !c.is_alphanumeric())
+        .find(|part| ["orpo", "kto", "cpo", "simpo"].contains(part));
+    if let Some(other) = other.filter(|_| method(reading) == "dpo" && !reading.has("method")) {
+        reading.key = "output_dir".into();
+        let cause =
+            format!("this seems to be a recipe for {other}, which temper lacks; for DPO, add --method dpo");
+        reading.refuse_unless_set("method", &cause);
+    }
     for (option, value) in [
         ("sft:learning-rate", "2e-5"),
         ("sft:loss-on", "completion"),
