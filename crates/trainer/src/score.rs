@@ -1,14 +1,14 @@
 //! A task's score: greedy answers to held-out prompts, judged against the rows' own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
-use chat_data::{Dataset, SpecialTokens, Task};
+use chat_data::{Dataset, Example, SpecialTokens, Task};
 use objectives::Metrics;
 use objectives::rewards::Attempt;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::data::Reader;
 use crate::event::Events;
@@ -70,13 +70,8 @@ pub(crate) fn method_options(method: Method, options: &MethodOptions, names: &[S
 
 pub(crate) struct Scorer {
     judge: Judge<'static>,
-    prompts: Dataset,
+    rows: Vec<Example>,
     sampling: Sampling,
-}
-
-/// The answer that a row gives, if it has one.
-fn reference(columns: &Map<String, Value>) -> Option<&Value> {
-    ["answer", "solution", "output", "completion"].iter().find_map(|name| columns.get(*name))
 }
 
 impl Scorer {
@@ -91,11 +86,24 @@ impl Scorer {
         if names.is_empty() {
             return Ok(None);
         }
-        let options = reader.options.for_prompts();
+        let mut options = reader.options.for_prompts();
+        // Such a split depends on the task, so its rows are picked out of all.
+        let is_picked = options.legacy_rows && options.eval_split.is_some();
+        if is_picked {
+            (options.eval_split, options.eval_limit) = (None, None);
+        }
         let (reader, mut heard) = (Reader { options: &options, task: Task::Prompts, ..*reader }, Vec::new());
         let prompts = reader.for_evaluation(paths, &mut |event| heard.push(event))?;
-        // The same rows have the same warnings, which the user has seen.
-        if prompts.summary().rows != held_out.summary().rows {
+        let mut rows: Vec<Example> = prompts.examples().collect();
+        if is_picked {
+            let held_out: BTreeSet<_> =
+                held_out.examples().map(|row| (row.origin.path, row.origin.line)).collect();
+            rows.retain(|row| held_out.contains(&(row.origin.path.clone(), row.origin.line)));
+            if rows.is_empty() {
+                return Err(Error::option("score", "no held-out row has a prompt to answer"));
+            }
+        } else if prompts.summary().rows != held_out.summary().rows {
+            // The same rows would have the same warnings, which the user has seen.
             heard.into_iter().filter(|event| matches!(event, Event::Warning(_))).for_each(&mut *events);
         }
 
@@ -106,22 +114,20 @@ impl Scorer {
             sampling.max_completion_length = limits.max_completion_length;
         } else {
             // A right answer must not be cut off by a limit that nobody chose.
-            for example in prompts.examples() {
-                let answer = reference(&example.columns).and_then(Value::as_str).unwrap_or_default();
+            for example in &rows {
+                let answer = example.columns.get("answer").and_then(Value::as_str).unwrap_or_default();
                 let room = (2 * tokenizer.encode(answer)?.len()).min(options.max_length);
                 sampling.max_completion_length = sampling.max_completion_length.max(room);
             }
         }
         sampling.validate()?;
-        Ok(Some(Self { judge, prompts, sampling }))
+        Ok(Some(Self { judge, rows, sampling }))
     }
 
     /// The scores, and a record of each answer that fell short of full marks.
     pub fn run(&mut self, trainer: &Trainer, events: Events<'_>) -> Result<(Scores, Vec<Value>)> {
-        let (mut means, mut wrong, total) = (Metrics::default(), Vec::new(), self.prompts.len());
-        for first in (0..total).step_by(BATCH_PROMPTS) {
-            let places = first..total.min(first + BATCH_PROMPTS);
-            let rows: Vec<_> = places.clone().map(|index| self.prompts.example(index)).collect();
+        let (mut means, mut wrong, mut done) = (Metrics::default(), Vec::new(), 0);
+        for rows in self.rows.chunks(BATCH_PROMPTS) {
             let prompts: Vec<_> =
                 rows.iter().map(|row| Prompt::new(row.sequence.tokens().to_vec(), 0)).collect();
             let decode = |prompt: &Prompt| trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Keep);
@@ -142,14 +148,15 @@ impl Scorer {
                     wrong.push(json!({
                         "row": rows[row].origin.to_string(),
                         "prompt": texts[row],
-                        "expected": reference(&rows[row].columns),
+                        "expected": rows[row].columns.get("answer"),
                         "answer": answer.text,
                         "finish": answer.finish,
                         "scores": each.collect::<BTreeMap<_, _>>(),
                     }));
                 }
             }
-            events(Event::Progress { phase: Phase::Scoring, done: places.end as u64, total: total as u64 });
+            done += rows.len() as u64;
+            events(Event::Progress { phase: Phase::Scoring, done, total: self.rows.len() as u64 });
         }
         let mut scores = means.means();
         let stopped = scores.remove(STOPPED).expect("a dataset has a row");

@@ -81,6 +81,17 @@ fn grpo_resumes_between_the_updates_of_a_rollout() {
 }
 
 #[test]
+fn a_run_resumes_on_files_that_are_read_differently_now_unless_they_were_touched() {
+    let (scratch, options) = (interrupted("sft"), format!("--model {HUB_MODEL} {NEW} {SFT}"));
+    scratch.edit("run/training_config.json", |run| run["resolved"]["train_data_hash"] = "misread".into());
+    let settings = fs::File::options().write(true).open(scratch.path("run/training_config.json")).unwrap();
+    settings.set_modified(std::time::UNIX_EPOCH).unwrap();
+    scratch.fail(&format!("{COMMON} {options} --output-dir @run"), 1, "the training data has changed");
+    settings.set_modified(std::time::SystemTime::now()).unwrap();
+    assert_resumes(&scratch, &options);
+}
+
+#[test]
 fn a_base_that_has_no_fingerprint_is_known_by_its_name_or_on_the_users_word() {
     let (scratch, options) = (interrupted("sft"), format!("--model qwen3 {NEW} {SFT}"));
     scratch.fail(&format!("{COMMON} {options} --output-dir @run"), 1, "only moved, add --allow-other-base");

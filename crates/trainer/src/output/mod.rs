@@ -104,14 +104,16 @@ impl RunFolder {
     /// One that is overwritten stays until [`make_way`](Self::make_way).
     pub fn admit(
         &self,
-        settings: &Settings,
+        (settings, data_files): (&Settings, &[&Path]),
         is_same_base: Option<bool>,
         overwrite: bool,
         events: Events<'_>,
     ) -> Result<Option<Report>> {
         let entries = self.own_entries()?;
         let has_checkpoint = entries.iter().any(|name| checkpoint::step_of(name).is_some());
-        let stored = if overwrite { None } else { Settings::read(&self.path)? };
+        let mut stored = if overwrite { None } else { Settings::read(&self.path)? };
+        let is_read_anew =
+            stored.as_mut().is_some_and(|stored| stored.accept_new_reading(settings, &self.path, data_files));
         let differences = stored.as_ref().map(|stored| stored.differences(settings, is_same_base));
         if let Some(stored) = stored.filter(|_| differences.as_ref().is_some_and(Vec::is_empty)) {
             let is_final = |report: &Report| {
@@ -122,6 +124,12 @@ impl RunFolder {
                 self.path.join(RESULT).exists().then(|| self.read_report()).transpose()?.filter(is_final);
             if report.is_none() && !has_checkpoint {
                 self.refuse_to_start_over()?;
+            } else if report.is_none() && is_read_anew {
+                events(Event::Warning(
+                    "the release that began this run read its files differently; it goes on with them as \
+                     `temper data` shows them now"
+                        .into(),
+                ));
             }
             return Ok(report);
         }

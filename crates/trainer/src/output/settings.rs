@@ -131,6 +131,23 @@ impl Settings {
             .all(|name| self.0.get(*name) == other.0.get(*name))
     }
 
+    /// A run from before `legacy_rows` has hashes of tokens that some files no longer give, since they were
+    /// misread then. If `files` are the same rows, untouched since that run began, it takes `new`'s hashes.
+    pub fn accept_new_reading(&mut self, new: &Self, folder: &Path, files: &[&Path]) -> bool {
+        const HASHES: [&str; 2] = ["train_data_hash", "eval_data_hash"];
+        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+        let began = modified(&folder.join(FILE));
+        let is_accepted = self.get("legacy_rows").is_null()
+            && HASHES.iter().any(|name| self.resolved(name) != new.resolved(name))
+            && ["dataset", "eval_dataset"].iter().all(|name| self.get(name) == new.get(name))
+            && ["train_rows", "eval_rows"].iter().all(|name| self.resolved(name) == new.resolved(name))
+            && files.iter().all(|file| modified(file).is_some_and(|time| Some(time) < began));
+        if let Some(resolved) = self.0.get_mut("resolved").filter(|_| is_accepted) {
+            HASHES.iter().for_each(|name| resolved[name] = new.resolved(name).clone());
+        }
+        is_accepted
+    }
+
     /// What makes `new` another run than this one. More steps do not. Where `is_same_base` is unknown, the
     /// models are compared by name.
     pub fn differences(&self, new: &Self, is_same_base: Option<bool>) -> Vec<String> {

@@ -134,9 +134,12 @@ impl<'a> Run<'a> {
 
         let (folder, settings) = (RunFolder::lock(&job.config, &job.data_files())?, job.settings()?);
         let is_same_base = earlier.accepts(&source, &job.config.model, events)?;
-        if let Some(report) =
-            folder.admit(&settings, is_same_base, job.config.checkpoints.overwrite, events)?
-        {
+        if let Some(report) = folder.admit(
+            (&settings, &job.data_files()),
+            is_same_base,
+            job.config.checkpoints.overwrite,
+            events,
+        )? {
             let how = if report.steps < report.planned_steps { "by stopping early" } else { "as planned" };
             events(Event::Notice(format!(
                 "this run has already finished {how}, after {} steps",
