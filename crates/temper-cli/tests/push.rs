@@ -13,11 +13,12 @@ use writable::{Fault, READ_TOKEN, TOKEN, WritableHub};
 
 const NAME: &str = "me/tiny";
 const TRAIN: &str = "train --model qwen3 --dataset chats.jsonl --device cpu --max-steps 2 --output-dir @run";
-const ADAPTER_FILES: [&str; 7] = [
+const ADAPTER_FILES: [&str; 8] = [
     "README.md",
     "adapter_config.json",
     "adapter_model.safetensors",
     "chat_template.jinja",
+    "generation_config.json",
     "temper.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -77,7 +77,7 @@ fn bad_options_stop_before_anything_is_written() {
         ("--device cuda:99", 1, "--device cuda"),
         ("--lora-target-modules query", 1, "this model has q_proj, k_proj"),
         ("--adapter llama/adapter", 1, "made for another model"),
-        ("--adapter llama", 1, "has no adapter_config.json"),
+        ("--adapter qwen3-nf4", 1, "has no adapter_config.json"),
         ("--model ./absent", 1, "absent"),
     ] {
         scratch.fail(&format!("{TRAIN} --output-dir @out {options}"), code, cause);

@@ -93,7 +93,11 @@ impl Scorer {
             (options.eval_split, options.eval_limit) = (None, None);
         }
         let (reader, mut heard) = (Reader { options: &options, task: Task::Prompts, ..*reader }, Vec::new());
-        let prompts = reader.for_evaluation(paths, &mut |event| heard.push(event))?;
+        let mut prompts = reader.for_evaluation(paths, &mut |event| heard.push(event))?;
+        let judge = Judge::new(&rewards(names), Vec::new())?;
+        if options.skip_invalid {
+            prompts = judge.scorable(&prompts, events)?;
+        }
         let mut rows: Vec<Example> = prompts.examples().collect();
         if is_picked {
             let held_out: BTreeSet<_> =
@@ -107,7 +111,7 @@ impl Scorer {
             heard.into_iter().filter(|event| matches!(event, Event::Warning(_))).for_each(&mut *events);
         }
 
-        let (judge, tokenizer) = (Judge::new(&rewards(names), Vec::new())?, &reader.source.tokenizer);
+        let tokenizer = &reader.source.tokenizer;
         judge.check(&prompts, &|tokens| Ok(tokenizer.decode(tokens, SpecialTokens::Keep)?), events)?;
         let mut sampling = Sampling { cache_memory: limits.cache_memory, ..Sampling::default() };
         if limits.max_completion_length != sampling.max_completion_length {

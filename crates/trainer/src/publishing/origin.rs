@@ -27,7 +27,7 @@ pub(super) struct RunFiles {
 
 /// The point of a run that a model is from.
 pub(super) enum Stage {
-    Finished(Report),
+    Finished(Box<Report>),
     Checkpoint(u64),
 }
 

@@ -35,11 +35,14 @@ pub(super) enum Rule {
 /// Each rule with its keys, between spaces. A `*` at the end of a key stands for any ending.
 type Table = &'static [(&'static str, Rule)];
 
+/// Whether a recipe has a key.
+type HasKey<'a> = &'a dyn Fn(&str) -> bool;
+
 /// One tool's way of writing a recipe.
 pub(super) struct Dialect {
     pub name: &'static str,
     /// Whether a YAML file with these keys is the tool's.
-    is_used_by: fn(&dyn Fn(&str) -> bool) -> bool,
+    is_used_by: fn(HasKey) -> bool,
     /// It goes before the tables that all dialects share.
     table: Table,
     /// The tool's defaults, where temper's are others, as `option=value` between spaces.
