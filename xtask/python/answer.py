@@ -37,11 +37,18 @@ def answers(folder: Path, prompts: list[str], limit: int) -> list[dict[str, Any]
     model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     stops = torch.tensor(model.generation_config.eos_token_id)
-    written = model.generate(**batch, do_sample=False, max_new_tokens=limit, pad_token_id=tokenizer.pad_token_id)
+    written = model.generate(
+        **batch, do_sample=False, max_new_tokens=limit, pad_token_id=tokenizer.pad_token_id
+    )
     return [
-        {"text": tokenizer.decode(row, skip_special_tokens=True), "stopped": bool(torch.isin(row, stops).any())}
+        {
+            "text": tokenizer.decode(row, skip_special_tokens=True),
+            "stopped": bool(torch.isin(row, stops).any()),
+        }
         for row in written[:, batch["input_ids"].shape[1] :]
     ]
 

@@ -116,7 +116,9 @@ def check_families(tools: Tools) -> Claims:
             )
             yield error < LOGIT_LIMIT < effect / 10, claim
         for kind in ("BF16", "Q8_0", "Q4_K_M"):
-            yield check_type(tools, model_type, base, tools.gguf("--model", folder, "--gguf-type", kind), kind)
+            yield check_type(
+                tools, model_type, base, tools.gguf("--model", folder, "--gguf-type", kind), kind
+            )
 
 
 def check_type(tools: Tools, family: str, f16: Path, ours: Path, kind: str) -> tuple[bool, str]:
