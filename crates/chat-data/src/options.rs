@@ -134,8 +134,8 @@ pub struct DataOptions {
     #[cfg_attr(feature = "clap", arg(long, value_name = "SHARE|ROWS"))]
     pub eval_split: Option<f64>,
 
-    /// Choose and cut rows as in a run that was stored without this setting, which must keep its rows
-    #[cfg_attr(feature = "clap", arg(long, hide = true, value_name = "BOOL", action = clap::ArgAction::Set))]
+    /// Split and cut rows as runs did before this option. Resuming or evaluating such a run sets it
+    #[cfg_attr(feature = "clap", arg(long, value_name = "BOOL", action = clap::ArgAction::Set))]
     #[cfg_attr(feature = "clap", arg(num_args = 0..=1, default_value_t, default_missing_value = "true"))]
     pub legacy_rows: bool,
 

@@ -73,6 +73,7 @@ impl Job<'_> {
             return Err(Error::Usage("the sample text has tokens that the model lacks".into()));
         }
 
+        let is_merged = export.adapter.is_none() && self.is_fine_tuned();
         let passes = usize::from(calibration.is_some()) + 2 + candidates.len();
         let (total, done) = (passes * self.weights.config.model.layers, Cell::new(0));
         let mut on_layer = || {
@@ -93,7 +94,8 @@ impl Job<'_> {
             prober.weights.recipe = recipe;
             let written =
                 prober.predict(&test, &|layer, own, rows| targets[layer].values(own, rows), &trained)?;
-            let found = Fidelity::new([&trained, &untrained, &written], &test.answers);
+            let base = Some(&untrained[..]).filter(|_| !is_merged);
+            let found = Fidelity::new([&trained, &written], base, &test.answers);
             // Rounding a slight fine-tune away adds no noise, so it can have the least divergence.
             let is_whole = shift_kept([&trained, &untrained, &written]) >= ENOUGH_SHIFT;
             if best.is_none_or(|(_, best)| is_whole && found.divergence < best.divergence) {

@@ -12,6 +12,8 @@ const PIECE_TOKENS: usize = 32;
 const DECISIVE_GAIN: f32 = 0.2;
 /// and to at least this. A nearer tie falls either way under any rounding, and as often for the better.
 const DECISIVE_PROBABILITY: f32 = 0.5;
+/// A merged model has no base to compare with, so every token counts that it is this sure of.
+const SURE_PROBABILITY: f32 = 0.8;
 /// Fewer changed answers than this say nothing of the share that is kept.
 const FEWEST_ANSWERS: usize = 8;
 
@@ -31,13 +33,20 @@ pub struct Fidelity {
 }
 
 impl Fidelity {
-    /// The other two were asked about `trained`'s top tokens. `answers` has each answer's number of tokens.
-    pub(crate) fn new([trained, untrained, written]: [&[Prediction]; 3], answers: &[usize]) -> Self {
+    /// The others were asked about `trained`'s top tokens. `answers` has each answer's number of tokens.
+    pub(crate) fn new(
+        [trained, written]: [&[Prediction]; 2],
+        untrained: Option<&[Prediction]>,
+        answers: &[usize],
+    ) -> Self {
         let is_decided = |at: &usize| {
-            let ((token, own), before) = (trained[*at].top, untrained[*at]);
-            token != before.top.0
-                && own.exp() >= DECISIVE_PROBABILITY
-                && own.exp() - before.asked.exp() >= DECISIVE_GAIN
+            let (token, own) = (trained[*at].top.0, trained[*at].top.1.exp());
+            untrained.map_or(own >= SURE_PROBABILITY, |untrained| {
+                let before = untrained[*at];
+                token != before.top.0
+                    && own >= DECISIVE_PROBABILITY
+                    && own - before.asked.exp() >= DECISIVE_GAIN
+            })
         };
         let (mut answers_changed, mut answers_kept, places) = (0, 0, Vec::from_iter(0..trained.len()));
         let mut rest = &places[..];
@@ -118,8 +127,10 @@ mod tests {
             predictions(&[(0, 0.5, 0.1), (0, 0.5, 0.1), (0, 0.5, 0.1), (4, 0.5, 0.5), (0, 0.3, 0.2)]);
         let written =
             predictions(&[(1, 0.9, 0.9), (0, 0.6, 0.3), (3, 0.9, 0.9), (0, 0.9, 0.9), (0, 0.4, 0.3)]);
-        let found = Fidelity::new([&trained, &untrained, &written], &[2, 2, 1]);
+        let found = Fidelity::new([&trained, &written], Some(&untrained), &[2, 2, 1]);
         assert_eq!((found.answers_changed, found.answers_kept, found.kept()), (2, 1, None));
+        let unaided = Fidelity::new([&trained, &written], None, &[1, 1, 1, 1, 1]);
+        assert_eq!((unaided.answers_changed, unaided.answers_kept), (4, 2));
         let expected = (0.9 * 3f64.ln() + 0.1 * (1.0 / 7f64).ln()) / 5.0;
         assert!((found.divergence - expected).abs() < 1e-6);
     }

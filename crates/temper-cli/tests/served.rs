@@ -131,6 +131,24 @@ fn a_run_scores_before_its_first_step_and_keeps_the_checkpoint_that_scores_best(
 }
 
 #[test]
+fn the_adapter_that_a_run_starts_from_can_be_its_best() {
+    let scratch = task();
+    scratch.succeed(&format!("{TRAIN} --model qwen3"));
+    write_rows(
+        &scratch,
+        "bad.jsonl",
+        (0..8).map(|row| json!({"question": format!("{row} cat"), "answer": "Z"})),
+    );
+    let (_, said) = scratch.succeed(&format!(
+        "{TRAIN} --adapter @run/adapter --output-dir @spoilt --max-steps 20 --eval-steps 20 --eval-dataset @test.jsonl {SCORE} \
+         --load-best-model-at-end"
+    ).replace("@train.jsonl", "@bad.jsonl"));
+    assert!(said.contains("did not improve the held-out exact"), "{said}");
+    assert_eq!(read_json(&scratch.path("spoilt/run_metrics.json"))["adapter_step"], 0);
+    assert!(scratch.adapter_bytes("spoilt") == scratch.adapter_bytes("run"));
+}
+
+#[test]
 fn a_base_model_learns_to_stop_at_its_own_eos_with_a_plain_adapter() {
     for is_untrained in [false, true] {
         let scratch = task();
@@ -210,6 +228,13 @@ fn an_export_that_has_lost_the_fine_tune_is_refused() {
     let export = "export --adapter @run/adapter --format nf4 --output-dir @nf4";
     scratch.fail(export, 1, "loses the fine-tune");
     assert!(!scratch.path("nf4").exists());
+
+    scratch.succeed("export --adapter @run/adapter --output-dir @merged");
+    scratch.fail(
+        "export --model @merged --dataset @train.jsonl --format nf4 --output-dir @nf4",
+        1,
+        "loses the fine-tune",
+    );
 
     let fidelity = &scratch.json(&format!("{export} --min-kept 0 --json"))["fidelity"];
     let kept = fidelity["answers_kept"].as_f64().unwrap() / fidelity["answers_changed"].as_f64().unwrap();

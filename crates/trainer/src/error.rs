@@ -69,7 +69,7 @@ pub enum Error {
     Stopped { step: u64 },
 
     #[error(
-        "{row}: the {reward} reward cannot score this row: {cause}; mend the row, or choose another --reward"
+        "{row}: the {reward} reward cannot score this row: {cause}; mend the row, or choose another --reward or --score"
     )]
     Unscorable { row: String, reward: String, cause: RewardError },
 

@@ -89,6 +89,8 @@ fn config(job: &Job<'_>, dtype: &str) -> Value {
         config["temper_merged"] = true.into();
     }
     if job.export.format == Format::Nf4 {
+        // The mark says not to quantise it again, and this is quantised.
+        config.as_object_mut().and_then(|config| config.shift_remove("temper_merged"));
         config["quantization_config"] = json!({
             "quant_method": "bitsandbytes",
             "load_in_4bit": true,

@@ -1,13 +1,16 @@
 //! Text like the training data, for an export to fit its rounding to and to be judged on.
 
+use std::path::Path;
+
 use chat_data::{Dataset, Message, Sequence, Task};
 
 use super::ExportConfig;
 use crate::data::Reader;
 use crate::event::Events;
 use crate::output::run_config;
+use crate::record::read_json;
 use crate::source::Source;
-use crate::{Event, ModelOptions, Prompt, Result, Sampling, TrainConfig, Trainer, methods};
+use crate::{Event, ModelOptions, Prompt, Result, Sampling, Trainer, methods};
 
 /// The examples that are offered for each use, of which the export takes as many as it has time for.
 const EXAMPLES: usize = 128;
@@ -32,18 +35,19 @@ fn spread(dataset: &Dataset, count: usize) -> Vec<Sequence> {
 impl Samples {
     /// From `--dataset`; or else from the run's own data; or else from the model itself.
     pub fn gather(config: &ExportConfig, source: &Source, events: Events<'_>) -> Result<Self> {
-        let run = config.model.adapter.as_deref().and_then(run_config);
-        let mut samples = if !config.dataset.is_empty() {
-            Self::given(config, source)?
-        } else if let Some(Ok(samples)) = run.map(|run| Self::of_run(&run, source)) {
-            samples
+        let mut samples = if config.dataset.is_empty() {
+            let adapter = config.model.adapter.as_deref();
+            let found =
+                adapter.ok_or("there is no run".into()).and_then(|own| Self::of_run(own, source, events));
+            found.unwrap_or_else(|cause| {
+                events(Event::Notice(format!(
+                    "the training data is not at hand ({cause}), so the export is fitted to and judged on chats \
+                     that the model makes up; --dataset with rows like those of training gives a better one"
+                )));
+                Self::default()
+            })
         } else {
-            events(Event::Notice(
-                "the training data is not at hand, so the export is fitted to and judged on chats that the \
-                 model makes up; --dataset with rows like those of training gives a better one"
-                    .into(),
-            ));
-            Self::default()
+            Self::given(config, source)?
         };
         let is_answered = |sequence: &Sequence| sequence.prompt_len() < sequence.tokens().len();
         if !samples.test.iter().any(is_answered) {
@@ -67,10 +71,21 @@ impl Samples {
         Ok(Self::halves(spread(&dataset, 2 * EXAMPLES)))
     }
 
-    fn of_run(run: &TrainConfig, source: &Source) -> Result<Self> {
+    /// From the data of the run that `adapter` lies in, or else why not.
+    fn of_run(adapter: &Path, source: &Source, events: Events<'_>) -> Result<Self, String> {
+        let run = run_config(adapter).ok_or("the adapter is not in its run's folder")?;
         let options = methods::data_options(run.method, &run.objective, &run.data);
         let reader = Reader { source, options: &options, task: run.method.task(), seed: run.data_seed() };
-        let splits = reader.for_training(&run.dataset, &run.eval_dataset, &mut drop)?;
+        let splits = reader.for_training(&run.dataset, &run.eval_dataset, &mut drop);
+        let splits = splits.map_err(|fault| fault.to_string())?;
+        let stored = read_json(&adapter.join("../training_config.json")).unwrap_or_default();
+        if stored["resolved"]["train_data_hash"] != splits.train.summary().fingerprint {
+            events(Event::Warning(
+                "the run's data has changed since training, and the export is fitted to and judged on it as it \
+                 is now; --dataset names other rows"
+                    .into(),
+            ));
+        }
         Ok(match splits.eval.filter(|held_out| held_out.len() >= FEWEST_HELD_OUT) {
             Some(held_out) => {
                 Self { calibration: spread(&splits.train, EXAMPLES), test: spread(&held_out, EXAMPLES) }

@@ -229,6 +229,13 @@ impl<Config> Source<Config> {
                     options.legacy_rows |= self.has_legacy_rows;
                     options.skip_invalid |= split.skip_invalid && !self.given.contains("skip-invalid");
                 }
+                if !is_same_data && options.eval_split.is_none() && matches!(purpose, Purpose::Evaluation) {
+                    events(Event::Notice(
+                        "these are not the files that the adapter's run split, so every row is measured, even \
+                         one that it was trained on"
+                            .into(),
+                    ));
+                }
                 seed = seed.or(options.eval_split.and(Some(split.seed)));
                 if is_same_data && (options.eval_split, seed) != (Some(split.size), Some(split.seed)) {
                     events(Event::Warning(format!(

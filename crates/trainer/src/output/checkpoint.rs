@@ -19,7 +19,7 @@ use crate::device::LossScale;
 use crate::error::AtPath;
 use crate::event::Events;
 use crate::record::{read_versioned, write_versioned};
-use crate::{Error, Evaluation, Event, Result, Scores, Trainer};
+use crate::{Error, Evaluation, Event, Result, Trainer};
 
 const OPTIMIZER: &str = "optimizer.safetensors";
 const PROGRESS: &str = "progress.json";
@@ -42,8 +42,8 @@ pub(crate) struct Progress {
     /// The steps since the last line of metrics.
     pub unlogged: Metrics,
     pub evaluation: Option<Evaluation>,
-    /// The bare model's scores, if the run started from it and scored it.
-    pub base_scores: Option<Scores>,
+    /// The evaluation before the first step.
+    pub start: Option<Evaluation>,
     /// Whether this step's evaluation is due, and not yet done.
     pub owes_evaluation: bool,
     pub best: Option<Best>,

@@ -145,6 +145,11 @@ impl<'a> Run<'a> {
                 "this run has already finished {how}, after {} steps",
                 report.steps
             )));
+            if job.scorer.is_some() && report.evaluation.as_ref().is_none_or(|own| own.scores.is_empty()) {
+                events(Event::Warning(
+                    "--score has no effect on a finished run; give it to `temper eval`".into(),
+                ));
+            }
             return Ok(report);
         }
         let budget = plan::budget(&job.config, &source.config, Some(device.0))?;

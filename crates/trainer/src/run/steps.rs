@@ -41,11 +41,9 @@ impl Steps<'_> {
             config.evaluation.eval_steps.unwrap_or(config.checkpoints.save_steps),
         );
         if self.progress.step == 0 {
-            self.answer_samples()?;
+            self.answer_samples(0)?;
             if config.evaluation.eval_on_start && self.job.eval_strategy != Strategy::No {
-                let scores = self.measure()?.and_then(|evaluation| evaluation.own_scores());
-                let is_bare = config.model.adapter.is_none();
-                self.progress.base_scores = scores.filter(|_| is_bare);
+                self.progress.start = self.measure()?;
             }
         }
 
@@ -188,7 +186,8 @@ impl Steps<'_> {
         if let Some(scorer) = &mut self.job.scorer {
             let (scores, wrong) = scorer.run(self.trainer, self.events)?;
             self.logs.wrong_rows(progress.step, wrong)?;
-            evaluation = evaluation.with_scores(scores, progress.base_scores.clone());
+            let bare = progress.start.as_ref().filter(|_| config.model.adapter.is_none());
+            evaluation = evaluation.with_scores(scores, bare.and_then(Evaluation::own_scores));
         }
         self.logs.evaluation(progress.step, &evaluation)?;
         (self.events)(Event::Evaluated(evaluation.clone()));
@@ -228,7 +227,7 @@ impl Steps<'_> {
         )
     }
 
-    fn answer_samples(&mut self) -> Result<()> {
+    fn answer_samples(&mut self, step: u64) -> Result<()> {
         let Job { config, train, held_out, .. } = &*self.job;
         let count = config.evaluation.sample_answers.unwrap_or(if held_out.is_some() { 3 } else { 0 });
         let prompts = held_out.as_ref().unwrap_or(train).examples().take(count).filter_map(|example| {
@@ -254,14 +253,14 @@ impl Steps<'_> {
                 self.trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Skip)?,
                 answers.remove(0).text,
             );
-            self.logs.sample(self.progress.step, &prompt, &answer)?;
-            (self.events)(Event::Sample { step: self.progress.step, prompt, answer });
+            self.logs.sample(step, &prompt, &answer)?;
+            (self.events)(Event::Sample { step, prompt, answer });
         }
         Ok(())
     }
 
     fn finish(mut self) -> Result<Report> {
-        let Progress { step, best, mut evaluation, .. } = self.progress.clone();
+        let Progress { step, mut best, mut evaluation, start, .. } = self.progress.clone();
         let (options, mut adapter_step) = (&self.job.config.evaluation, step);
         if step < self.job.steps {
             (self.events)(Event::Notice(format!(
@@ -269,8 +268,23 @@ impl Steps<'_> {
                 options.metric()
             )));
         }
+        let figure = |evaluation: &Evaluation| evaluation.get(options.metric());
+        let figures =
+            start.as_ref().and_then(figure).zip(best.as_ref().and_then(|best| figure(&best.evaluation)));
+        let starting_adapter = self.job.config.model.adapter.as_deref();
+        if let Some((before, after)) = figures.filter(|(before, after)| options.gain(*before, *after) > 0.0) {
+            (self.events)(Event::Warning(format!(
+                "training did not improve the held-out {}: it was {before:.4} at the start, and {after:.4} at best",
+                options.metric()
+            )));
+            best = starting_adapter.and(start).map(|evaluation| Best { step: 0, evaluation }).or(best);
+        }
         if let Some(best) = best.clone().filter(|best| options.load_best_model_at_end && best.step != step) {
-            match Checkpoints(self.folder).load_adapter(self.trainer, best.step) {
+            let loaded = match starting_adapter.filter(|_| best.step == 0) {
+                Some(folder) => self.trainer.replace_adapter(folder),
+                None => Checkpoints(self.folder).load_adapter(self.trainer, best.step),
+            };
+            match loaded {
                 Ok(()) => {
                     (self.events)(Event::Notice(format!("the best adapter is that of step {}", best.step)));
                     (adapter_step, evaluation) = (best.step, Some(best.evaluation));
@@ -281,7 +295,7 @@ impl Steps<'_> {
             }
         }
         let adapter_dir = self.folder.save_adapter(self.trainer)?;
-        self.answer_samples()?;
+        self.answer_samples(adapter_step)?;
         let report = Report {
             adapter_dir: adapter_dir.clone(),
             steps: step,
