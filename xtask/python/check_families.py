@@ -22,7 +22,7 @@ import transformers
 
 import peer
 
-FIXTURES = Path(__file__).resolve().parents[2] / "crates/trainer/tests/fixtures"
+FIXTURES = Path(__file__).resolve().parents[2] / "crates/test-support/fixtures"
 CHATS = FIXTURES / "chats.jsonl"
 TEXT, MULTIMODAL = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 

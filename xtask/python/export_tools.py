@@ -16,7 +16,7 @@ import torch
 
 Claims = Iterator[tuple[bool, str]]
 
-FIXTURES = Path(__file__).resolve().parents[2] / "crates/trainer/tests/fixtures"
+FIXTURES = Path(__file__).resolve().parents[2] / "crates/test-support/fixtures"
 MIXED_TEXT = (
     "Hello, world! It's 12345.678 o'clock; we'VE paid  42 € for   3 cafés.\n\n7 naïve Straßen\r\n"
     "Привет, мир! Γειά σου κόσμε. 你好，世界！こんにちは、カタカナ。안녕하세요\n"  # noqa: RUF001

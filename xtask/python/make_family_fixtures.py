@@ -299,5 +299,5 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")
-    with contextlib.chdir(Path(__file__).resolve().parents[2] / "crates/trainer/tests/fixtures"):
+    with contextlib.chdir(Path(__file__).resolve().parents[2] / "crates/test-support/fixtures"):
         write()

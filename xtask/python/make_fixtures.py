@@ -343,4 +343,4 @@ if __name__ == "__main__":
     torch.compiler.set_stance("force_eager")
     crates = Path(__file__).resolve().parents[2] / "crates"
     replace(crates / "nf4-quant/tests/fixtures", write_nf4_fixtures)
-    replace(crates / "trainer/tests/fixtures", write_trainer_fixtures)
+    replace(crates / "test-support/fixtures", write_trainer_fixtures)

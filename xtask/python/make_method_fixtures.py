@@ -221,7 +221,7 @@ def grpo_losses(scratch: Path) -> list[dict[str, Any]]:
 def main() -> None:
     datasets.disable_progress_bars()
     sys.argv[1] = str(Path(sys.argv[1]).resolve())
-    os.chdir(CRATES / "trainer/tests/fixtures")
+    os.chdir(CRATES / "test-support/fixtures")
     write_datasets()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

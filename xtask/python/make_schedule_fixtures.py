@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-OUT = Path(__file__).resolve().parents[2] / "crates/trainer/tests/fixtures/schedules.json"
+OUT = Path(__file__).resolve().parents[2] / "crates/test-support/fixtures/schedules.json"
 STEPS = 14
 CASES: list[tuple[str, int, dict[str, Any]]] = [
     ("linear", 3, {}),

@@ -75,7 +75,7 @@ fn loftq(temper: &Program<'_>, options: &Options, scratch: &Path, verdict: &mut 
 fn loading_memory(temper: &Program<'_>, model: &Path, largest: u64, verdict: &mut Verdict) -> Result<()> {
     let options =
         Options::default().and("--device cpu --quantization nf4 --max-completion-length 1 --prompt Hi");
-    let tiny = workspace::path("crates/trainer/tests/fixtures/qwen3_5_moe");
+    let tiny = workspace::path("crates/test-support/fixtures/qwen3_5_moe");
     let [idle, loaded] = [&tiny, model].map(|model| temper.run("generate", &options.with("--model", model)));
     let (idle, loaded) = (idle?, loaded?);
     let used = loaded.peak_bytes.zip(idle.peak_bytes).map(|(peak, idle)| peak.saturating_sub(idle) >> 20);

@@ -102,7 +102,7 @@ impl Parity<'_> {
         struct Run {
             args: Vec<String>,
         }
-        let fixtures = workspace::path("crates/trainer/tests/fixtures");
+        let fixtures = workspace::path("crates/test-support/fixtures");
         let expected =
             fs::read(fixtures.join("expected.json")).context("run `cargo xtask fixtures` first")?;
         let Expected { cases } = serde_json::from_slice(&expected)?;
@@ -120,7 +120,7 @@ impl Parity<'_> {
     /// Both start from temper's fit, on one packed checkpoint, since each would round its scales differently.
     fn loftq(&mut self) -> Result<()> {
         println!("\nqwen2 in NF4, from LoftQ's factors: ten steps in f32");
-        let (fixtures, out) = (workspace::path("crates/trainer/tests/fixtures"), self.scratch.join("loftq"));
+        let (fixtures, out) = (workspace::path("crates/test-support/fixtures"), self.scratch.join("loftq"));
         let inputs = Options::default()
             .with("--dataset", fixtures.join("chats.jsonl"))
             .and("--device cpu --dtype f32 --quantization nf4");

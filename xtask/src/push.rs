@@ -21,7 +21,7 @@ pub fn run(args: &Args) -> Result<()> {
     // The script starts the Hub, and gives both clients its address and a made-up token.
     let mut script = python.script("check_push.py");
     script.arg("--temper").arg(temper).arg("--model").arg(python.model_folder(&args.model)?);
-    script.arg("--fixtures").arg(workspace::path("crates/trainer/tests/fixtures"));
+    script.arg("--fixtures").arg(workspace::path("crates/test-support/fixtures"));
     let claims: Vec<(bool, String)> = process::run(&mut script)?.json()?;
     ensure!(!claims.is_empty(), "check_push.py checked nothing");
 

@@ -123,7 +123,7 @@ impl Release {
         run.args(["--release", "--"]);
         if *reads_files {
             run.args(
-                ["crates/trainer/tests/fixtures/qwen3", "examples/data/train.jsonl"].map(workspace::path),
+                ["crates/test-support/fixtures/qwen3", "examples/data/train.jsonl"].map(workspace::path),
             );
         }
         process::run_visibly(&mut run)

@@ -4,7 +4,7 @@
 //! use chat_data::ChatTokenizer;
 //! use export::{Export, Format, GgufType};
 //!
-//! # let model = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures/qwen3");
+//! # let model = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures/qwen3");
 //! # let (adapter, folder) = (model.join("adapter"), tempfile::tempdir()?);
 //! let tokenizer = ChatTokenizer::load(&model, &Default::default())?;
 //! let mut export = Export::new(&model, &tokenizer, Format::Gguf(GgufType::Q8_0));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tensor_file::TensorFile;
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures").join(name)
 }
 
 fn write(model: &Path, adapter: Option<&Path>, format: Format, out: &Path) -> Written {

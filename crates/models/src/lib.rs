@@ -4,7 +4,7 @@
 //! use kernels::{Cpu, Spans, to_floats};
 //! use models::{LoadOptions, Model, Quantization, Tokens};
 //!
-//! # let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures/qwen3");
+//! # let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures/qwen3");
 //! let options = LoadOptions::new(Quantization::Nf4, burn::tensor::DType::BF16);
 //! let model = Model::<Cpu>::load(&folder, &options, &Default::default(), |_, _| {})?;
 //!

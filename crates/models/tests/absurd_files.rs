@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tensor_file::TensorFile;
 
 fn fixture(name: &str) -> Vec<u8> {
-    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name)).unwrap()
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures").join(name)).unwrap()
 }
 
 #[test]

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 fn copy_of(name: &str) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
     for file in
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures").join(name).read_dir().unwrap()
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures").join(name).read_dir().unwrap()
     {
         let path = file.unwrap().path();
         if path.is_file() {

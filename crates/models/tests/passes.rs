@@ -24,7 +24,7 @@ fn models_with(options: LoadOptions) -> impl Iterator<Item = (Model<Cpu>, Adapte
     families.into_iter().chain(variants.map(|(name, variant)| (name, format!("variants/{variant}")))).map(
         move |(name, adapter)| {
             println!("{adapter}");
-            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures");
+            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures");
             let model =
                 Model::<Cpu>::load(&fixtures.join(name), &options, &Default::default(), |_, _| {}).unwrap();
             let adapter =

@@ -145,7 +145,7 @@ fn config_files_give_the_data_that_train_would_get() {
 #[test]
 fn a_damaged_parquet_page_gives_one_line_of_error() {
     let scratch = Scratch::new();
-    let whole = fs::read(fixtures().join("../../../chat-data/tests/fixtures/exported.parquet")).unwrap();
+    let whole = fs::read(fixtures().join("../../chat-data/tests/fixtures/exported.parquet")).unwrap();
     let reaches_a_panic = (4..whole.len()).step_by(7).any(|place| {
         let mut bytes = whole.clone();
         bytes[place] ^= 0x55;

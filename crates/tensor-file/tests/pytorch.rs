@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tensor_file::{Error, TensorFile};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures/mistral-bin").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures/mistral-bin").join(name)
 }
 
 #[test]

@@ -30,7 +30,7 @@ pub struct Prepared {
 /// ```
 /// use trainer::TrainConfig;
 ///
-/// # let (model, chats) = ("tests/fixtures/qwen3", "tests/fixtures/chats.jsonl");
+/// # let (model, chats) = ("../test-support/fixtures/qwen3", "../test-support/fixtures/chats.jsonl");
 /// # let cache = tempfile::tempdir()?;
 /// let mut config = TrainConfig::sft(model, chats);
 /// # config.data.dataset_cache_dir = Some(cache.path().into());

@@ -5,7 +5,7 @@
 //! ```
 //! use trainer::{DeviceChoice, LoraConfig, TrainConfig};
 //!
-//! # let (model, chats) = ("tests/fixtures/qwen3", "tests/fixtures/chats.jsonl");
+//! # let (model, chats) = ("../test-support/fixtures/qwen3", "../test-support/fixtures/chats.jsonl");
 //! # let folder = tempfile::tempdir()?;
 //! # let output = folder.path();
 //! let mut config = TrainConfig::sft(model, chats).with_lora(LoraConfig::new(8)).with_output_dir(output);

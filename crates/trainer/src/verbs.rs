@@ -26,7 +26,7 @@ use crate::{
 /// ```
 /// use trainer::{Batch, CrossEntropy, LoraConfig, ModelOptions, Sequence, Trainer};
 ///
-/// # let model = "tests/fixtures/qwen3";
+/// # let model = "../test-support/fixtures/qwen3";
 /// let mut trainer = Trainer::load(&ModelOptions::new(model), |_| {})?;
 /// trainer.new_adapter(LoraConfig::new(8), 42)?;
 ///

@@ -19,8 +19,9 @@ impl Reward for Alternating {
 #[test]
 fn a_reward_of_your_own_is_weighted_logged_and_learnt_from() {
     let folder = tempfile::tempdir().unwrap();
-    let mut config = TrainConfig::sft("tests/fixtures/qwen3", "tests/fixtures/chats.jsonl")
-        .with_output_dir(folder.path().join("run"));
+    let mut config =
+        TrainConfig::sft("../test-support/fixtures/qwen3", "../test-support/fixtures/chats.jsonl")
+            .with_output_dir(folder.path().join("run"));
     (config.method, config.model.device) = (Method::Grpo, DeviceChoice::Cpu);
     config.data.dataset_cache_dir = Some(folder.path().join("cache"));
     (config.schedule.max_steps, config.objective.sampling.max_completion_length) = (Some(2), 4);

@@ -6,8 +6,9 @@ use trainer::{
 };
 
 fn trainer() -> Trainer {
-    let mut options = ModelOptions::new("tests/fixtures/qwen3");
-    (options.adapter, options.device) = (Some("tests/fixtures/qwen3/adapter".into()), DeviceChoice::Cpu);
+    let mut options = ModelOptions::new("../test-support/fixtures/qwen3");
+    (options.adapter, options.device) =
+        (Some("../test-support/fixtures/qwen3/adapter".into()), DeviceChoice::Cpu);
     Trainer::load(&options, |_| {}).unwrap()
 }
 

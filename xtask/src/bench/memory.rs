@@ -63,7 +63,7 @@ impl Bench<'_> {
 
     /// A tiny model, beside which the least leak shows.
     pub(super) fn flatness(&mut self) -> Result<()> {
-        let options = self.on_cpu().with("--model", workspace::path("crates/trainer/tests/fixtures/qwen3"));
+        let options = self.on_cpu().with("--model", workspace::path("crates/test-support/fixtures/qwen3"));
         let options = options.with("--dataset", self.chats(100)?).and("--batch-size 2 --max-steps 1000");
         let steps = self.temper.train(&options, &self.scratch.join("run"), 1000)?.steps;
         let most = |first: usize| {

@@ -96,7 +96,7 @@ impl<'a> Desk<'a> {
         let commit = "0".repeat(40);
         for (name, fixture) in STAND_INS {
             let entry = desk.path(&format!("hub/models--{}", name.replace('/', "--")));
-            let fixture = workspace::path("crates/trainer/tests/fixtures").join(fixture);
+            let fixture = workspace::path("crates/test-support/fixtures").join(fixture);
             copy(&fixture, &entry.join("snapshots").join(&commit))?;
             fs::create_dir(entry.join("refs"))?;
             fs::write(entry.join("refs/main"), &commit)?;

@@ -17,9 +17,9 @@ const FILES: [(&str, &str); 7] = [
     ("xtask/python/gpu_bundle.py", "run.py"),
     ("xtask/python/gpu_peer.py", "gpu_peer.py"),
     ("examples/data/train.jsonl", "chats.jsonl"),
-    ("crates/trainer/tests/fixtures/qwen3/tokenizer.json", "tokenizer/tokenizer.json"),
-    ("crates/trainer/tests/fixtures/qwen3/tokenizer_config.json", "tokenizer/tokenizer_config.json"),
-    ("crates/trainer/tests/fixtures/qwen3/chat_template.jinja", "tokenizer/chat_template.jinja"),
+    ("crates/test-support/fixtures/qwen3/tokenizer.json", "tokenizer/tokenizer.json"),
+    ("crates/test-support/fixtures/qwen3/tokenizer_config.json", "tokenizer/tokenizer_config.json"),
+    ("crates/test-support/fixtures/qwen3/chat_template.jinja", "tokenizer/chat_template.jinja"),
     ("LICENSE", "LICENSE"),
 ];
 

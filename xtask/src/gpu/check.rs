@@ -94,7 +94,7 @@ struct KernelVerdict {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    workspace::path("crates/trainer/tests/fixtures").join(name)
+    workspace::path("crates/test-support/fixtures").join(name)
 }
 
 /// The bias of Qwen2 and the head norms of Qwen3, with accumulation and dropout.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn fixtures() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../trainer/tests/fixtures")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures")
 }
 
 /// A folder for one test's outputs and caches.

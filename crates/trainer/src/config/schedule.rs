@@ -267,7 +267,7 @@ mod tests {
     #[test]
     fn every_schedule_has_transformers_rates() {
         let cases: Vec<serde_json::Value> =
-            serde_json::from_str(include_str!("../../tests/fixtures/schedules.json")).unwrap();
+            serde_json::from_str(include_str!("../../../test-support/fixtures/schedules.json")).unwrap();
         assert!(!cases.is_empty());
         for case in cases {
             let options = ScheduleOptions {

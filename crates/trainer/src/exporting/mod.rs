@@ -62,8 +62,8 @@ impl fmt::Display for Exported {
 /// use trainer::{ExportConfig, ModelOptions};
 ///
 /// # let folder = tempfile::tempdir()?;
-/// let mut model = ModelOptions::new("tests/fixtures/qwen3");
-/// model.adapter = Some("tests/fixtures/qwen3/adapter".into());
+/// let mut model = ModelOptions::new("../test-support/fixtures/qwen3");
+/// model.adapter = Some("../test-support/fixtures/qwen3/adapter".into());
 /// let exported = trainer::export(&ExportConfig::new(model, folder.path()), |event| eprintln!("{event}"))?;
 /// assert!(exported.output_dir.join("model.safetensors").exists());
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -181,7 +181,7 @@ mod tests {
 
     #[test]
     fn the_format_is_no_part_of_it_and_quantisation_spares_some() {
-        let of = |name| Fingerprint::of(&Path::new("tests/fixtures").join(name)).unwrap();
+        let of = |name| Fingerprint::of(&Path::new("../test-support/fixtures").join(name)).unwrap();
         assert_eq!(of("mistral"), of("mistral-bin"));
         for packed in ["mistral-nf4", "mistral-int8"].map(of) {
             assert!(of("mistral").may_be_original_of(&packed) && !of("qwen3").may_be_original_of(&packed));
