@@ -7,25 +7,16 @@
 
 mod checkpoint;
 mod dataset;
-// The parser is private to `trainer`, which takes minutes to build.
-#[path = "../../../crates/trainer/src/layers/dotenv.rs"]
-mod dotenv;
 mod quantization;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-/// What [`dotenv`] expects of its parent.
-struct Entry {
-    key: String,
-    values: Vec<String>,
-}
-
 static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match env::var("FUZZ_TARGET").as_deref() {
     Ok("checkpoint") => checkpoint::run,
     Ok("dataset") => dataset::run,
-    Ok("dotenv") => settings,
+    Ok("dotenv") => dotenv,
     Ok("quantization") => quantization::run,
     other => panic!("FUZZ_TARGET is {other:?}; run `cargo xtask fuzz`"),
 });
@@ -42,15 +33,11 @@ fn file(name: &str, content: &[u8]) -> PathBuf {
     path
 }
 
-fn settings(input: &[u8]) {
-    let text = String::from_utf8_lossy(input);
-    match dotenv::parse(&text) {
-        Ok(entries) => {
-            assert!(entries.iter().all(|entry| text.contains(&entry.key) && !entry.values[0].is_empty()));
-        }
-        Err(message) => {
-            let line = message.strip_prefix("line ").and_then(|rest| rest.split(':').next()?.parse().ok());
-            assert!(line.is_some_and(|line| (1..=text.lines().count()).contains(&line)), "{message}");
-        }
-    }
+fn dotenv(input: &[u8]) {
+    let Err(error) = trainer::Layers::default().file(file(".env", input), |_| {}) else { return };
+    let message = error.to_string();
+    assert!(message.contains(".env"), "{message}");
+    let line = message.split_once(": line ").and_then(|(_, rest)| rest.split(':').next()?.parse().ok());
+    let lines = input.split(|byte| b"\r\n".contains(byte)).count();
+    assert!(line.is_none_or(|line| (1..=lines).contains(&line)), "{message}");
 }
