@@ -1,15 +1,13 @@
 //! `temper push` and `train --push`, against a Hub on loopback.
 
 mod common;
-#[path = "../../hub/tests/hub/writable.rs"]
-mod writable;
 
 use std::fs;
 use std::process::Command;
 
 use common::{Scratch, assert_near, fixtures};
 use serde_json::Value;
-use writable::{Fault, READ_TOKEN, TOKEN, WritableHub};
+use test_support::writable_hub::{Fault, READ_TOKEN, TOKEN, WritableHub};
 
 const NAME: &str = "me/tiny";
 const TRAIN: &str = "train --model qwen3 --dataset chats.jsonl --device cpu --max-steps 2 --output-dir @run";

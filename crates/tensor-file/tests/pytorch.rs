@@ -1,11 +1,11 @@
 //! A file that `torch.save` wrote, against safetensors' copy of the same tensors.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tensor_file::{Error, TensorFile};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures/mistral-bin").join(name)
+    test_support::fixture("mistral-bin").join(name)
 }
 
 #[test]

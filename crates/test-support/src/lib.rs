@@ -1,5 +1,8 @@
 //! What the crates' tests share. `cargo xtask fixtures` writes the fixtures.
 
+pub mod http;
+pub mod writable_hub;
+
 use std::path::{Path, PathBuf};
 
 /// A tiny checkpoint, a dataset or a stored result in this crate's `fixtures` folder.

@@ -1,43 +1,24 @@
 //! A scripted teacher on loopback. It knows only sums, and each reply follows from its request alone.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use test_support::http::{self, Response};
 
 /// What gives a flawed answer away to the judge.
 const DOUBT: &str = "I would guess";
 
 /// Serves until the process ends, and returns its base URL.
 pub fn start() -> Result<String> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let url = format!("http://{}/v1", listener.local_addr()?);
-    std::thread::spawn(move || {
-        for error in listener.incoming().filter_map(|stream| serve(stream.ok()?).err()) {
-            eprintln!("the scripted teacher: {error:#}");
-        }
-    });
-    Ok(url)
+    let address = http::serve(|request| {
+        complete(&request.body).unwrap_or_else(|error| Response::new(400, "", format!("{error:#}")))
+    })?;
+    Ok(format!("http://{address}/v1"))
 }
 
-fn serve(mut stream: TcpStream) -> Result<()> {
-    let (mut reader, mut length) = (BufReader::new(&stream), 0);
-    for line in reader.by_ref().lines() {
-        let line = line?.to_lowercase();
-        match line.strip_prefix("content-length:") {
-            Some(value) => length = value.trim().parse()?,
-            None if line.is_empty() => break,
-            None => {}
-        }
-    }
-    let message = json!({ "content": reply(&serde_json::from_reader(reader.take(length))?)?.to_string() });
-    let body = json!({ "choices": [{ "message": message, "finish_reason": "stop" }] }).to_string();
-    Ok(write!(
-        stream,
-        "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    )?)
+fn complete(request: &[u8]) -> Result<Response> {
+    let message = json!({ "content": reply(&serde_json::from_slice(request)?)?.to_string() });
+    let body = json!({ "choices": [{ "message": message, "finish_reason": "stop" }] });
+    Ok(Response::new(200, "", body.to_string()))
 }
 
 fn reply(request: &Value) -> Result<Value> {

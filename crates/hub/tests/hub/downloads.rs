@@ -5,9 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use hub::{HubError, Needs, Progress, Token};
+use test_support::writable_hub::sha256;
 
 use crate::server::{Fault, Hub, NAME};
-use crate::writable::sha256;
 use crate::{WEIGHTS, assert_fails, fetch, model_hub, names_in, repo_folder, weights};
 
 #[test]

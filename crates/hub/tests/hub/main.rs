@@ -5,7 +5,6 @@ mod names;
 mod offline;
 mod server;
 mod uploads;
-mod writable;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,16 +1,14 @@
 //! A Hub on loopback with one repository, a second origin for its large files, and faults on demand.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
 
 use hub::HubOptions;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::writable::{git_hash, sha256};
+use test_support::http::{self, Response};
+use test_support::writable_hub::{git_hash, sha256};
 
 pub const NAME: &str = "owner/tiny";
 const PAGE_SIZE: usize = 3;
@@ -83,33 +81,18 @@ impl Hub {
 
 /// Starts the Hub if `storage` is given, and else the storage server.
 fn serve(state: &Arc<Mutex<State>>, storage: Option<SocketAddr>) -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
     let state = Arc::clone(state);
-    thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            let state = Arc::clone(&state);
-            thread::spawn(move || {
-                let request = read_request(&stream, storage.is_none());
-                let reply = state.lock().unwrap().answer(request, storage);
-                // The client may hang up first.
-                let _ = reply.send(stream);
-            });
-        }
-    });
-    address
-}
-
-fn read_request(stream: &TcpStream, to_storage: bool) -> Request {
-    let lines = BufReader::new(stream).lines().map_while(Result::ok);
-    let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
-    Request {
-        to_storage,
-        path: lines[0].split(' ').nth(1).unwrap().to_owned(),
-        authorization: header("authorization: ").map(str::to_owned),
-        range: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
-    }
+    let answer = move |request: http::Request| {
+        let start = |range: &str| range.trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap();
+        let request = Request {
+            to_storage: storage.is_none(),
+            path: request.path().to_owned(),
+            authorization: request.header("authorization").map(str::to_owned),
+            range: request.header("range").map(start),
+        };
+        state.lock().unwrap().answer(request, storage)
+    };
+    http::serve(answer).unwrap()
 }
 
 fn is_large(name: &str) -> bool {
@@ -122,35 +105,35 @@ impl State {
         git_hash(format!("{:?}", self.files).as_bytes())
     }
 
-    fn answer(&mut self, request: Request, storage: Option<SocketAddr>) -> Reply {
+    fn answer(&mut self, request: Request, storage: Option<SocketAddr>) -> Response {
         self.requests.push(request.clone());
         let path = request.path.replace("%20", " ");
         if let Some((_, status, header)) = self.refusal.filter(|refusal| path.contains(refusal.0)) {
-            return Reply::new(status, header, "");
+            return Response::new(status, header, "");
         }
         let Some(storage) = storage else { return self.transfer(&path[1..], request.range) };
         if let Some(file) = path.strip_prefix("/small/") {
-            return Reply::new(200, "", self.files[file].clone());
+            return Response::new(200, "", self.files[file].clone());
         }
         let Some((_, rest)) = path.split_once(&format!("/{NAME}/")) else {
-            return Reply::new(401, "x-error-message: Invalid username or password.", "");
+            return Response::new(401, "x-error-message: Invalid username or password.", "");
         };
         let commit = self.commit();
         match rest.split_once('/').unwrap() {
             ("revision", "main" | "refs%2Fpr%2F1") => {
-                Reply::new(200, "", json!({ "sha": commit }).to_string())
+                Response::new(200, "", json!({ "sha": commit }).to_string())
             }
             ("tree", query) if query.starts_with(&commit) => self.page(&path),
             ("resolve", file) if file.starts_with(&commit) => {
                 let file = request.path.split_once(&commit).unwrap().1;
                 let origin = if is_large(file) { format!("http://{storage}") } else { "/small".to_owned() };
-                Reply::new(307, &format!("location: {origin}{file}"), "")
+                Response::new(307, &format!("location: {origin}{file}"), "")
             }
-            _ => Reply::new(404, "x-error-code: RevisionNotFound", ""),
+            _ => Response::new(404, "x-error-code: RevisionNotFound", ""),
         }
     }
 
-    fn page(&self, path: &str) -> Reply {
+    fn page(&self, path: &str) -> Response {
         let (path, first) =
             path.split_once("&cursor=").map_or((path, 0), |(path, at)| (path, at.parse().unwrap()));
         let files = self.files.iter().skip(first).take(PAGE_SIZE).map(|(name, contents)| {
@@ -163,55 +146,33 @@ impl State {
         let folder = json!({ "type": "directory", "path": "folder.json", "oid": git_hash(b""), "size": 0 });
         let next = first + PAGE_SIZE;
         let link = (next < self.files.len()).then(|| format!("link: <{path}&cursor={next}>; rel=\"next\""));
-        Reply::new(
+        Response::new(
             200,
             &link.unwrap_or_default(),
             json!(files.chain([folder]).collect::<Vec<_>>()).to_string(),
         )
     }
 
-    fn transfer(&mut self, file: &str, range: Option<usize>) -> Reply {
-        let contents = &self.files[file];
-        let whole = Reply::new(200, "", contents.clone());
-        let part = range.map(|start| {
-            let header = format!("content-range: bytes {start}-{}/{}", contents.len() - 1, contents.len());
-            Reply::new(206, &header, &contents[start..])
-        });
-        let mut reply = part.unwrap_or_else(|| whole.clone());
-        match self.faults.pop_front() {
-            Some(Fault::CutAfter(bytes)) => reply.sent = bytes,
-            Some(Fault::StallAfter(bytes)) => (reply.sent, reply.stalls) = (bytes, true),
-            Some(Fault::IgnoreRange) => reply = whole,
-            Some(Fault::FlipByte) => reply.body[0] ^= 1,
-            Some(Fault::Status(status)) => reply = Reply::new(status, "", ""),
-            Some(Fault::Refuse(status, header)) => reply = Reply::new(status, header, ""),
-            None => {}
+    fn transfer(&mut self, file: &str, range: Option<usize>) -> Response {
+        let (contents, fault) = (&self.files[file], self.faults.pop_front());
+        let (status, header, mut body) = match range.filter(|_| !matches!(fault, Some(Fault::IgnoreRange))) {
+            Some(start) => {
+                let header =
+                    format!("content-range: bytes {start}-{}/{}", contents.len() - 1, contents.len());
+                (206, header, contents[start..].to_vec())
+            }
+            None => (200, String::new(), contents.clone()),
+        };
+        if matches!(fault, Some(Fault::FlipByte)) {
+            body[0] ^= 1;
         }
-        reply
-    }
-}
-
-#[derive(Clone)]
-struct Reply {
-    head: String,
-    body: Vec<u8>,
-    sent: usize,
-    stalls: bool,
-}
-
-impl Reply {
-    fn new(status: u16, header: &str, body: impl Into<Vec<u8>>) -> Self {
-        let body = body.into();
-        let head =
-            format!("HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n{header}", body.len());
-        Self { head: format!("{}\r\n\r\n", head.trim_end()), sent: body.len(), body, stalls: false }
-    }
-
-    fn send(self, mut stream: TcpStream) -> std::io::Result<()> {
-        stream.write_all(&[self.head.as_bytes(), &self.body[..self.sent]].concat())?;
-        if self.stalls {
-            stream.read_to_end(&mut Vec::new())?;
+        let response = Response::new(status, &header, body);
+        match fault {
+            Some(Fault::CutAfter(bytes)) => response.cut_after(bytes),
+            Some(Fault::StallAfter(bytes)) => response.cut_after(bytes).then_stall(),
+            Some(Fault::Status(status)) => Response::new(status, "", ""),
+            Some(Fault::Refuse(status, header)) => Response::new(status, header, ""),
+            Some(Fault::IgnoreRange | Fault::FlipByte) | None => response,
         }
-        Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::fs;
 use std::time::Duration;
 
 use hub::{Commit, HubError, HubOptions, Progress, Repository, Token, Visibility};
+use test_support::writable_hub::{CHUNK, Fault, READ_TOKEN, TOKEN, WritableHub};
 
-use crate::writable::{CHUNK, Fault, READ_TOKEN, TOKEN, WritableHub};
 use crate::{WEIGHTS, assert_fails, weights};
 
 const NAME: &str = "me/tiny";

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn fixtures() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures")
+    test_support::fixture("")
 }
 
 /// A folder for one test's outputs and caches.

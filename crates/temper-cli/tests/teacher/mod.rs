@@ -1,12 +1,11 @@
 //! An OpenAI-compatible server on loopback, which misbehaves on request.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use test_support::http::{self, Request, Response};
 
 #[derive(Clone)]
 pub struct Call {
@@ -46,16 +45,10 @@ pub struct Server {
 
 impl Server {
     pub fn new(act: impl Fn(&Call) -> Act + Send + Sync + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { place: listener.local_addr().unwrap().to_string(), log: Arc::default() };
-        let (log, act) = (server.log.clone(), Arc::new(act));
-        std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let (log, act) = (log.clone(), act.clone());
-                std::thread::spawn(move || serve(&stream, &log, &*act));
-            }
-        });
-        server
+        let log = Arc::<Log>::default();
+        let shared = Arc::clone(&log);
+        let address = http::serve(move |request| respond(request, &shared, &act)).unwrap();
+        Self { place: address.to_string(), log }
     }
 
     pub fn sound() -> Self {
@@ -76,11 +69,8 @@ impl Server {
     }
 }
 
-fn serve(mut stream: &TcpStream, log: &Log, act: &dyn Fn(&Call) -> Act) -> Option<()> {
-    let (mut reader, mut head) = (BufReader::new(stream), String::new());
-    while reader.read_line(&mut head).ok()? > 2 {}
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())?;
-    let body = serde_json::from_reader(reader.by_ref().take(length)).ok()?;
+fn respond(Request { head, body }: Request, log: &Log, act: &dyn Fn(&Call) -> Act) -> Response {
+    let body = serde_json::from_slice(&body).unwrap();
     let mut calls = log.calls.lock().unwrap();
     let call = Call { number: calls.len(), arrived: Instant::now(), head, body };
     calls.push(call.clone());
@@ -94,23 +84,16 @@ fn serve(mut stream: &TcpStream, log: &Log, act: &dyn Fn(&Call) -> Act) -> Optio
     let completion = |text: String, finish: &str| {
         let choice = json!({"message": {"role": "assistant", "content": text}, "finish_reason": finish});
         let model = call.body["model"].as_str().unwrap_or("only-model");
-        json!({"model": model, "choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}})
+        let usage = json!({"prompt_tokens": 7, "completion_tokens": 2});
+        Response::new(200, "", json!({"model": model, "choices": [choice], "usage": usage}).to_string())
     };
-    let (status, headers, body) = match act {
-        Act::Answer => (200, "", completion(answer(&call.body), "stop").to_string()),
-        Act::Say(text, finish) => (200, "", completion(text, finish).to_string()),
-        Act::Send(status, headers, body) => (status, headers, body),
-        Act::HangUp(bytes) => return stream.write_all(bytes).ok(),
-        Act::Stall(bytes) => {
-            return stream.write_all(bytes).and_then(|()| reader.read(&mut [0])).ok().map(drop);
-        }
-    };
-    write!(
-        stream,
-        "HTTP/1.1 {status} X\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .ok()
+    match act {
+        Act::Answer => completion(answer(&call.body), "stop"),
+        Act::Say(text, finish) => completion(text, finish),
+        Act::Send(status, headers, body) => Response::new(status, headers, body),
+        Act::HangUp(bytes) => Response::raw(bytes),
+        Act::Stall(bytes) => Response::raw(bytes).then_stall(),
+    }
 }
 
 /// It goes by the prompt alone, as a model without constrained output does.

@@ -1,32 +1,34 @@
 //! A Hub on loopback that takes uploads, with a second origin for storage, and faults on demand.
-//! The program's tests use it too.
-
-#![allow(dead_code, reason = "each test binary uses its own part of this")]
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::BufRead;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
 
 use base64::Engine;
 use serde_json::{Value, json};
 use sha2::Digest;
 
+use crate::http::{self, Request, Response};
+
 /// May write to `me/` and `team/`.
 pub const TOKEN: &str = "made-up-token";
+/// May only read.
 pub const READ_TOKEN: &str = "made-up-read-token";
 /// A larger file is sent in parts of this size.
 pub const CHUNK: usize = 20_000;
 
+/// A request that has arrived.
 pub struct Seen {
     /// As in `PUT /storage/<oid>/2`.
     pub line: String,
+    /// Its bearer token.
     pub token: Option<String>,
 }
 
+/// What goes wrong with one request.
 #[derive(Clone, Copy)]
 pub enum Fault {
+    /// The request is refused with this status.
     Status(u16),
     /// The request takes effect, and the connection closes with no reply.
     LoseReply,
@@ -34,16 +36,23 @@ pub enum Fault {
     Stall,
 }
 
+/// A repository at its newest commit.
 #[derive(Default)]
 pub struct Repo {
+    /// Whether it is private.
     pub private: bool,
+    /// The contents, by path.
     pub files: BTreeMap<String, Vec<u8>>,
+    /// The summary of each commit.
     pub messages: Vec<String>,
 }
 
+/// All that the server holds.
 #[derive(Default)]
 pub struct State {
+    /// By `owner/name`.
     pub repos: BTreeMap<String, Repo>,
+    /// In the order of their arrival.
     pub seen: Vec<Seen>,
     /// Each strikes the next request whose line contains its string.
     pub faults: Vec<(&'static str, Fault)>,
@@ -55,39 +64,38 @@ pub struct State {
     origins: [String; 2],
 }
 
+/// A running server.
 pub struct WritableHub {
+    /// The value for `HF_ENDPOINT`.
     pub endpoint: String,
     state: Arc<Mutex<State>>,
 }
 
+/// The hash by which LFS names a file, in hexadecimal.
 pub fn sha256(contents: &[u8]) -> String {
     format!("{:x}", sha2::Sha256::digest(contents))
 }
 
+/// The hash by which git names a file, in hexadecimal.
 pub fn git_hash(contents: &[u8]) -> String {
     let prefix = format!("blob {}\0", contents.len());
     format!("{:x}", sha1::Sha1::new_with_prefix(prefix).chain_update(contents).finalize())
 }
 
 impl WritableHub {
+    /// Starts one with no repositories.
     pub fn start() -> Self {
-        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let origins = listeners.each_ref().map(|it| format!("http://{}", it.local_addr().unwrap()));
-        let hub = Self {
-            endpoint: origins[0].clone(),
-            state: Arc::new(State { origins, ..State::default() }.into()),
-        };
-        for listener in listeners {
-            let state = Arc::clone(&hub.state);
-            thread::spawn(move || {
-                for (stream, state) in listener.incoming().flatten().zip(std::iter::repeat(state)) {
-                    thread::spawn(move || converse(&stream, &state));
-                }
-            });
-        }
-        hub
+        let state = Arc::new(Mutex::new(State::default()));
+        let origins = [state.clone(), state.clone()].map(|state| {
+            let address = http::serve(move |request| state.lock().unwrap().respond(&request));
+            format!("http://{}", address.unwrap())
+        });
+        let endpoint = origins[0].clone();
+        state.lock().unwrap().origins = origins;
+        Self { endpoint, state }
     }
 
+    /// Locks the server, which answers nothing meanwhile.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
@@ -97,43 +105,15 @@ impl WritableHub {
         self.state().seen.iter().filter(|seen| seen.line.contains(part)).count()
     }
 
+    /// The contents of `repo`, by path.
     pub fn files(&self, repo: &str) -> BTreeMap<String, Vec<u8>> {
         self.state().repos[repo].files.clone()
     }
 
+    /// Writes a file without a commit, and creates `repo` if need be.
     pub fn put(&self, repo: &str, file: &str, contents: impl Into<Vec<u8>>) {
         self.state().repos.entry(repo.into()).or_default().files.insert(file.into(), contents.into());
     }
-}
-
-fn converse(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
-    let mut reader = BufReader::new(stream);
-    let head: Vec<_> =
-        reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let field = |name: &str| head.iter().find_map(|line| line.strip_prefix(name));
-    let mut body = vec![0; field("content-length: ").map_or(0, |length| length.parse().unwrap())];
-    reader.read_exact(&mut body)?;
-    let (line, token) = (head[0].trim_end_matches(" HTTP/1.1"), field("authorization: Bearer "));
-
-    let mut state = state.lock().unwrap();
-    state.seen.push(Seen { line: line.into(), token: token.map(String::from) });
-    let fault = state.faults.iter().position(|(part, _)| line.contains(part));
-    let (status, reply) = match fault.map(|index| state.faults.remove(index).1) {
-        None => state.answer(line, token, &body),
-        Some(Fault::Status(status)) => refuse(status, &format!("no luck for {}", token.unwrap_or("you"))),
-        Some(Fault::LoseReply) => {
-            state.answer(line, token, &body);
-            return Ok(());
-        }
-        Some(Fault::Stall) => {
-            drop(state);
-            return reader.read_to_end(&mut body).map(drop);
-        }
-    };
-    drop(state);
-    let fields = format!("content-length: {}\r\netag: \"{}\"\r\nretry-after: 0", reply.len(), sha256(&body));
-    let head = format!("HTTP/1.1 {status} -\r\nconnection: close\r\n{fields}\r\n\r\n");
-    stream.write_all(&[head.into_bytes(), reply].concat())
 }
 
 type Reply = (u16, Vec<u8>);
@@ -155,6 +135,7 @@ fn goes_to_storage(name: &str) -> bool {
 }
 
 impl Repo {
+    /// The commit's id, which changes whenever the files do.
     pub fn head(&self) -> String {
         git_hash(
             self.files
@@ -209,6 +190,23 @@ impl Repo {
 }
 
 impl State {
+    fn respond(&mut self, request: &Request) -> Response {
+        let (line, body) = (format!("{} {}", request.method(), request.path()), &request.body);
+        let token = request.header("authorization").and_then(|value| value.strip_prefix("Bearer "));
+        self.seen.push(Seen { line: line.clone(), token: token.map(String::from) });
+        let fault = self.faults.iter().position(|(part, _)| line.contains(part));
+        let (status, reply) = match fault.map(|index| self.faults.remove(index).1) {
+            None => self.answer(&line, token, body),
+            Some(Fault::Status(status)) => refuse(status, &format!("no luck for {}", token.unwrap_or("you"))),
+            Some(Fault::LoseReply) => {
+                self.answer(&line, token, body);
+                return Response::raw("");
+            }
+            Some(Fault::Stall) => return Response::raw("").then_stall(),
+        };
+        Response::new(status, &format!("etag: \"{}\"\nretry-after: 0", sha256(body)), reply)
+    }
+
     fn answer(&mut self, line: &str, token: Option<&str>, body: &[u8]) -> Reply {
         let (method, path) = line.split_once(" /").unwrap();
         let path: Vec<_> = path.split('?').next().unwrap().split('/').collect();

@@ -1,13 +1,14 @@
 //! What travels with an adapter and with a run: the base, the tokenizer, and the way with rows.
 
-#[path = "../common/mod.rs"]
 mod common;
 
-mod base;
-mod foreign;
-mod rows;
-mod runs;
-mod stored;
+mod lineage {
+    mod base;
+    mod foreign;
+    mod rows;
+    mod runs;
+    mod stored;
+}
 
 use std::fs;
 use std::path::Path;
