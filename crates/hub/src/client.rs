@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::sync::Arc;
 use std::time::Duration;
 
+use http_client::{MAX_TIMEOUT, agent_config, is_transient, retry_after, tls_error};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{StatusCode, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, RequestBuilder};
 
-use crate::backoff::retry_after;
 use crate::error::{HubError, Result};
 use crate::listing::{Entry, Listing, MAX_FILES, MAX_JSON_BYTES};
 use crate::options::{HubOptions, Token, invalid};
@@ -22,8 +20,6 @@ pub(crate) type Response = ureq::http::Response<ureq::Body>;
 const MAX_REDIRECTS: usize = 10;
 /// The Hub sends 1,000 entries a page, folders included.
 const MAX_PAGES: usize = 1_000;
-/// Longer timeouts mean "never", and could overflow a deadline.
-const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(crate) struct Client<'a> {
     pub repo: &'a Repo<'a>,
@@ -38,21 +34,8 @@ impl<'a> Client<'a> {
         let endpoint = options.endpoint.trim_end_matches('/');
         let origin = Origin::of(endpoint)
             .ok_or_else(|| invalid("HF_ENDPOINT", "an address such as https://huggingface.co"))?;
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but builds far faster than aws-lc"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(provider));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("temper/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // `get` follows them itself, to decide at each hop whether the token goes along.
-            .max_redirects(0);
-        Ok(Self { repo, options, endpoint, origin, agent: config.build().new_agent() })
+        // `get` follows redirects itself, to decide at each hop whether the token goes along.
+        Ok(Self { repo, options, endpoint, origin, agent: agent_config().build().new_agent() })
     }
 
     /// The commit that the revision names now.
@@ -173,11 +156,10 @@ impl<'a> Client<'a> {
     }
 
     pub fn failure(&self, error: ureq::Error) -> HubError {
+        if let Some(error) = tls_error(&error) {
+            return HubError::Tls { reason: error.to_string() };
+        }
         match error {
-            ureq::Error::Rustls(error) => HubError::Tls { reason: error.to_string() },
-            ureq::Error::Io(error) if error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
-                HubError::Tls { reason: error.to_string() }
-            }
             ureq::Error::BodyExceedsLimit(limit) => {
                 self.repo.bad_reply(format!("it exceeds {} MiB", limit >> 20))
             }
@@ -188,11 +170,13 @@ impl<'a> Client<'a> {
     fn refusal(&self, response: &Response) -> HubError {
         let repo = self.repo.name.to_owned();
         let message = header(response, "x-error-message").unwrap_or_default();
-        let retry_after = retry_after(response);
+        let retry_after = retry_after(response.headers());
         match (response.status().as_u16(), header(response, "x-error-code")) {
             (429, _) => HubError::RateLimited { repo, retry_after },
             (500.., _) if retry_after.is_some() => HubError::RateLimited { repo, retry_after },
-            (408 | 500.., _) => self.repo.unreachable(format!("status {}", response.status())),
+            (status, _) if is_transient(status) => {
+                self.repo.unreachable(format!("status {}", response.status()))
+            }
             (401, _) if self.options.token.is_some() && tells_of_expiry(message) => HubError::TokenExpired,
             (401, _) if message.starts_with("Invalid credentials") => HubError::TokenRejected,
             (_, Some("GatedRepo")) => self.gated(),

@@ -5,12 +5,12 @@ use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Instant;
 
-use crate::backoff::Backoff;
 use crate::cache::{Cache, create_parent};
 use crate::client::Client;
 use crate::error::{At, HubError, Result};
 use crate::listing::Entry;
 use crate::progress::{OnProgress, Progress, REPORT_INTERVAL};
+use crate::retry::Retries;
 
 /// The largest file that the Hub serves without Xet.
 const MAX_HTTP_BYTES: u64 = 50_000_000_000;
@@ -74,15 +74,15 @@ impl Download<'_> {
 
     /// Fetches what `partial` lacks, and says whether the whole has the right size and hash.
     fn complete(&self, partial: &mut Partial, on_progress: OnProgress) -> Result<bool> {
-        let mut backoff = Backoff::new(self.client.options.retries);
+        let mut retries = Retries::new(self.client.options.retries);
         let mut furthest = partial.len()?;
         while partial.len()? < self.entry.size {
             let Err(error) = self.receive(partial, on_progress) else { break };
             if partial.len()? > furthest {
                 furthest = partial.len()?;
-                backoff = Backoff::new(self.client.options.retries);
+                retries = Retries::new(self.client.options.retries);
             }
-            backoff.wait(error, on_progress)?;
+            retries.wait(error, on_progress)?;
         }
         partial.file.rewind().at(partial.path)?;
         Ok(partial.len()? == self.entry.size && self.entry.matches(&partial.file).at(partial.path)?)

@@ -25,7 +25,6 @@
 
 #![forbid(unsafe_code)]
 
-mod backoff;
 mod cache;
 mod client;
 mod dataset;
@@ -36,6 +35,7 @@ mod model;
 mod options;
 mod progress;
 mod repo;
+mod retry;
 mod snapshot;
 mod upload;
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::backoff::Backoff;
 use crate::cache::Cache;
 use crate::client::Client;
 use crate::download::{Download, has_size};
@@ -12,6 +11,7 @@ use crate::listing::Listing;
 use crate::options::HubOptions;
 use crate::progress::{OnProgress, Progress};
 use crate::repo::{Repo, is_contained};
+use crate::retry::Retries;
 
 /// Calls `choose` to fetch the files that it needs from one commit: the Hub's current one if the Hub
 /// answers, else the one in the cache.
@@ -28,7 +28,7 @@ pub(crate) fn open<T>(
     }
 
     let client = Client::new(repo, options)?;
-    let mut backoff = Backoff::new(options.retries);
+    let mut retries = Retries::new(options.retries);
     let snapshot = loop {
         match Snapshot::current(&client, &cache) {
             Ok(snapshot) => break snapshot,
@@ -37,7 +37,7 @@ pub(crate) fn open<T>(
                     on_progress(Progress::UsingCache { reason: &error });
                     return Ok(chosen);
                 }
-                Err(_) => backoff.wait(error, on_progress)?,
+                Err(_) => retries.wait(error, on_progress)?,
             },
         }
     };

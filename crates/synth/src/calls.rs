@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use http_client::Backoff;
+
 use crate::{Dropped, Event, Failure, Options, Reply, Request, Teacher};
 
 /// How long one wait lasts, and so how soon a stop is noticed.
 const TICK: Duration = Duration::from_millis(50);
-const MAX_BACK_OFF: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A server that asks for a longer pause than this ends the run.
 const MAX_PAUSE: Duration = Duration::from_secs(15 * 60);
 /// The teacher is taken to be down when this many requests in a row use up their retries.
@@ -19,7 +21,7 @@ const MAX_CAUSES_SHOWN: usize = 20;
 struct Call<T> {
     request: Request,
     owner: T,
-    failures: u32,
+    backoff: Backoff,
     not_before: Instant,
 }
 
@@ -69,7 +71,8 @@ impl<'a, T> Calls<'a, T> {
     }
 
     pub fn push(&mut self, request: Request, owner: T) {
-        self.waiting.push_back(Call { request, owner, failures: 0, not_before: Instant::now() });
+        let backoff = Backoff::new(self.options.retries, self.options.first_pause, MAX_BACKOFF);
+        self.waiting.push_back(Call { request, owner, backoff, not_before: Instant::now() });
     }
 
     /// Whether nothing more will be settled.
@@ -150,17 +153,15 @@ impl<'a, T> Calls<'a, T> {
         cause: String,
         events: &mut dyn FnMut(Event),
     ) -> Option<(T, Settled)> {
-        if call.failures < self.options.retries {
+        if let Some(pause) = call.backoff.next() {
             self.show_once(format!("{cause}; such calls are made again"), Event::Warning, events);
-            call.not_before =
-                Instant::now() + back_off(self.options.first_pause, call.failures, call.request.seed);
-            call.failures += 1;
+            call.not_before = Instant::now() + with_jitter(pause, call.request.seed);
             self.waiting.push_back(call);
             return None;
         }
         self.unanswered += 1;
         if self.unanswered >= MAX_UNANSWERED || !self.has_had_reply {
-            let (tries, advice) = (call.failures + 1, Dropped::Unanswered.advice());
+            let (tries, advice) = (self.options.retries + 1, Dropped::Unanswered.advice());
             self.halt = Some(Halted::Fault(format!("{cause}, on the last of {tries} tries; {advice}")));
         }
         Some((call.owner, Err((Dropped::Unanswered, cause))))
@@ -173,9 +174,8 @@ impl<'a, T> Calls<'a, T> {
     }
 }
 
-/// Doubles with each failure. Up to a quarter more, by `seed`, parts calls that failed together.
-fn back_off(first: Duration, failures: u32, seed: u64) -> Duration {
-    let pause = first.saturating_mul(2u32.saturating_pow(failures)).min(MAX_BACK_OFF);
+/// Up to a quarter more, by `seed`, which parts calls that failed together.
+fn with_jitter(pause: Duration, seed: u64) -> Duration {
     pause.mul_f64(1.0 + (seed % 256) as f64 / 1024.0)
 }
 
@@ -184,9 +184,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_double_up_to_a_minute() {
-        let seconds = |failures, seed| back_off(Duration::from_secs(1), failures, seed).as_secs_f64();
-        assert_eq!([0, 1, 5, 6, 100].map(|failures| seconds(failures, 0)), [1.0, 2.0, 32.0, 60.0, 60.0]);
-        assert_eq!(seconds(3, 128), 9.0);
+    fn jitter_adds_less_than_a_quarter() {
+        let seconds = |seed| with_jitter(Duration::from_secs(1024), seed).as_secs();
+        assert_eq!([0, 128, 255, 256].map(seconds), [1024, 1152, 1279, 1024]);
     }
 }

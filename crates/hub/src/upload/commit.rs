@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use super::contents::{Contents, Outgoing, require_name, unfit};
 use super::lfs;
 use super::requests::{JSON, about_upload, retry};
-use crate::backoff::Backoff;
 use crate::client::Client;
 use crate::error::Result;
 use crate::listing::git_hash;
 use crate::progress::OnProgress;
+use crate::retry::Retries;
 
 const MAX_CHANGES: usize = 1_000;
 /// Small files travel inside the commit's request, which is held in memory.
@@ -88,19 +88,19 @@ impl Commit {
         let files = self.files.iter().map(|(name, contents)| Outgoing::new(name, contents));
         let mut files = files.collect::<Result<Vec<_>>>()?;
 
-        let patient = || Backoff::patient(client.options.retries);
-        let (mut backoff, mut was_tried) = (patient(), false);
+        let fresh = || Retries::for_upload(client.options.retries);
+        let (mut retries, mut was_tried) = (fresh(), false);
         // A commit whose reply was lost may have been made, so each attempt asks anew what is lacking.
         loop {
             let mut lines = additions(client, &mut files, on_progress)?;
-            lines.extend(retry(patient(), on_progress, || self.deletions(client))?);
+            lines.extend(retry(fresh(), on_progress, || self.deletions(client))?);
             if lines.is_empty() {
-                return was_tried.then(|| retry(patient(), on_progress, || client.commit())).transpose();
+                return was_tried.then(|| retry(fresh(), on_progress, || client.commit())).transpose();
             }
             files.iter().try_for_each(Outgoing::require_unchanged)?;
             match self.conclude(client, &lines) {
                 Ok(id) => return Ok(Some(id)),
-                Err(error) => backoff.wait(about_upload(error), on_progress)?,
+                Err(error) => retries.wait(about_upload(error), on_progress)?,
             }
             was_tried = true;
         }
@@ -138,7 +138,9 @@ fn line(key: &str, value: Value) -> Value {
 fn additions(client: &Client, files: &mut [Outgoing], on_progress: OnProgress) -> Result<Vec<Value>> {
     let mut advice = Vec::new();
     for some in files.chunks(FILES_A_QUESTION) {
-        advice.extend(retry(Backoff::patient(client.options.retries), on_progress, || advise(client, some))?);
+        advice.extend(retry(Retries::for_upload(client.options.retries), on_progress, || {
+            advise(client, some)
+        })?);
     }
     let (mut lines, mut inline_bytes) = (Vec::new(), 0);
     for (file, advice) in files.iter_mut().zip(advice) {

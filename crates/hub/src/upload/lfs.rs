@@ -12,11 +12,11 @@ use ureq::SendBody;
 
 use super::contents::{Counted, Outgoing, unfit};
 use super::requests::retry;
-use crate::backoff::Backoff;
 use crate::client::{Client, Response, header, within};
 use crate::error::{HubError, Result};
 use crate::options::PUBLIC_HUB;
 use crate::progress::{OnProgress, Progress, REPORT_INTERVAL};
+use crate::retry::Retries;
 
 const LFS_JSON: &str = "application/vnd.git-lfs+json";
 /// One connection seldom fills a long, fast link.
@@ -110,7 +110,7 @@ impl Transfer<'_> {
             "ref": { "name": "main" },
         });
         let url = format!("{endpoint}/{}.git/info/lfs/objects/batch", repo.name);
-        let batch: Batch = retry(self.backoff(), on_progress, || {
+        let batch: Batch = retry(self.retries(), on_progress, || {
             self.client.json(self.client.accept(self.client.post(&url, LFS_JSON, &request.to_string())?)?)
         })?;
         match batch.objects.into_iter().find(|object| object.oid == self.oid) {
@@ -124,7 +124,7 @@ impl Transfer<'_> {
     }
 
     fn post(&self, url: &str, content_type: &str, body: &Value, on_progress: OnProgress) -> Result<()> {
-        retry(self.backoff(), on_progress, || {
+        retry(self.retries(), on_progress, || {
             self.accept(self.client.post(url, content_type, &body.to_string())?).map(drop)
         })
     }
@@ -145,7 +145,7 @@ impl Transfer<'_> {
             loop {
                 let index = next.fetch_add(1, Relaxed);
                 let Some(part) = parts.get(index) else { return Ok(etags) };
-                let etag = retry(self.backoff(), &mut forward, || self.put(part, sent));
+                let etag = retry(self.retries(), &mut forward, || self.put(part, sent));
                 // After a failure, no worker starts another part.
                 etags.push((index, etag.inspect_err(|_| next.store(parts.len(), Relaxed))?));
             }
@@ -202,8 +202,8 @@ impl Transfer<'_> {
         Err(HubError::UploadRefused { repo: self.client.repo.name.to_owned(), reason })
     }
 
-    fn backoff(&self) -> Backoff {
-        Backoff::patient(self.client.options.retries)
+    fn retries(&self) -> Retries {
+        Retries::for_upload(self.client.options.retries)
     }
 }
 

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 
 pub use commit::Commit;
 
-use crate::backoff::Backoff;
 use crate::client::{Client, header};
 use crate::error::{HubError, Result};
 use crate::options::HubOptions;
 use crate::progress::Progress;
 use crate::repo::{Kind, Repo, is_repo_name};
+use crate::retry::Retries;
 use requests::{JSON, retry};
 
 /// The most that [`Repository::read`] takes.
@@ -192,7 +192,7 @@ impl Repository {
     ) -> Result<T> {
         let repo = Repo::new(Kind::Model, &self.name, None)?;
         let client = Client::new(&repo, &self.options)?;
-        retry(Backoff::new(self.options.retries), &mut on_progress, || ask(&client))
+        retry(Retries::new(self.options.retries), &mut on_progress, || ask(&client))
     }
 }
 

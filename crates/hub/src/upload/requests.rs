@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use crate::backoff::{Backoff, retry_after};
+use http_client::{is_transient, retry_after};
+
 use crate::client::{Client, Response, header, tells_of_expiry, within};
 use crate::error::{HubError, Result};
 use crate::progress::OnProgress;
+use crate::retry::Retries;
 
 pub(super) const JSON: &str = "application/json";
 const MAX_ERROR_BYTES: u64 = 64 << 10;
@@ -33,10 +35,12 @@ impl Client<'_> {
         if response.status().is_success() {
             return Ok(response);
         }
-        let (status, retry_after) = (response.status().as_u16(), retry_after(&response));
+        let (status, retry_after) = (response.status().as_u16(), retry_after(response.headers()));
         let (repo, reason) = (self.repo.name.to_owned(), self.explanation(response));
         Err(match status {
-            408 | 429 | 500 | 502..=504 => self.interruption(reason, retry_after),
+            // Git LFS gives these for what lasts: a missing feature, a full store, a spent quota.
+            501 | 505.. => HubError::UploadRefused { repo, reason },
+            _ if is_transient(status) => self.interruption(reason, retry_after),
             401 if tells_of_expiry(&reason) => HubError::TokenExpired,
             401 => HubError::TokenRejected,
             403 | 404 => HubError::NotWritable { repo, reason },
@@ -70,14 +74,14 @@ impl Client<'_> {
 
 /// Repeats `attempt` while it fails in ways that may pass.
 pub(super) fn retry<T>(
-    mut backoff: Backoff,
+    mut retries: Retries,
     on_progress: OnProgress,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) => backoff.wait(about_upload(error), on_progress)?,
+            Err(error) => retries.wait(about_upload(error), on_progress)?,
         }
     }
 }

@@ -4,16 +4,15 @@ mod address;
 mod dialect;
 
 use std::io::ErrorKind;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use http_client::{MAX_TIMEOUT, agent_config, is_transient, retry_after, tls_error};
 use serde_json::Value;
 use ureq::Agent;
-use ureq::http::{HeaderMap, Response};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::Response;
 
 pub use address::Address;
 
@@ -22,8 +21,6 @@ use crate::{Error, Failure, Outcome, Reply, Request, Result, Stage, Teacher};
 use dialect::{Dialect, Sent};
 
 const MAX_REPLY_BYTES: u64 = 8 << 20;
-/// Longer timeouts mean "never", and could overflow a deadline.
-const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 /// The shortest secret that is hidden in a server's complaints, and in what a model writes. Local
 /// servers are often given a common word for a key, which must stay in the data.
 const SHORTEST_SECRET: [usize; 2] = [3, 12];
@@ -61,16 +58,9 @@ impl Endpoint {
     /// The server at `address`. `timeout` bounds each call, from connecting to the reply's last byte.
     pub fn new(address: &Address, timeout: Duration) -> Result<Self> {
         let address::Parts { url, login, mut secrets, is_loopback, .. } = address.parts()?;
-        #[allow(deprecated, reason = "ring builds far faster than aws-lc")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-        let config = Agent::config_builder()
-            .tls_config(tls.unversioned_rustls_crypto_provider(provider).build())
-            .user_agent(concat!("temper/", env!("CARGO_PKG_VERSION")))
+        let config = agent_config()
             .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback))
-            .timeout_global(Some(timeout.min(MAX_TIMEOUT)))
-            .http_status_as_error(false)
-            .max_redirects(0);
+            .timeout_global(Some(timeout.min(MAX_TIMEOUT)));
         let login = login.map(|login| STANDARD.encode(login));
         secrets.extend(login.clone());
         Ok(Self {
@@ -157,16 +147,17 @@ impl Endpoint {
             return Err(Failure::Adapted(change.into()));
         }
         let fatal = |remedy: &str| Failure::Fatal(format!("{cause}; {remedy}"));
-        Err(match (status, retry_after(response.headers(), SystemTime::now())) {
+        Err(match (status, retry_after(response.headers())) {
             (200..=299, _) => Failure::Passing(format!("{cause}, which is not a chat completion")),
             (300..=399, _) => fatal("redirects are not followed, so give the final address as --teacher-url"),
             (401 | 403, _) => {
                 fatal("put a valid key in TEACHER_API_KEY, or name its variable with --teacher-key-env")
             }
             (404 | 405, _) => fatal("check --teacher-url, which usually ends in /v1, and --teacher-model"),
-            (408 | 409 | 425 | 429 | 500.., Some(pause)) => Failure::Busy(cause, pause),
-            (408 | 409 | 425 | 429 | 500.., None) => Failure::Passing(cause),
-            _ => Failure::Refused(cause),
+            // A conflict passes too, and so does a request's being too early.
+            _ if !is_transient(status) && !matches!(status, 409 | 425) => Failure::Refused(cause),
+            (_, Some(pause)) => Failure::Busy(cause, pause),
+            (_, None) => Failure::Passing(cause),
         })
     }
 
@@ -196,10 +187,8 @@ impl Endpoint {
 
     /// A call that got no whole response.
     fn lost(&self, error: ureq::Error) -> Failure {
-        use ureq::Error::{ConnectionFailed, HostNotFound, Io, Rustls, Timeout};
+        use ureq::Error::{ConnectionFailed, HostNotFound, Io, Timeout};
         let cause = format!("the call to {} failed: {}", self.address, self.quoted(&error.to_string()));
-        let is_tls =
-            matches!(&error, Io(io) if io.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()));
         let is_absent = matches!(&error, Io(io) if io.kind() == ErrorKind::ConnectionRefused)
             || matches!(error, HostNotFound | ConnectionFailed);
         match error {
@@ -210,7 +199,7 @@ impl Endpoint {
             )),
             // A server that has answered before may only be restarting.
             _ if self.has_responded => Failure::Passing(cause),
-            _ if is_tls || matches!(error, Rustls(_)) => {
+            _ if tls_error(&error).is_some() => {
                 Failure::Fatal(format!("{cause}; check its certificate, and that it speaks HTTPS"))
             }
             _ if is_absent => Failure::Fatal(format!("{cause}; start the server, or check --teacher-url")),
@@ -273,18 +262,6 @@ fn is_out_of_credit(error: &Value, complaint: &str) -> bool {
     error["code"] == 402 || SIGNS.iter().any(|sign| said.contains(sign))
 }
 
-/// `Retry-After`, as seconds or as a date, or else `Retry-After-Ms`.
-fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let header = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
-    let span = |text: &str, unit: f64| Duration::try_from_secs_f64(text.parse::<f64>().ok()? * unit).ok();
-    let date = |text: &str| httpdate::parse_http_date(text).ok();
-    // The server's own clock, in case ours differs.
-    let now = header("date").and_then(date).unwrap_or(now);
-    let until = |text: &str| Some(date(text)?.duration_since(now).unwrap_or_default());
-    (header("retry-after").and_then(|text| span(text, 1.0).or_else(|| until(text))))
-        .or_else(|| span(header("retry-after-ms")?, 1e-3))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -296,22 +273,5 @@ mod tests {
             &error,
             "Quota exceeded for requests per minute; see your billing details."
         ));
-    }
-
-    #[test]
-    fn a_pause_is_seconds_or_a_date() {
-        let seconds = |headers: &[(&'static str, &str)]| {
-            let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-            retry_after(&headers.collect(), SystemTime::UNIX_EPOCH).map(|pause| pause.as_secs_f64())
-        };
-        let later = ("retry-after", "Thu, 01 Jan 1970 00:02:00 GMT");
-        assert_eq!(seconds(&[("retry-after", "7")]), Some(7.0));
-        assert_eq!(seconds(&[("retry-after-ms", "250")]), Some(0.25));
-        assert_eq!(seconds(&[later]), Some(120.0));
-        assert_eq!(seconds(&[later, ("date", "Thu, 01 Jan 1970 00:01:30 GMT")]), Some(30.0));
-        assert_eq!(seconds(&[later, ("date", "Fri, 02 Jan 1970 00:00:00 GMT")]), Some(0.0));
-        for nonsense in ["-1", "soon", "NaN", "1e400"] {
-            assert_eq!(seconds(&[("retry-after", nonsense)]), None, "{nonsense}");
-        }
     }
 }
