@@ -8,7 +8,8 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::row::{Field, same_name, structured, text};
+use crate::cell::{structured, text};
+use crate::field::{Field, same_name};
 
 /// Where each field of a row comes from, parsed from `FIELD=VALUE,...`.
 ///

@@ -33,11 +33,14 @@
 //! With the `clap` feature, [`DataOptions`] and [`TemplateOptions`] are also command-line arguments.
 
 mod cache;
+mod cell;
 mod columns;
 mod dataset;
 mod encode;
+mod encoding;
 mod error;
 mod example;
+mod field;
 mod find;
 mod format;
 mod hold_out;
@@ -61,12 +64,12 @@ pub use columns::Columns;
 pub use dataset::{Dataset, Summary};
 pub use error::{DataError, Origin, Result, printable};
 pub use example::{Example, Sequence};
-#[doc(hidden)]
 pub use format::open_file;
-pub use loader::{Loader, Progress, Splits};
+pub use loader::{Loader, Splits};
 pub use message::Message;
 pub use options::{DataOptions, LossOn, Task, TemplateOptions, Truncation};
 pub use plan::{Order, Plan};
+pub use prepare::Progress;
 pub use source::Source;
 pub use tokenizer::{ChatTokenizer, SpecialTokens, TextStream};
 pub use warning::{NamedRow, Warning, WarningKind};

@@ -4,22 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::find::{self, Role};
-use crate::prepare::{self, Input};
+use crate::prepare::{self, Input, Progress};
 use crate::store::Store;
 use crate::{ChatTokenizer, DataError, DataOptions, Dataset, Result, Source, Task};
 use crate::{cache, hold_out, mix, truncate};
-
-/// How far the tokenising of one dataset has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The rows that are done.
-    pub rows: u64,
-    /// The bytes read from the files.
-    pub bytes: u64,
-    /// The size of the files.
-    pub total_bytes: u64,
-}
 
 /// A training set, and the evaluation set if there is one.
 #[derive(Clone, Debug)]

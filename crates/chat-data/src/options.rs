@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::encoding::encoding;
 use crate::{Columns, DataError, Result};
 
 const DEFAULT_MAX_LENGTH: usize = 2048;
@@ -181,7 +182,7 @@ impl DataOptions {
 
     /// Refuses values that make no sense for `task`, before any file is read.
     pub fn validate(&self, task: Task) -> Result<()> {
-        crate::format::encoding(self.encoding.as_deref())?;
+        encoding(self.encoding.as_deref())?;
         let bad_split = |split: f64| !(split > 0.0 && (split < 1.0 || split.fract() == 0.0));
         let (sft, default_loss) = (task == Task::Supervised, self.loss_on == LossOn::Assistant);
         let only_sft = "applies only to supervised fine-tuning; leave it out";

@@ -8,14 +8,14 @@ use rayon::prelude::*;
 use serde_json::{Map, Value};
 
 use crate::encode::Encoder;
+use crate::field::same_name;
 use crate::format::{self, RawRow};
-use crate::row::{self, Content, Context, Seen, same_name};
+use crate::row::{self, Content, Context, Seen};
 use crate::store::{Record, TalliedRow, Tally, Writer};
 use crate::template::is_past_limit;
 use crate::warning::MAX_NAMED_ROWS;
 use crate::{
-    ChatTokenizer, DataError, DataOptions, LossOn, Origin, Progress, Result, Sequence, Task, WarningKind,
-    truncate,
+    ChatTokenizer, DataError, DataOptions, LossOn, Origin, Result, Sequence, Task, WarningKind, truncate,
 };
 
 /// Rows are held in memory until there are this many of them, or of their bytes.
@@ -23,6 +23,18 @@ const CHUNK_ROWS: usize = 2048;
 const CHUNK_BYTES: usize = 8 << 20;
 /// The most unread columns that are listed.
 const MAX_LISTED_COLUMNS: usize = 100;
+
+/// How far the tokenising of one dataset has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The rows that are done.
+    pub rows: u64,
+    /// The bytes read from the files.
+    pub bytes: u64,
+    /// The size of the files.
+    pub total_bytes: u64,
+}
 
 /// The files of one dataset, how to read them, and which of their rows.
 pub(crate) struct Input {

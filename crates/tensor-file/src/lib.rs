@@ -18,6 +18,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bytes;
 mod json;
 mod pytorch;
 mod read;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{DType, TensorData};
 use safetensors::tensor::Metadata;
 
+use crate::bytes::read_bytes;
 use crate::pytorch::Archive;
 use crate::{Error, TYPES};
 
@@ -137,15 +138,6 @@ impl TensorFile {
     fn missing(&self, name: &str) -> Error {
         Error::Missing { path: self.path.clone(), name: name.into() }
     }
-}
-
-pub(crate) fn read_bytes(file: &mut File, count: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(count)?;
-    if file.take(count as u64).read_to_end(&mut bytes)? < count {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Body, RawRow};
 use crate::DataOptions;
-use crate::row::{Field, same_name};
+use crate::field::{Field, same_name};
 
 /// How many lines of title may stand above the header.
 pub(super) const MAX_TITLE_LINES: usize = 20;

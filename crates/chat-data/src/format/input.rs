@@ -17,8 +17,11 @@ pub(crate) fn is_pipe(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-/// The file at its start. Data is read more than once, so a pipe is first copied to a nameless file, which lasts
-/// as long as the process. Its handles share one position: finish with one before opening the next.
+/// Opens a dataset's file at its start, as a [`Loader`](crate::Loader) does: `path` may be a pipe, or `-` for
+/// standard input, even one that has been read before.
+///
+/// A pipe is first copied to a nameless file, which lasts as long as the process. Its handles share one
+/// position, so finish with one before opening the next.
 pub fn open_file(path: &Path) -> Result<File> {
     static COPIES: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
     if !is_pipe(path) {

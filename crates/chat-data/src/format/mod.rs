@@ -1,7 +1,6 @@
 //! Files to rows. Readers stream where the format allows, so a file may be larger than memory.
 
 mod arrow;
-mod document;
 mod guard;
 mod header;
 mod input;
@@ -17,14 +16,14 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use crate::cell::holds_turns;
 use crate::error::excerpt;
-use crate::row::{Field, holds_turns};
+use crate::field::Field;
 use crate::{DataError, DataOptions, Result, literal};
 use text::Text;
 
 pub(crate) use input::is_pipe;
 pub use input::open_file;
-pub(crate) use text::{decoded, encoding};
 
 /// The most bytes in a row.
 pub(crate) const MAX_ROW_BYTES: usize = 16 << 20;

@@ -5,34 +5,15 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use encoding_rs::Encoding;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{MAX_ROW_BYTES, open_file, too_large};
+use crate::encoding::{decoded, encoding};
 use crate::{DataError, DataOptions, Origin, Result};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// The end of a row that is too large is looked for so far, for the sake of the rows after it.
 const MAX_SKIPPED_BYTES: usize = 16 * MAX_ROW_BYTES;
 const MAX_XZ_KIBIBYTES: u32 = 1 << 20;
-
-/// The encoding that `--encoding` names, unless that is UTF-8.
-pub(crate) fn encoding(name: Option<&str>) -> Result<Option<&'static Encoding>> {
-    let Some(name) = name else { return Ok(None) };
-    // Python's names often differ by a hyphen.
-    let spellings = [name.to_owned(), name.replace(['-', '_'], "")];
-    let found = spellings.iter().find_map(|name| Encoding::for_label_no_replacement(name.as_bytes()));
-    let found = found.ok_or_else(|| DataError::Option {
-        option: "encoding",
-        cause: format!("{name:?} is unknown; give a name such as windows-1252, shift_jis, gbk or euc-kr"),
-    })?;
-    Ok((found != encoding_rs::UTF_8).then_some(found))
-}
-
-/// `bytes` as UTF-8 without a byte-order mark. Such a mark overrules `encoding`.
-pub(crate) fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
-    let mut builder = DecodeReaderBytesBuilder::new();
-    builder.encoding(encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(bytes)
-}
 
 fn decompressed(file: File) -> io::Result<Box<dyn Read + Send>> {
     let mut raw = BufReader::new(file);

@@ -2,10 +2,11 @@
 
 use serde_json::{Map, Value};
 
-use super::field::{Fields, is_among, same_name};
-use super::{Field, Seen};
+use super::Seen;
+use super::fields::Fields;
 use crate::DataOptions;
 use crate::columns::Lack;
+use crate::field::{Field, is_among, same_name};
 
 /// Removes the ignored columns, and adds those that `--columns` makes of others.
 pub(crate) fn arrange(

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{structured, text};
+use crate::cell::{structured, text};
 
 /// Each option's label and text.
 pub(super) struct Choices(Vec<(String, String)>);

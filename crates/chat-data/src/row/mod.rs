@@ -2,7 +2,7 @@
 
 mod arrange;
 mod choices;
-mod field;
+mod fields;
 mod reader;
 mod tokens;
 mod tools;
@@ -12,17 +12,17 @@ mod unread;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::cell::text;
 use crate::error::excerpt;
+use crate::field::Field;
 use crate::message::{Chat, Message};
 use crate::{ChatTokenizer, Columns, DataOptions, Sequence, WarningKind};
-use field::Fields;
+use fields::Fields;
 use unread::{Kind, Lost};
 
 pub(crate) use arrange::arrange;
-pub(crate) use field::{Field, same_name, text};
 pub(crate) use reader::read;
 pub(crate) use tools::functions;
-pub(crate) use turns::{holds_turns, structured};
 
 /// A prompt with its answers: none, one, or a chosen and a rejected one.
 #[derive(Debug)]

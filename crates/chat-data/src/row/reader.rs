@@ -3,9 +3,11 @@
 use serde_json::{Map, Value, json};
 
 use super::choices::Choices;
-use super::field::{self, Fields, is_among};
+use super::fields::Fields;
 use super::unread::{self, Kind};
-use super::{Content, Context, Exchange, Field, Row, Seen, holds_turns, same_name, tokens, tools, turns};
+use super::{Content, Context, Exchange, Row, Seen, tokens, tools, turns};
+use crate::cell::{self, holds_turns};
+use crate::field::{Field, is_among, same_name};
 use crate::message::{Chat, MASKED_BYTES, Message};
 use crate::{SpecialTokens, Task, WarningKind, literal};
 
@@ -63,7 +65,7 @@ impl<'a> Reader<'a> {
     fn take_text(&mut self, field: Field) -> Result<Option<String>, String> {
         let Some((name, value)) = self.fields.column(field) else { return Ok(None) };
         self.others.push(name);
-        let text = field::text(value).map_err(|cause| format!("`{name}` {cause}"))?;
+        let text = cell::text(value).map_err(|cause| format!("`{name}` {cause}"))?;
         Ok(Some(text).filter(|text| !text.trim().is_empty()))
     }
 
@@ -71,7 +73,7 @@ impl<'a> Reader<'a> {
         if self
             .fields
             .get(Field::Label)
-            .is_some_and(|label| field::text(label).is_ok_and(|label| same_name(&label, "false")))
+            .is_some_and(|label| cell::text(label).is_ok_and(|label| same_name(&label, "false")))
         {
             self.seen.warnings.push(WarningKind::LabelFalse);
             return Ok(Content::Nothing);
@@ -322,7 +324,7 @@ impl<'a> Reader<'a> {
         let part = if field == Field::Messages || !value.is_string() && holds_turns(value) {
             turns::read(value, self.context, self.seen).map(Part::Turns)
         } else {
-            field::text(value).map(Part::Text).map_err(|cause| match value {
+            cell::text(value).map(Part::Text).map_err(|cause| match value {
                 Value::Array(_) | Value::Object(_) if !literal::is_opaque(value) => {
                     let inner = path_to_text(value);
                     format!("{cause}; name a part of it, as in --columns {field}={name}{inner}")

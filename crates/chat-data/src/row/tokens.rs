@@ -1,7 +1,8 @@
 //! Rows that are tokens already, as transformers' trainers take them.
 
-use super::field::Fields;
-use super::{Field, structured};
+use super::fields::Fields;
+use crate::cell::structured;
+use crate::field::Field;
 use crate::{ChatTokenizer, Sequence};
 
 const MASKED: i64 = -100;

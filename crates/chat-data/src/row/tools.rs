@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::structured;
+use crate::cell::structured;
 use crate::error::excerpt;
 use crate::{Message, literal};
 

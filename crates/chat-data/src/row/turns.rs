@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
-use super::field::{is_among, same_name, text};
 use super::unread::{self, Kind, Lost};
 use super::{Context, Seen, tools};
+use crate::cell::{entry, structured, text};
 use crate::error::excerpt;
+use crate::field::{is_among, same_name};
 use crate::message::MASKED_BYTES;
 use crate::template::dumps;
 use crate::{Message, literal};
@@ -25,26 +26,6 @@ const LOSS_WORDS: [&str; 6] = ["loss", "train", "mask", "weight", "learn", "supe
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 const OTHER_KEYS: [&str; 7] =
     ["role", "content", "tool_calls", "function_call", "tool_call_id", "name", MASKED_BYTES];
-
-/// The value itself, or the list or object that a string spells: tables and some exports store them so.
-pub(crate) fn structured(value: &Value) -> Result<Cow<'_, Value>, String> {
-    match value.as_str() {
-        Some(text) => literal::parse(text).map(Cow::Owned),
-        None => Ok(Cow::Borrowed(value)),
-    }
-}
-
-/// Whether `value` is a turn, or a list that starts with one.
-pub(crate) fn holds_turns(value: &Value) -> bool {
-    let first = value.get(0).unwrap_or(value);
-    first.as_str().is_none_or(|text| text.trim_start().starts_with('{'))
-        && structured(first)
-            .is_ok_and(|first| first.as_object().is_some_and(|turn| entry(turn, &["role", "from"]).is_some()))
-}
-
-fn entry<'a>(object: &'a Object, names: &[&str]) -> Option<(&'a String, &'a Value)> {
-    names.iter().find_map(|name| object.iter().find(|(key, value)| same_name(key, name) && !value.is_null()))
-}
 
 /// Reads a list of turns, or a single one.
 pub(super) fn read(value: &Value, context: Context, seen: &mut Seen) -> Result<Vec<Message>, String> {

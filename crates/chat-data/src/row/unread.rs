@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use super::field::{Fields, is_among};
-use super::{Content, Exchange, Field};
+use super::fields::Fields;
+use super::{Content, Exchange};
 use crate::error::excerpt;
+use crate::field::{Field, is_among};
 use crate::message::{Chat, Message};
 
 const MEDIA: [&str; 14] = [

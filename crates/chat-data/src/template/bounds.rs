@@ -34,7 +34,6 @@ impl Output {
         STARTED.set(Instant::now());
         PRINTED.set(0);
         SPENT.set(0);
-        super::growth::start();
         Self(Vec::with_capacity(1024))
     }
 }

@@ -31,7 +31,8 @@ fn factor(value: &Value) -> Result<Factor, Error> {
     })
 }
 
-pub(super) fn start() {
+/// Forgets what a failed rendering on this thread left behind.
+pub(super) fn reset() {
     FACTORS.with_borrow_mut(Vec::clear);
 }
 

@@ -4,7 +4,6 @@ mod bounds;
 mod data;
 mod growth;
 mod json;
-mod operators;
 mod python;
 mod source;
 
@@ -196,6 +195,7 @@ impl Renderer<'_> {
             ("add_generation_prompt".into(), (then == Then::GenerationPrompt).into()),
         ];
         let context: Value = self.variables.iter().cloned().chain(own).collect();
+        growth::reset();
         let mut output = Output::start();
         (self.environment.get_template(name))
             .and_then(|template| template.render_captured_to(context, &mut output).map(drop))

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use super::encoder::{GPT2_WORDS, QWEN2_WORDS, QWEN3_5_WORDS};
-use crate::format::decoded;
+use crate::encoding::decoded;
 use crate::template::Sources;
 use crate::{DataError, Result};
 

@@ -9,7 +9,7 @@ use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::damaged;
-use crate::read::read_bytes;
+use crate::bytes::read_bytes;
 
 pub(super) fn read_at(file: &mut File, place: Range<u64>) -> io::Result<Vec<u8>> {
     file.seek(SeekFrom::Start(place.start))?;

@@ -1,11 +1,13 @@
 //! JSON Lines, a JSON array, or one object. The content decides which, not the name.
 
+mod document;
+
 use serde_json::Value;
 
 use super::text::Text;
-use super::{MAX_DEPTH, MAX_ROW_BYTES, MAX_WHOLE_BYTES, NOT_UTF8, RawRow, Reader, document, extension};
+use super::{MAX_DEPTH, MAX_ROW_BYTES, MAX_WHOLE_BYTES, NOT_UTF8, RawRow, Reader, extension};
+use crate::cell::holds_turns;
 use crate::error::excerpt;
-use crate::row::holds_turns;
 use crate::{DataOptions, Result, literal};
 
 const CUT_SHORT: &str = "the file ends in the middle of the JSON; it may be cut short";
@@ -113,7 +115,7 @@ pub(super) fn parse(bytes: &[u8], line: u64) -> Result<Value, String> {
     literal::json(text).map_err(|error| describe(&error, text, line))
 }
 
-pub(super) fn describe(error: &serde_json::Error, text: &str, line: u64) -> String {
+fn describe(error: &serde_json::Error, text: &str, line: u64) -> String {
     let message = error.to_string();
     match message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause) {
         "recursion limit exceeded" => {

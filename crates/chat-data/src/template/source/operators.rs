@@ -1,11 +1,11 @@
-//! Puts the checks of [`growth`](super::growth) around the operators in a tag.
+//! Puts the checks of [`growth`](crate::template::growth) around the operators in a tag.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::growth::{LEFT, OPERAND, RIGHT};
-use super::source::{STRING, pattern};
+use super::{STRING, pattern};
+use crate::template::growth::{LEFT, OPERAND, RIGHT};
 
 /// So few values of the largest size fit in memory together. Most tags have no more, and are left as they are.
 const UNCHECKED_OPERANDS: usize = 12;

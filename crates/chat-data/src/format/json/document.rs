@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::text::Text;
-use super::{Listed, MAX_ROW_BYTES, NOT_UTF8, RawRow, Reader};
-use crate::row::{Field, holds_turns};
+use super::describe;
+use crate::cell::holds_turns;
+use crate::field::Field;
+use crate::format::text::Text;
+use crate::format::{Listed, MAX_ROW_BYTES, NOT_UTF8, RawRow, Reader};
 use crate::{DataError, Result, literal};
 
 /// Values stay text until their row is parsed, so that numbers keep their spelling.
@@ -26,7 +28,7 @@ pub(super) fn open(bytes: Vec<u8>, line: u64, file: &Text) -> Result<Box<dyn Rea
             document.rows(&entries).map_err(|cause| DataError::file(&file.path, cause))?
         }
         Err(error) if text.len() > MAX_ROW_BYTES => {
-            return Err(file.error(line, super::json::describe(&error, &text, line)));
+            return Err(file.error(line, describe(&error, &text, line)));
         }
         Err(_) => None,
     };

@@ -1,10 +1,10 @@
 //! Rewrites the tags of a template that the engine lacks or cannot bound. Lines keep their numbers.
 
+mod operators;
+
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
-
-use super::operators;
 
 /// The filter that stands for a `generation` block.
 pub(super) const GENERATION: &str = "__generation";
@@ -19,9 +19,9 @@ pub(super) const PASS: &str = "__pass";
 
 /// Shorter text between two tags is bounded well enough by the number of instructions.
 const COUNTED_TEXT_BYTES: usize = 64;
-pub(super) const STRING: &str = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"#;
+const STRING: &str = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"#;
 
-pub(super) fn pattern(source: &str) -> Regex {
+fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("the pattern is valid")
 }
 
