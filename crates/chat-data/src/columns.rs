@@ -16,12 +16,12 @@ use crate::field::{Field, same_name};
 /// A value is a column, a path into one (`answers.text.0`), or a template (`{title}\n\n{body}`). Of several
 /// templates with `||` between them, the first whose columns all have text is used, or else the last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Spelling", into = "String")]
+#[serde(try_from = "ColumnsConfig", into = "String")]
 pub struct Columns(pub(crate) BTreeMap<Field, Mapping>);
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected FIELD=COLUMN,... or an object of fields and their columns")]
-enum Spelling {
+enum ColumnsConfig {
     Line(String),
     Table(BTreeMap<String, String>),
 }
@@ -73,19 +73,19 @@ impl Mapping {
     }
 
     /// Its value in `row`, or else the path that the row lacks.
-    pub fn value(&self, row: &Map<String, Value>) -> Result<Value, Lack<'_>> {
+    pub fn value(&self, row: &Map<String, Value>) -> Result<Value, MissingValue<'_>> {
         let Some(last) = self.templates.last() else {
-            return follow(row, &self.name).ok_or(Lack::Column(&self.name));
+            return follow(row, &self.name).ok_or(MissingValue::Column(&self.name));
         };
-        let cell = |path| -> Result<String, Lack<'_>> {
+        let cell = |path| -> Result<String, MissingValue<'_>> {
             let as_text = |value: &Value| if value.is_null() { Ok(String::new()) } else { text(value) };
-            let text = match follow(row, path).ok_or(Lack::Column(path))? {
+            let text = match follow(row, path).ok_or(MissingValue::Column(path))? {
                 Value::Array(items) => {
                     items.iter().map(as_text).collect::<Result<Vec<_>, _>>().map(|lines| lines.join("\n"))
                 }
                 value => as_text(&value),
             };
-            text.map_err(|cause| Lack::Text(format!("`{path}` {cause}")))
+            text.map_err(|cause| MissingValue::Text(format!("`{path}` {cause}")))
         };
         let is_filled = |path| cell(path).is_ok_and(|text| !text.trim().is_empty());
         let filled =
@@ -99,7 +99,7 @@ impl Mapping {
 }
 
 /// Why a row has no value for a field.
-pub(crate) enum Lack<'a> {
+pub(crate) enum MissingValue<'a> {
     Column(&'a str),
     Text(String),
 }
@@ -168,13 +168,13 @@ impl FromStr for Columns {
     }
 }
 
-impl TryFrom<Spelling> for Columns {
+impl TryFrom<ColumnsConfig> for Columns {
     type Error = String;
 
-    fn try_from(spelling: Spelling) -> Result<Self, String> {
+    fn try_from(spelling: ColumnsConfig) -> Result<Self, String> {
         match spelling {
-            Spelling::Line(line) => line.parse(),
-            Spelling::Table(table) => {
+            ColumnsConfig::Line(line) => line.parse(),
+            ColumnsConfig::Table(table) => {
                 Self::new(table.iter().map(|(field, value)| (field.as_str(), value.as_str())))
             }
         }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::mask::Rendered;
 use crate::message::{Chat, Message};
 use crate::row::{Exchange, functions};
-use crate::template::{Then, dumps, is_past_limit};
+use crate::template::{Ending, dumps, is_past_limit};
 use crate::{ChatTokenizer, DataOptions, LossOn, Sequence, WarningKind};
 
 const NO_ASSISTANT_TURN: &str = "no assistant turn to train on; add one or remove this row";
@@ -38,13 +38,13 @@ impl Encoder<'_> {
             return Ok(Vec::new());
         }
         if !self.options.split_turns {
-            return Ok(vec![
-                self.in_accepted_form(chat, Then::Nothing, |this, chat, text| this.mask(chat, text, &turns))?,
-            ]);
+            return Ok(vec![self.in_accepted_form(chat, Ending::Nothing, |this, chat, text| {
+                this.mask(chat, text, &turns)
+            })?]);
         }
         let alone = |turn: usize| {
             let chat = chat.with_messages(chat.messages[..=turn].to_vec());
-            self.in_accepted_form(&chat, Then::Nothing, |this, chat, text| this.mask(chat, text, &[turn]))
+            self.in_accepted_form(&chat, Ending::Nothing, |this, chat, text| this.mask(chat, text, &[turn]))
         };
         turns.into_iter().map(alone).collect()
     }
@@ -65,7 +65,7 @@ impl Encoder<'_> {
                 answers.iter().map(complete).collect()
             }
             Exchange::Templated { prompt, answers } if answers.is_empty() => {
-                let sequence = self.in_accepted_form(prompt, Then::GenerationPrompt, |this, chat, text| {
+                let sequence = self.in_accepted_form(prompt, Ending::GenerationPrompt, |this, chat, text| {
                     this.check_context(chat, &text.text);
                     Ok(Sequence::new(this.ids(&text.text)?, usize::MAX))
                 });
@@ -96,7 +96,7 @@ impl Encoder<'_> {
         if self.options.loss_on == LossOn::LastAssistant {
             turns.drain(..turns.len().saturating_sub(1));
         }
-        self.in_accepted_form(&chat, Then::Nothing, |this, chat, text| {
+        self.in_accepted_form(&chat, Ending::Nothing, |this, chat, text| {
             let sequence = this.mask(chat, text, &turns)?;
             let is_in_parts = answer.iter().any(|turn| !turn.masked_bytes().is_empty());
             if answer.len() > 1 || is_in_parts || turns.is_empty() || this.options.loss_on == LossOn::All {
@@ -106,7 +106,7 @@ impl Encoder<'_> {
             let prompt = text.prompt(first)?;
             let before_answer = match text.text.starts_with(&prompt) {
                 true => "",
-                false => &text.text[..text.spans(&turns, &this.tokenizer.frame)?[0][0].start],
+                false => &text.text[..text.spans(&turns, &this.tokenizer.turn_format)?[0][0].start],
             };
             let before_answer = before_answer.rsplit_once("<think>").map_or(before_answer, |split| split.0);
             if prompt.starts_with(before_answer) {
@@ -141,12 +141,12 @@ impl Encoder<'_> {
     fn in_accepted_form(
         &mut self,
         chat: &Chat,
-        then: Then,
+        ending: Ending,
         encode: impl Fn(&mut Self, &Chat, &Rendered) -> Result<Sequence, String>,
     ) -> Result<Sequence, String> {
         let template = &self.tokenizer.template;
         let mut attempt =
-            |chat: &Chat| encode(self, chat, &Rendered::new(template.bind(chat), &chat.messages, then)?);
+            |chat: &Chat| encode(self, chat, &Rendered::new(template.bind(chat), &chat.messages, ending)?);
         attempt(chat).or_else(|cause| {
             if is_past_limit(&cause) {
                 return Err(cause);
@@ -171,7 +171,7 @@ impl Encoder<'_> {
     /// The tokens of a chat, supervised in the assistant turns `turns`.
     fn mask(&mut self, chat: &Chat, rendered: &Rendered, turns: &[usize]) -> Result<Sequence, String> {
         let Chat { messages, .. } = chat;
-        let (text, frame) = (&rendered.text, &self.tokenizer.frame);
+        let (text, turn_format) = (&rendered.text, &self.tokenizer.turn_format);
         let assistant = || (0..messages.len()).filter(|&turn| messages[turn].is_assistant());
         // The bytes of each of `turns`, where they are known turn by turn.
         let mut own = Vec::new();
@@ -180,14 +180,14 @@ impl Encoder<'_> {
             && assistant().count() == turns.len();
         let spans = if self.options.loss_on == LossOn::All {
             let muted: Vec<_> = assistant().filter(|&turn| messages[turn].is_muted()).collect();
-            complement(rendered.spans(&muted, frame)?.as_flattened(), text.len())
+            complement(rendered.spans(&muted, turn_format)?.as_flattened(), text.len())
         } else if let Some(spans) = by_tags.then(|| rendered.tagged_spans()).flatten() {
             if spans.len() == turns.len() {
                 own.extend(spans.iter().map(|span| [span.clone(), 0..0]));
             }
             spans
         } else {
-            own = rendered.spans(turns, frame)?;
+            own = rendered.spans(turns, turn_format)?;
             own.concat()
         };
 
@@ -238,7 +238,7 @@ impl Encoder<'_> {
                 continue;
             }
             self.warnings.push(WarningKind::MutedTurn);
-            let own = rendered.spans(&[turn], &self.tokenizer.frame)?.concat();
+            let own = rendered.spans(&[turn], &self.tokenizer.turn_format)?.concat();
             // Templates trim a content.
             let (words, skipped) = (content.trim(), content.len() - content.trim_start().len());
             let start =
@@ -262,7 +262,7 @@ impl Encoder<'_> {
 
     fn check_context(&mut self, chat: &Chat, text: &str) {
         let system = chat.messages.iter().filter(|message| message.role() == "system").map(Message::content);
-        if !system.chain(chat.tools.iter().map(function_name)).all(|part| shows(text, part)) {
+        if !system.chain(chat.tools.iter().map(function_name)).all(|part| contains_start_of(text, part)) {
             self.warnings.push(WarningKind::ContextDiscarded);
         }
         if chat.messages.iter().any(|message| self.tokenizer.has_special_token(message.content())) {
@@ -274,11 +274,11 @@ impl Encoder<'_> {
     fn check_answer(&mut self, message: &Message, is_last: bool, shown: [&str; 2], text: &str) {
         let (reasoning, answer) = message.reasoning_and_answer();
         let calls = message.tool_calls();
-        let is_shown = |part| shown.iter().any(|shown| shows(shown, part));
+        let is_shown = |part| shown.iter().any(|shown| contains_start_of(shown, part));
         if !is_shown(answer) || !calls.iter().map(function_name).all(is_shown) {
             self.warnings.push(WarningKind::AnswerDiscarded);
         } else if !is_shown(reasoning) {
-            self.warnings.push(if is_last && shows(text, reasoning) {
+            self.warnings.push(if is_last && contains_start_of(text, reasoning) {
                 WarningKind::ReasoningMasked
             } else if is_last {
                 WarningKind::ReasoningDiscarded
@@ -319,7 +319,7 @@ fn function_name(tool: &Value) -> &str {
 }
 
 /// Whether `text` has the start of `part`. Templates trim, indent and escape, so the rest may differ.
-fn shows(text: &str, part: &str) -> bool {
+fn contains_start_of(text: &str, part: &str) -> bool {
     let is_blank = |c: char| c.is_whitespace() || c.is_control();
     let mut pieces =
         part.trim_start_matches(is_blank).split(|c: char| c.is_control() || c == '"' || c == '\\');

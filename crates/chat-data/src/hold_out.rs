@@ -25,7 +25,7 @@ pub(crate) fn rows(store: &Store, split: f64, seed: u64, legacy: bool) -> Result
             "holding out {count} of {total} rows leaves none to train on; hold out fewer"
         )));
     }
-    let order = Order::Shuffled { seed, epoch: 0 }.arrange(total, Purpose::HeldOut);
+    let order = Order::Shuffled { seed, epoch: 0 }.permutation(total, Purpose::HeldOut);
     let shuffled = || order.iter().map(|&place| group(rows[place]));
 
     let mut groups: Vec<u64> = shuffled().collect();

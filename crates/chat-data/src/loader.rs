@@ -189,7 +189,7 @@ impl<'a> Loader<'a> {
                 prepare::run(inputs, (tokenizer, task), (writer, place), &mut self.progress)
             })?;
         if role == Role::Train {
-            truncate::check_ends(&store.tally, self.options)?;
+            truncate::check_end_tokens(&store.tally, self.options)?;
         }
         let owners = inputs.iter().enumerate().flat_map(|(at, input)| vec![at; input.files.len()]).collect();
         let loaded = Loaded { store: Arc::new(store), cached, files, owners };

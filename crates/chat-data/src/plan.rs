@@ -21,7 +21,7 @@ pub enum Order {
 
 impl Order {
     /// The numbers below `count`, in this order. Each `purpose` gets an unrelated one.
-    pub(crate) fn arrange(self, count: usize, purpose: Purpose) -> Vec<usize> {
+    pub(crate) fn permutation(self, count: usize, purpose: Purpose) -> Vec<usize> {
         let mut items: Vec<usize> = (0..count).collect();
         if let Self::Shuffled { seed, epoch } = self {
             // Sorting by a specified hash, because a generator's stream may change with its crate's version.
@@ -50,13 +50,13 @@ pub struct Plan {
 impl Plan {
     /// Batches of `batch_size` examples.
     pub(crate) fn unpacked(count: usize, order: Order, batch_size: usize, drop_last: bool) -> Self {
-        Self::batched(order.arrange(count, Purpose::Examples), 1..count + 1, batch_size, drop_last)
+        Self::batched(order.permutation(count, Purpose::Examples), 1..count + 1, batch_size, drop_last)
     }
 
     /// Batches of `batch_size` packs.
     pub(crate) fn packed(packs: &[Vec<usize>], order: Order, batch_size: usize, drop_last: bool) -> Self {
         let (mut examples, mut ends) = (Vec::new(), Vec::new());
-        for pack in order.arrange(packs.len(), Purpose::Packs) {
+        for pack in order.permutation(packs.len(), Purpose::Packs) {
             examples.extend(&packs[pack]);
             ends.push(examples.len());
         }
@@ -101,7 +101,7 @@ impl Plan {
 ///
 /// `order` decides only among equal lengths, so the number of packs does not depend on it.
 pub(crate) fn pack(lengths: &[usize], capacity: usize, order: Order) -> Vec<Vec<usize>> {
-    let mut examples = order.arrange(lengths.len(), Purpose::Examples);
+    let mut examples = order.permutation(lengths.len(), Purpose::Examples);
     examples.sort_by_key(|&example| Reverse(lengths[example]));
     let mut packs: Vec<Vec<usize>> = Vec::new();
     let mut by_room = BTreeSet::new();

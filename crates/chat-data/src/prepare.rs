@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::encode::Encoder;
 use crate::field::same_name;
 use crate::format::{self, RawRow};
-use crate::row::{self, Content, Context, Seen};
+use crate::row::{self, Content, Context, Diagnostics};
 use crate::store::{Record, TalliedRow, Tally, Writer};
 use crate::template::is_past_limit;
 use crate::warning::MAX_NAMED_ROWS;
@@ -94,7 +94,7 @@ pub(crate) fn run(
                 for outcome in outcomes {
                     preparer.tally(&outcome, file as u32, &mut writer.tally);
                     if let Some(prompt) = outcome.prompt {
-                        *fields.get_or_insert(0) |= outcome.seen.fields;
+                        *fields.get_or_insert(0) |= outcome.diagnostics.fields;
                         writer
                             .push(file as u32, outcome.line, prompt, &outcome.records)
                             .map_err(DataError::io(place))?;
@@ -144,11 +144,11 @@ struct Outcome {
     /// The tokens of its longest sequence, uncut, unless it is raw text.
     length: Option<usize>,
     records: Vec<Record>,
-    seen: Seen,
-    fault: Option<Fault>,
+    diagnostics: Diagnostics,
+    fault: Option<RowError>,
 }
 
-enum Fault {
+enum RowError {
     Invalid(String),
     /// The fault is not the row's alone, or the user asked for an error here, so it is never skipped.
     Fatal(String),
@@ -157,12 +157,14 @@ enum Fault {
 impl Preparer<'_> {
     /// Stops at the first row that must not be passed over.
     fn check(&self, outcomes: &[Outcome], path: &Path) -> Result<()> {
-        for (at, Outcome { line, id, seen, fault, .. }) in outcomes.iter().enumerate() {
+        for (at, Outcome { line, id, diagnostics, fault, .. }) in outcomes.iter().enumerate() {
             let cause = match fault {
-                None if seen.lost.is_empty() => continue,
-                Some(Fault::Invalid(_)) if self.options.skip_invalid => continue,
-                Some(Fault::Invalid(cause) | Fault::Fatal(cause)) => cause.clone(),
-                None => seen.explain(outcomes[at..].iter().map(|later| &later.seen), self.options),
+                None if diagnostics.lost.is_empty() => continue,
+                Some(RowError::Invalid(_)) if self.options.skip_invalid => continue,
+                Some(RowError::Invalid(cause) | RowError::Fatal(cause)) => cause.clone(),
+                None => {
+                    diagnostics.explain(outcomes[at..].iter().map(|later| &later.diagnostics), self.options)
+                }
             };
             return Err(DataError::Row {
                 origin: Origin { path: path.to_owned(), line: *line, id: id.clone() },
@@ -173,10 +175,12 @@ impl Preparer<'_> {
     }
 
     fn tally(&self, outcome: &Outcome, file: u32, tally: &mut Tally) {
-        let Outcome { line, id, seen, .. } = outcome;
+        let Outcome { line, id, diagnostics, .. } = outcome;
         let (warnings, cause) = match &outcome.fault {
-            None => (&seen.warnings[..], None),
-            Some(Fault::Invalid(cause) | Fault::Fatal(cause)) => (&[WarningKind::Invalid][..], Some(cause)),
+            None => (&diagnostics.warnings[..], None),
+            Some(RowError::Invalid(cause) | RowError::Fatal(cause)) => {
+                (&[WarningKind::Invalid][..], Some(cause))
+            }
         };
         tally.rows += 1;
         if let Some(length) = outcome.length.filter(|_| self.task != Task::Prompts) {
@@ -187,7 +191,7 @@ impl Preparer<'_> {
         if !outcome.records.is_empty() {
             *tally.shapes.entry(outcome.shape.clone()).or_default() += 1;
         }
-        for name in &seen.unread {
+        for name in &diagnostics.unread {
             if tally.unread.len() < MAX_LISTED_COLUMNS && !tally.unread.contains(name) {
                 tally.unread.insert(name.clone());
             }
@@ -206,40 +210,44 @@ impl Preparer<'_> {
         if self.is_stopped.load(Ordering::Relaxed) {
             return outcome;
         }
-        match raw.parse().map_err(Fault::Invalid).and_then(|columns| self.records(columns, &mut outcome)) {
+        match raw.parse().map_err(RowError::Invalid).and_then(|columns| self.records(columns, &mut outcome)) {
             Ok(records) => outcome.records = records,
-            Err(Fault::Invalid(cause)) if is_past_limit(&cause) => {
+            Err(RowError::Invalid(cause)) if is_past_limit(&cause) => {
                 self.is_stopped.store(true, Ordering::Relaxed);
-                outcome.fault = Some(Fault::Fatal(cause));
+                outcome.fault = Some(RowError::Fatal(cause));
             }
             Err(fault) => outcome.fault = Some(fault),
         }
-        outcome.seen.warnings.sort_unstable();
-        outcome.seen.warnings.dedup();
+        outcome.diagnostics.warnings.sort_unstable();
+        outcome.diagnostics.warnings.dedup();
         outcome
     }
 
-    fn records(&self, mut columns: Map<String, Value>, outcome: &mut Outcome) -> Result<Vec<Record>, Fault> {
+    fn records(
+        &self,
+        mut columns: Map<String, Value>,
+        outcome: &mut Outcome,
+    ) -> Result<Vec<Record>, RowError> {
         let Self { tokenizer, options, task, .. } = *self;
-        let arranged = row::arrange(&mut columns, options, &mut outcome.seen);
+        let arranged = row::map_columns(&mut columns, options, &mut outcome.diagnostics);
         outcome.id = row::id(&columns, options.columns.as_ref());
-        arranged.map_err(Fault::Invalid)?;
+        arranged.map_err(RowError::Invalid)?;
         let context = Context { tokenizer, options };
-        let row = row::read(&columns, task, context, &mut outcome.seen);
+        let row = row::read(&columns, task, context, &mut outcome.diagnostics);
         outcome.prompt = match &row {
             Ok(row) => row.content.prompt_hash(),
             // Another task may find it valid.
-            Err(_) => row::read(&columns, Task::Prompts, context, &mut Seen::default())
+            Err(_) => row::read(&columns, Task::Prompts, context, &mut Diagnostics::default())
                 .ok()
                 .and_then(|row| row.content.prompt_hash()),
         };
-        let row = row.map_err(Fault::Invalid)?;
-        if !outcome.seen.lost.is_empty() {
+        let row = row.map_err(RowError::Invalid)?;
+        if !outcome.diagnostics.lost.is_empty() {
             return Ok(Vec::new());
         }
         outcome.shape = row.shape;
 
-        let warnings = &mut outcome.seen.warnings;
+        let warnings = &mut outcome.diagnostics.warnings;
         let mut encoder = Encoder { tokenizer, options, warnings };
         let (examples, is_raw) = match row.content {
             Content::Nothing => (Ok(Vec::new()), false),
@@ -256,7 +264,7 @@ impl Preparer<'_> {
             }
             Content::Exchange(exchange) => (encoder.exchange(&exchange).map(|sides| vec![sides]), false),
         };
-        let mut examples = examples.map_err(Fault::Invalid)?;
+        let mut examples = examples.map_err(RowError::Invalid)?;
         if is_raw && examples[0][0].len() > options.max_length {
             warnings.push(WarningKind::Chunked);
             examples = truncate::chunks(&examples[0][0], options.max_length)
@@ -266,7 +274,7 @@ impl Preparer<'_> {
         }
         let discarded = [WarningKind::AnswerDiscarded, WarningKind::ReasoningDiscarded];
         if let Some(kind) = discarded.iter().find(|kind| warnings.contains(kind) && !options.legacy_rows) {
-            return Err(Fault::Invalid(format!("a row {}", kind.explanation())));
+            return Err(RowError::Invalid(format!("a row {}", kind.explanation())));
         }
 
         let extras = (outcome.id.clone(), row.columns);
@@ -280,7 +288,7 @@ impl Preparer<'_> {
             if !is_raw {
                 outcome.length = outcome.length.max(sides.iter().map(Sequence::len).max());
             }
-            let fitted = truncate::fit(sides, task, options, warnings).map_err(Fault::Fatal)?;
+            let fitted = truncate::fit(sides, task, options, warnings).map_err(RowError::Fatal)?;
             records.extend(fitted.map(|sides| Record::new(&sides, &extras)));
         }
         Ok(records)

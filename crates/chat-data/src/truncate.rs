@@ -52,7 +52,7 @@ pub(crate) fn fit(
 }
 
 /// Refuses training data of which most rows lose their end token, unless that was asked for.
-pub(crate) fn check_ends(tally: &Tally, options: &DataOptions) -> Result<()> {
+pub(crate) fn check_end_tokens(tally: &Tally, options: &DataOptions) -> Result<()> {
     let (cut, rows) = (tally.cut_rows, tally.answered_rows);
     if options.truncation != Truncation::Auto || options.legacy_rows || 2 * cut <= rows {
         return Ok(());

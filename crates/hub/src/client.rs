@@ -95,7 +95,7 @@ impl<'a> Client<'a> {
             _ if header(&response, "x-error-code") == Some("EntryNotFound") => {
                 return Err(HubError::MissingFile { repo: self.repo.name.to_owned(), file: file.to_owned() });
             }
-            _ => return Err(self.refusal(&response)),
+            _ => return Err(self.status_error(&response)),
         };
         Ok((start, response.into_body().into_reader()))
     }
@@ -116,7 +116,7 @@ impl<'a> Client<'a> {
     fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
         let response = self.get(url, 0, self.options.metadata_timeout)?;
         if !response.status().is_success() {
-            return Err(self.refusal(&response));
+            return Err(self.status_error(&response));
         }
         let next = header(&response, "link").and_then(next_link).map(|link| resolve(url, link));
         Ok((self.json(response)?, next))
@@ -124,13 +124,13 @@ impl<'a> Client<'a> {
 
     pub fn json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         let body = response.into_body().into_with_config().limit(MAX_JSON_BYTES).read_to_vec();
-        let value = serde_json::from_slice(&body.map_err(|error| self.failure(error))?);
+        let value = serde_json::from_slice(&body.map_err(|error| self.transport_error(error))?);
         value.map_err(|error| self.repo.bad_reply(format!("not the Hub's JSON ({error})")))
     }
 
     /// Refuses an address that is less secure than the Hub's. Returns the header that the address may
     /// get: the token, if it is the Hub's own.
-    pub fn admit(&self, url: &str) -> Result<Option<String>> {
+    pub fn authorization_for(&self, url: &str) -> Result<Option<String>> {
         let origin = Origin::of(url).filter(|origin| origin.secure || !self.origin.secure);
         let origin = origin.ok_or_else(|| self.repo.bad_reply("it leads to a bad or insecure address"))?;
         Ok(self.options.token.as_ref().filter(|_| origin == self.origin).map(Token::bearer))
@@ -140,13 +140,14 @@ impl<'a> Client<'a> {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent.get(&url).header("accept-encoding", "identity");
-            if let Some(bearer) = self.admit(&url)? {
+            if let Some(bearer) = self.authorization_for(&url)? {
                 request = request.header("authorization", bearer);
             }
             if offset > 0 {
                 request = request.header("range", format!("bytes={offset}-"));
             }
-            let response = within(timeout, request).call().map_err(|error| self.failure(error))?;
+            let response =
+                with_timeout(timeout, request).call().map_err(|error| self.transport_error(error))?;
             match header(&response, "location").filter(|_| response.status().is_redirection()) {
                 Some(location) => url = resolve(&url, location),
                 None => return Ok(response),
@@ -155,7 +156,7 @@ impl<'a> Client<'a> {
         Err(self.repo.bad_reply("it redirects without end"))
     }
 
-    pub fn failure(&self, error: ureq::Error) -> HubError {
+    pub fn transport_error(&self, error: ureq::Error) -> HubError {
         if let Some(error) = tls_error(&error) {
             return HubError::Tls { reason: error.to_string() };
         }
@@ -167,7 +168,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn refusal(&self, response: &Response) -> HubError {
+    fn status_error(&self, response: &Response) -> HubError {
         let repo = self.repo.name.to_owned();
         let message = header(response, "x-error-message").unwrap_or_default();
         let retry_after = retry_after(response.headers());
@@ -177,7 +178,7 @@ impl<'a> Client<'a> {
             (status, _) if is_transient(status) => {
                 self.repo.unreachable(format!("status {}", response.status()))
             }
-            (401, _) if self.options.token.is_some() && tells_of_expiry(message) => HubError::TokenExpired,
+            (401, _) if self.options.token.is_some() && is_expiry_message(message) => HubError::TokenExpired,
             (401, _) if message.starts_with("Invalid credentials") => HubError::TokenRejected,
             (_, Some("GatedRepo")) => self.gated(),
             (_, Some("RevisionNotFound")) => {
@@ -252,7 +253,7 @@ impl Origin {
 }
 
 /// Gives up on a request whenever the other side is silent for `timeout`.
-pub(crate) fn within<Body>(timeout: Duration, request: RequestBuilder<Body>) -> RequestBuilder<Body> {
+pub(crate) fn with_timeout<Body>(timeout: Duration, request: RequestBuilder<Body>) -> RequestBuilder<Body> {
     let timeout = Some(timeout.min(MAX_TIMEOUT));
     let config = request.config().timeout_resolve(timeout).timeout_connect(timeout);
     config.timeout_per_write(timeout).timeout_per_read(timeout).build()
@@ -263,7 +264,7 @@ pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
 }
 
 /// The Hub has other words for a login's OAuth token than for a user's access token.
-pub(crate) fn tells_of_expiry(message: &str) -> bool {
+pub(crate) fn is_expiry_message(message: &str) -> bool {
     message.contains("expired") || message.contains("\"exp\" claim")
 }
 

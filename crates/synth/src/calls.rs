@@ -26,7 +26,7 @@ struct Call<T> {
 }
 
 /// A request's reply, or why it will never have one.
-pub(crate) type Settled = Result<Reply, (Dropped, String)>;
+pub(crate) type CallResult = Result<Reply, (Dropped, String)>;
 
 pub(crate) struct Calls<'a, T> {
     pub teacher: &'a mut dyn Teacher,
@@ -42,10 +42,10 @@ pub(crate) struct Calls<'a, T> {
     has_had_reply: bool,
     shown: HashSet<String>,
     /// Why no more calls are made. Those that are open are paid for, and still count.
-    pub halt: Option<Halted>,
+    pub halt: Option<StopReason>,
 }
 
-pub(crate) enum Halted {
+pub(crate) enum StopReason {
     /// The teacher cannot be used.
     Fault(String),
     /// It can, but too little comes of it.
@@ -81,11 +81,11 @@ impl<'a, T> Calls<'a, T> {
     }
 
     /// Starts the calls that are due, waits a little, and returns the requests that are settled.
-    pub fn poll(&mut self, events: &mut dyn FnMut(Event)) -> Vec<(T, Settled)> {
+    pub fn poll(&mut self, events: &mut dyn FnMut(Event)) -> Vec<(T, CallResult)> {
         let now = Instant::now();
         if self.made == self.limit && !self.waiting.is_empty() {
             let cause = format!("the limit of {} calls is reached; --max-calls sets it", self.limit);
-            self.halt.get_or_insert(Halted::Spent(cause));
+            self.halt.get_or_insert(StopReason::Spent(cause));
         }
         while self.halt.is_none()
             && self.made < self.limit
@@ -121,10 +121,10 @@ impl<'a, T> Calls<'a, T> {
         call: Call<T>,
         failure: Failure,
         events: &mut dyn FnMut(Event),
-    ) -> Option<(T, Settled)> {
+    ) -> Option<(T, CallResult)> {
         self.failed += 1;
         match failure {
-            Failure::Fatal(cause) => self.halt = Some(Halted::Fault(cause)),
+            Failure::Fatal(cause) => self.halt = Some(StopReason::Fault(cause)),
             Failure::Refused(cause) => return Some((call.owner, Err((Dropped::Refused, cause)))),
             Failure::Adapted(change) => {
                 self.show_once(change, Event::Notice, events);
@@ -132,7 +132,7 @@ impl<'a, T> Calls<'a, T> {
             }
             Failure::Busy(cause, pause) if pause > MAX_PAUSE => {
                 let cause = format!("{cause}, and asks for a pause of {} s; try again then", pause.as_secs());
-                self.halt = Some(Halted::Fault(cause));
+                self.halt = Some(StopReason::Fault(cause));
             }
             Failure::Busy(cause, pause) => {
                 let now = Instant::now();
@@ -142,7 +142,7 @@ impl<'a, T> Calls<'a, T> {
                 self.paused_until = self.paused_until.max(now + pause);
                 return self.retry(call, cause, events);
             }
-            Failure::Passing(cause) => return self.retry(call, cause, events),
+            Failure::Transient(cause) => return self.retry(call, cause, events),
         }
         None
     }
@@ -152,7 +152,7 @@ impl<'a, T> Calls<'a, T> {
         mut call: Call<T>,
         cause: String,
         events: &mut dyn FnMut(Event),
-    ) -> Option<(T, Settled)> {
+    ) -> Option<(T, CallResult)> {
         if let Some(pause) = call.backoff.next() {
             self.show_once(format!("{cause}; such calls are made again"), Event::Warning, events);
             call.not_before = Instant::now() + with_jitter(pause, call.request.seed);
@@ -162,7 +162,7 @@ impl<'a, T> Calls<'a, T> {
         self.unanswered += 1;
         if self.unanswered >= MAX_UNANSWERED || !self.has_had_reply {
             let (tries, advice) = (self.options.retries + 1, Dropped::Unanswered.advice());
-            self.halt = Some(Halted::Fault(format!("{cause}, on the last of {tries} tries; {advice}")));
+            self.halt = Some(StopReason::Fault(format!("{cause}, on the last of {tries} tries; {advice}")));
         }
         Some((call.owner, Err((Dropped::Unanswered, cause))))
     }

@@ -87,7 +87,11 @@ impl Default for Options {
     }
 }
 
-fn within<T: PartialOrd + Display>(option: &'static str, value: T, range: RangeInclusive<T>) -> Result<()> {
+fn check_range<T: PartialOrd + Display>(
+    option: &'static str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
     if range.contains(&value) {
         return Ok(());
     }
@@ -109,14 +113,14 @@ impl Options {
         if self.task.len() > MAX_TASK_BYTES {
             return Err(Error::option("task", "it is longer than 64 KiB; shorten it"));
         }
-        within("num-records", self.num_records, 1..=1_000_000)?;
-        within("min-quality-score", self.min_quality_score, 0..=4)?;
-        within("max-similarity", self.max_similarity, 0.1..=1.0)?;
-        within("teacher-temperature", self.temperature, 0.0..=2.0)?;
-        within("teacher-max-tokens", self.max_tokens, 1..=1 << 18)?;
-        within("teacher-concurrency", self.concurrency, 1..=256)?;
-        within("teacher-retries", self.retries, 0..=100)?;
-        within("max-calls", self.max_calls.unwrap_or(1), 1..=1_000_000_000)
+        check_range("num-records", self.num_records, 1..=1_000_000)?;
+        check_range("min-quality-score", self.min_quality_score, 0..=4)?;
+        check_range("max-similarity", self.max_similarity, 0.1..=1.0)?;
+        check_range("teacher-temperature", self.temperature, 0.0..=2.0)?;
+        check_range("teacher-max-tokens", self.max_tokens, 1..=1 << 18)?;
+        check_range("teacher-concurrency", self.concurrency, 1..=256)?;
+        check_range("teacher-retries", self.retries, 0..=100)?;
+        check_range("max-calls", self.max_calls.unwrap_or(1), 1..=1_000_000_000)
     }
 
     /// A file name that is the same for all runs whose records can be mixed.

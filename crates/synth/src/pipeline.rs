@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::calls::{Calls, Halted, Settled};
+use crate::calls::{CallResult, Calls, StopReason};
 use crate::recipe::{Halt, Recipe, Record, TOPICS_IN_A_PLAN};
-use crate::similar::Seen;
+use crate::similar::DuplicateFilter;
 use crate::store::{Journal, Records, record_id};
 use crate::{Dropped, Error, Event, Options, Reply, Report, Result, Teacher};
 
@@ -47,7 +47,7 @@ pub fn generate(
     if report.records >= options.num_records {
         return Ok(report);
     }
-    let (journal, mut instructions) = (Journal::lock(path)?, Seen::default());
+    let (journal, mut instructions) = (Journal::lock(path)?, DuplicateFilter::default());
     let records = Records::read(path, options, |instruction| instructions.add(instruction))?;
     if journal.replies() > 0 {
         let (replies, place) = (journal.replies(), journal.path().display());
@@ -134,7 +134,7 @@ struct Pipeline<'a> {
     calls: Calls<'a, Work>,
     journal: Journal,
     records: Records,
-    instructions: Seen,
+    instructions: DuplicateFilter,
     topics: Topics,
     /// The records begun and not yet ended. They never outnumber those missing, so none is paid for in vain.
     under_way: usize,
@@ -164,14 +164,14 @@ impl Pipeline<'_> {
         let commonest = report.dropped.iter().max_by_key(|(_, count)| **count).map(|(cause, _)| cause);
         let cause = match (self.calls.halt, commonest) {
             _ if report.records >= self.options.num_records => return Ok(report),
-            (Some(Halted::Spent(cause)), Some(loss)) => {
+            (Some(StopReason::Spent(cause)), Some(loss)) => {
                 format!(
                     "{cause}\nthe commonest loss is \"{loss}\", as with {}\n{}",
                     self.examples[loss],
                     loss.advice()
                 )
             }
-            (Some(Halted::Spent(cause) | Halted::Fault(cause)), _) => cause,
+            (Some(StopReason::Spent(cause) | StopReason::Fault(cause)), _) => cause,
             (None, _) => "stopped on request".into(),
         };
         Err(Error::Short { cause, wanted: self.options.num_records, report: Box::new(report) })
@@ -193,7 +193,7 @@ impl Pipeline<'_> {
         }
     }
 
-    fn receive(&mut self, mut work: Work, settled: Settled) -> Result<()> {
+    fn receive(&mut self, mut work: Work, settled: CallResult) -> Result<()> {
         match settled {
             Ok(reply) => {
                 self.journal.add_reply(&work.key, &reply, self.options.max_tokens)?;
@@ -284,7 +284,7 @@ impl Pipeline<'_> {
         self.examples.insert(cause, example);
         self.fruitless += attempts;
         if self.fruitless >= PATIENCE[usize::from(self.records.count > 0)] {
-            self.calls.halt.get_or_insert(Halted::Spent("gave up, since nothing is passing".into()));
+            self.calls.halt.get_or_insert(StopReason::Spent("gave up, since nothing is passing".into()));
         }
     }
 }

@@ -39,9 +39,9 @@ fn are_alike(a: &[u64], b: &[u64], limit: f64) -> bool {
 
 /// The texts met so far.
 #[derive(Default)]
-pub(crate) struct Seen(Vec<Box<[u64]>>);
+pub(crate) struct DuplicateFilter(Vec<Box<[u64]>>);
 
-impl Seen {
+impl DuplicateFilter {
     pub fn add(&mut self, text: &str) {
         self.0.push(features(text));
     }
@@ -78,7 +78,7 @@ mod tests {
             ("What is 12 + 7?", "What is 12 * 7?", false),
             ("请问秘鲁的首都是哪一座城市？", "请问怎样做一碗好吃的面条？", false),
         ] {
-            let mut seen = Seen::default();
+            let mut seen = DuplicateFilter::default();
             seen.add(a);
             assert_eq!(!seen.add_if_new(b, 0.8), expected, "{a} / {b}");
         }

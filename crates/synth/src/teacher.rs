@@ -78,7 +78,7 @@ impl Reply {
 #[non_exhaustive]
 pub enum Failure {
     /// It may succeed later.
-    Passing(String),
+    Transient(String),
     /// The same, and no call at all should be made for this long.
     Busy(String, Duration),
     /// The teacher will ask in another way next time, so it is made again at once.
@@ -100,9 +100,9 @@ pub trait Teacher {
     /// Begins a call, and returns without waiting for it.
     fn start(&mut self, ticket: u64, request: &Request);
 
-    /// The calls that have ended since the last time. With none yet, it waits for up to `patience`,
+    /// The calls that have ended since the last time. With none yet, it waits for up to `timeout`,
     /// or does the work of those that are open.
-    fn collect(&mut self, patience: Duration) -> Vec<(u64, Outcome)>;
+    fn collect(&mut self, timeout: Duration) -> Vec<(u64, Outcome)>;
 }
 
 /// A teacher that answers each request by calling `answer`.
@@ -125,7 +125,7 @@ impl<F: FnMut(&Request) -> Outcome> Teacher for FromFn<F> {
         self.ended.push((ticket, (self.answer)(request)));
     }
 
-    fn collect(&mut self, _patience: Duration) -> Vec<(u64, Outcome)> {
+    fn collect(&mut self, _timeout: Duration) -> Vec<(u64, Outcome)> {
         std::mem::take(&mut self.ended)
     }
 }

@@ -121,7 +121,7 @@ fn when_nothing_passes_it_says_why_and_what_to_try() {
         (Stage::Plan, says("No."), Dropped::Malformed, "the reply \"No.\""),
         (Stage::Answer, Ok(cut_off), Dropped::CutOff, "--teacher-max-tokens"),
         (Stage::Answer, Err(Failure::Refused("too long".into())), Dropped::Refused, "too long"),
-        (Stage::Plan, Err(Failure::Passing("silence".into())), Dropped::Unanswered, "the last of 7 tries"),
+        (Stage::Plan, Err(Failure::Transient("silence".into())), Dropped::Unanswered, "the last of 7 tries"),
     ] {
         let mut desk = Desk::new(100);
         desk.options.kind = Kind::Dpo;

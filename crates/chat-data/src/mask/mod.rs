@@ -9,17 +9,17 @@
 //! That leaves turns that no generation prompt leads up to, and text that a template moves. For those it helps
 //! to know what the template prints while its loop is at the turn, which [`passes`] finds.
 
-mod frame;
 mod passes;
+mod turn_format;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::message::Message;
-use crate::template::{Renderer, Then, Turn};
-use frame::final_marker;
+use crate::template::{Ending, Renderer, Turn};
+use turn_format::final_marker;
 
-pub(crate) use frame::Frame;
+pub(crate) use turn_format::TurnFormat;
 
 /// A mark is this, a label and [`MARK_END`]: letters and digits, which no escaping alters.
 const MARK: &str = "Zq7Mark";
@@ -38,21 +38,21 @@ pub(crate) struct Rendered<'a> {
 }
 
 impl<'a> Rendered<'a> {
-    pub fn new(renderer: Renderer<'a>, messages: &'a [Message], then: Then) -> Result<Self, String> {
+    pub fn new(renderer: Renderer<'a>, messages: &'a [Message], ending: Ending) -> Result<Self, String> {
         let turns: Vec<_> = messages.iter().map(Turn::from).collect();
-        let text = renderer.render(&turns, then)?;
+        let text = renderer.render(&turns, ending)?;
         Ok(Self { renderer, messages, turns, text })
     }
 
     /// The text of the first `count` turns and the generation prompt.
     pub fn prompt(&self, count: usize) -> Result<String, String> {
-        self.renderer.render(&self.turns[..count], Then::GenerationPrompt)
+        self.renderer.render(&self.turns[..count], Ending::GenerationPrompt)
     }
 
     /// The bytes that the template's own `generation` tags enclose.
     pub fn tagged_spans(&self) -> Option<Vec<Range<usize>>> {
         let renderer = self.renderer.marking_generation(&mark("B"), &mark("E"));
-        let marked = renderer.render(&self.turns, Then::Nothing).ok()?;
+        let marked = renderer.render(&self.turns, Ending::Nothing).ok()?;
         let (text, marks) = remove_marks(&marked);
         let (pairs, _) = marks.as_chunks();
         let spans = pairs.iter().map(|pair| match *pair {
@@ -63,15 +63,16 @@ impl<'a> Rendered<'a> {
     }
 
     /// The bytes of each of the assistant turns `wanted`.
-    pub fn spans(&self, wanted: &[usize], frame: &Frame) -> Result<Vec<Parts>, String> {
+    pub fn spans(&self, wanted: &[usize], turn_format: &TurnFormat) -> Result<Vec<Parts>, String> {
         match *wanted {
             [] => return Ok(Vec::new()),
             // The commonest case needs one more rendering and no anchor.
             [turn] if turn + 1 == self.turns.len() && turn > 0 => {
                 let prompt = self.prompt(turn)?;
-                if self.text.strip_prefix(&prompt).is_some_and(|rest| frame.announcement(rest).is_none()) {
-                    let start = frame.after_prompt(&prompt, &self.text);
-                    let end = start + frame.without_trailer(&self.text[start..]).len();
+                if self.text.strip_prefix(&prompt).is_some_and(|rest| turn_format.header_len(rest).is_none())
+                {
+                    let start = turn_format.after_prompt(&prompt, &self.text);
+                    let end = start + turn_format.without_trailer(&self.text[start..]).len();
                     return Ok(vec![[start..end, end..end]]);
                 }
             }
@@ -82,7 +83,7 @@ impl<'a> Rendered<'a> {
             [|_| true, |message| !message.content().trim().is_empty(), |_| false];
         let anchored = policies.into_iter().find_map(|policy| Anchored::new(self, policy));
         let anchored = anchored.unwrap_or_else(|| Anchored::bare(self));
-        wanted.iter().map(|&turn| anchored.parts(turn, frame)).collect()
+        wanted.iter().map(|&turn| anchored.parts(turn, turn_format)).collect()
     }
 }
 
@@ -114,7 +115,7 @@ impl<'a> Anchored<'a> {
                 turns[index] = Turn::from(&message);
             }
         }
-        let marked = chat.renderer.render(&turns, Then::Nothing).ok()?;
+        let marked = chat.renderer.render(&turns, Ending::Nothing).ok()?;
         let (text, marks) = remove_marks(&marked);
         let mut places: HashMap<&str, Vec<usize>> = HashMap::new();
         for (label, at) in marks {
@@ -141,44 +142,46 @@ impl<'a> Anchored<'a> {
         Self { chat, turns: chat.turns.clone(), anchors, unprinted, passes }
     }
 
-    fn parts(&self, turn: usize, frame: &Frame) -> Result<Parts, String> {
-        let (span, message) = (self.span(turn, frame)?, &self.chat.messages[turn]);
+    fn parts(&self, turn: usize, turn_format: &TurnFormat) -> Result<Parts, String> {
+        let (span, message) = (self.span(turn, turn_format)?, &self.chat.messages[turn]);
         let words = message.reasoning_and_answer().1.trim();
         let pass = self.passes.get(&turn).filter(|_| !words.is_empty() && !message.tool_calls().is_empty());
         let moved = pass.and_then(|pass| {
             let at = self.chat.text.get(span.end..pass.end)?.rfind(words)?;
             // A tool's result may repeat words that are in their usual place.
             let after = self.chat.text[span.end + at + words.len()..pass.end].trim_end();
-            frame.earlier.starts_with(after).then_some(span.end + at..pass.end)
+            turn_format.earlier.starts_with(after).then_some(span.end + at..pass.end)
         });
         let moved = moved.unwrap_or(span.end..span.end);
         Ok([span, moved])
     }
 
-    fn span(&self, turn: usize, frame: &Frame) -> Result<Range<usize>, String> {
+    fn span(&self, turn: usize, turn_format: &TurnFormat) -> Result<Range<usize>, String> {
         let Rendered { text, messages, .. } = self.chat;
-        let (base, start) = self.start(turn, frame)?;
-        let whole_rest = start + frame.without_trailer(&text[start..]).len();
+        let (base, start) = self.start(turn, turn_format)?;
+        let whole_rest = start + turn_format.without_trailer(&text[start..]).len();
         if turn + 1 == messages.len() {
             return Ok(start..whole_rest);
         }
-        let as_last = self.render_from_anchor(turn, turn + 1, Then::Nothing)?.1;
-        let as_last = frame.without_trailer(&as_last);
+        let as_last = self.render_from_anchor(turn, turn + 1, Ending::Nothing)?.1;
+        let as_last = turn_format.without_trailer(&as_last);
         let printed = |next: &usize| messages[*next].is_assistant() || !self.unprinted.contains(next);
         let pass_end = self.passes.get(&turn).map(|pass| pass.end.max(start));
         let end = if text[base..].starts_with(as_last) {
             start.max(base + as_last.len())
         } else if let Some(next) = (turn + 1..messages.len()).find(printed) {
-            self.rewritten_end(start, next, frame, final_marker(as_last))?.or(pass_end).ok_or_else(|| {
-                format!(
-                    "cannot tell where turn {} ends, as the chat template rewrites it; use --split-turns",
-                    turn + 1
-                )
-            })?
+            self.rewritten_end(start, next, turn_format, final_marker(as_last))?.or(pass_end).ok_or_else(
+                || {
+                    format!(
+                        "cannot tell where turn {} ends, as the chat template rewrites it; use --split-turns",
+                        turn + 1
+                    )
+                },
+            )?
         } else {
             pass_end.unwrap_or(whole_rest)
         };
-        Ok(start..end + frame.overhang(&text[end..]))
+        Ok(start..end + turn_format.turn_end_len(&text[end..]))
     }
 
     /// A turn that the template rewrote ends with the last closer before the content of the message `next`.
@@ -186,38 +189,38 @@ impl<'a> Anchored<'a> {
         &self,
         start: usize,
         next: usize,
-        frame: &Frame,
+        turn_format: &TurnFormat,
         own_closer: &str,
     ) -> Result<Option<usize>, String> {
         let message = &self.chat.messages[next];
         let anchor = self.anchors.get(&next).map(|anchor| anchor.1);
-        let limit = if message.is_assistant() { Some(self.start(next, frame)?.1) } else { anchor };
+        let limit = if message.is_assistant() { Some(self.start(next, turn_format)?.1) } else { anchor };
         let Some(whole) = limit.and_then(|limit| self.chat.text.get(start..limit)) else { return Ok(None) };
         let gap =
             whole.strip_suffix(message.content()[..anchor_offset(message)].trim_start()).unwrap_or(whole);
-        let closers = [&frame.earlier, own_closer].into_iter().filter(|closer| !closer.is_empty());
+        let closers = [&turn_format.earlier, own_closer].into_iter().filter(|closer| !closer.is_empty());
         let ends = closers.filter_map(|closer| Some(gap.rfind(closer)? + closer.len()));
         // The template joins two answers into one; or turns have no closer, and the next one's marker ends them.
-        let is_joined = message.is_assistant() && !frame.earlier.is_empty();
+        let is_joined = message.is_assistant() && !turn_format.earlier.is_empty();
         let unclosed = || if is_joined { Some(whole.len()) } else { gap.rfind('<') };
         Ok(ends.max().or_else(unclosed).map(|end| start + end))
     }
 
     /// Where in the text the anchor before `turn` is, and where the turn starts.
-    fn start(&self, turn: usize, frame: &Frame) -> Result<(usize, usize), String> {
-        let (base, prompt) = self.render_from_anchor(turn, turn, Then::GenerationPrompt)?;
+    fn start(&self, turn: usize, turn_format: &TurnFormat) -> Result<(usize, usize), String> {
+        let (base, prompt) = self.render_from_anchor(turn, turn, Ending::GenerationPrompt)?;
         let text = &self.chat.text;
-        let start = base + frame.after_prompt(&prompt, &text[base..]);
+        let start = base + turn_format.after_prompt(&prompt, &text[base..]);
         // What the template prints for the messages before this one is never the model's, nor is a header.
         Ok(match self.passes.get(&turn).filter(|pass| start <= pass.start) {
-            Some(pass) => (base, pass.start + frame.announcement(&text[pass.start..]).unwrap_or(0)),
+            Some(pass) => (base, pass.start + turn_format.header_len(&text[pass.start..]).unwrap_or(0)),
             None => (base, start),
         })
     }
 
     /// Renders the turns before `end`. Returns where in the text the anchor before `turn` is, and all that
     /// follows it in this rendering. With no such anchor, that is the start and the whole rendering.
-    fn render_from_anchor(&self, turn: usize, end: usize, then: Then) -> Result<(usize, String), String> {
+    fn render_from_anchor(&self, turn: usize, end: usize, ending: Ending) -> Result<(usize, String), String> {
         let Rendered { renderer, messages, turns, .. } = self.chat;
         if let Some((anchor, base)) = turn.checked_sub(1).and_then(|before| self.anchors.get(&before)) {
             // Earlier rounds come before the anchor. Leaving them out keeps the time linear in a long chat.
@@ -226,12 +229,12 @@ impl<'a> Anchored<'a> {
                 messages[..turn].iter().rposition(|message| message.role() == "user").unwrap_or(system);
             let window = [&self.turns[..system], &self.turns[round..end]].concat();
             let marked =
-                renderer.render(&window, then).or_else(|_| renderer.render(&self.turns[..end], then))?;
+                renderer.render(&window, ending).or_else(|_| renderer.render(&self.turns[..end], ending))?;
             if let Some((_, after)) = marked.rsplit_once(anchor) {
                 return Ok((*base, remove_marks(after).0));
             }
         }
-        Ok((0, renderer.render(&turns[..end], then)?))
+        Ok((0, renderer.render(&turns[..end], ending)?))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Recognises a row's shape, takes from it what the task needs, and accounts for the rest.
 
-mod arrange;
 mod choices;
 mod fields;
+mod map_columns;
 mod reader;
 mod tokens;
 mod tools;
@@ -20,7 +20,7 @@ use crate::{ChatTokenizer, Columns, DataOptions, Sequence, WarningKind};
 use fields::Fields;
 use unread::{Kind, Lost};
 
-pub(crate) use arrange::arrange;
+pub(crate) use map_columns::map_columns;
 pub(crate) use reader::read;
 pub(crate) use tools::functions;
 
@@ -81,7 +81,7 @@ pub(crate) struct Context<'a> {
 
 /// What was noticed in a row.
 #[derive(Default)]
-pub(crate) struct Seen {
+pub(crate) struct Diagnostics {
     pub warnings: Vec<WarningKind>,
     /// The columns and keys of turns that were not read, and need not be.
     pub unread: Vec<String>,
@@ -93,7 +93,7 @@ pub(crate) struct Seen {
     pub fields: u32,
 }
 
-impl Seen {
+impl Diagnostics {
     fn note(&mut self, name: String, loss: Option<Kind>, options: &DataOptions) {
         let ignores_all = || options.legacy_rows || options.ignore_columns.iter().any(|name| name == "*");
         match loss {
@@ -107,7 +107,7 @@ impl Seen {
     /// Says what this row and the `later` ones would lose, so that one refusal names it all.
     pub fn explain<'a>(&'a self, later: impl Iterator<Item = &'a Self>, options: &DataOptions) -> String {
         let mut lost: Vec<Lost> = Vec::new();
-        for found in [self].into_iter().chain(later).flat_map(|seen| &seen.lost) {
+        for found in [self].into_iter().chain(later).flat_map(|diagnostics| &diagnostics.lost) {
             if lost.len() < 20 && lost.iter().all(|known| known.name != found.name) {
                 lost.push(found.clone());
             }

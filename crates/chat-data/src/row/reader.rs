@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::choices::Choices;
 use super::fields::Fields;
 use super::unread::{self, Kind};
-use super::{Content, Context, Exchange, Row, Seen, tokens, tools, turns};
+use super::{Content, Context, Diagnostics, Exchange, Row, tokens, tools, turns};
 use crate::cell::{self, holds_turns};
 use crate::field::{Field, is_among, same_name};
 use crate::message::{Chat, MASKED_BYTES, Message};
@@ -22,14 +22,15 @@ pub(crate) fn read(
     row: &Map<String, Value>,
     task: Task,
     context: Context,
-    seen: &mut Seen,
+    diagnostics: &mut Diagnostics,
 ) -> Result<Row, String> {
     let fields = Fields { row, overrides: context.options.columns.as_ref() };
     let (shape, others, columns) = Default::default();
-    let mut reader = Reader { fields, context, seen, shape, others, columns, choices: None, lead: None };
+    let mut reader =
+        Reader { fields, context, diagnostics, shape, others, columns, choices: None, lead: None };
     let content = reader.content(task)?;
     if !matches!(content, Content::Nothing) {
-        reader.account(&content, task);
+        reader.classify_unread(&content, task);
     }
     let shape: Vec<_> = reader.shape.iter().map(|name| name.trim()).collect();
     Ok(Row { content, shape: shape.join("/").to_lowercase(), columns: reader.columns })
@@ -38,7 +39,7 @@ pub(crate) fn read(
 struct Reader<'a> {
     fields: Fields<'a>,
     context: Context<'a>,
-    seen: &'a mut Seen,
+    diagnostics: &'a mut Diagnostics,
     /// The columns of the prompt and the answers.
     shape: Vec<&'a str>,
     /// The other columns that were read.
@@ -75,7 +76,7 @@ impl<'a> Reader<'a> {
             .get(Field::Label)
             .is_some_and(|label| cell::text(label).is_ok_and(|label| same_name(&label, "false")))
         {
-            self.seen.warnings.push(WarningKind::LabelFalse);
+            self.diagnostics.warnings.push(WarningKind::LabelFalse);
             return Ok(Content::Nothing);
         }
         let named = self.context.options.columns.is_some();
@@ -116,7 +117,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Sorts the columns that `content` does not use into metadata and what would be lost.
-    fn account(&mut self, content: &Content, task: Task) {
+    fn classify_unread(&mut self, content: &Content, task: Task) {
         if self.shape.len() == self.fields.row.len() {
             return;
         }
@@ -137,16 +138,16 @@ impl<'a> Reader<'a> {
                 // The rewards get them.
                 Task::Prompts => continue,
                 _ if matches!(content, Content::Tokens(_)) => None,
-                _ => unread::judge(name, value, content, fields, &self.shape),
+                _ => unread::classify(name, value, content, fields, &self.shape),
             };
-            self.seen.note(name.trim().into(), loss, options);
+            self.diagnostics.note(name.trim().into(), loss, options);
         }
-        if !self.seen.lost.is_empty()
+        if !self.diagnostics.lost.is_empty()
             && let Some(lead) = self.lead
             && let Some((name, Value::String(_))) = fields.column(lead).filter(|_| lead != Field::Messages)
         {
             let template = if name.contains('{') { name.into() } else { format!("{{{}}}", name.trim()) };
-            self.seen.prompt = Some((lead, template));
+            self.diagnostics.prompt = Some((lead, template));
         }
     }
 
@@ -181,7 +182,7 @@ impl<'a> Reader<'a> {
         if lead == Some(Field::Text) && !(self.fields.is_chosen(Field::Output) && self.has(Field::Output)) {
             let text = self.take_text(Field::Text)?;
             self.shape.extend(self.others.pop());
-            self.seen.warnings.extend(text.is_none().then_some(WarningKind::Blank));
+            self.diagnostics.warnings.extend(text.is_none().then_some(WarningKind::Blank));
             self.note_unused_system_prompt();
             return Ok(text.map_or(Content::Nothing, Content::Text));
         }
@@ -220,7 +221,7 @@ impl<'a> Reader<'a> {
             Exchange::Plain { answers, .. } => answers.truncate(1),
             Exchange::Templated { answers, .. } => answers.truncate(1),
         }
-        self.seen.warnings.push(WarningKind::ChosenOnly);
+        self.diagnostics.warnings.push(WarningKind::ChosenOnly);
         Ok(Content::Exchange(exchange))
     }
 
@@ -322,7 +323,7 @@ impl<'a> Reader<'a> {
         let Some((name, value)) = self.fields.column(field) else { return Ok(None) };
         self.shape.push(name);
         let part = if field == Field::Messages || !value.is_string() && holds_turns(value) {
-            turns::read(value, self.context, self.seen).map(Part::Turns)
+            turns::read(value, self.context, self.diagnostics).map(Part::Turns)
         } else {
             cell::text(value).map(Part::Text).map_err(|cause| match value {
                 Value::Array(_) | Value::Object(_) if !literal::is_opaque(value) => {
@@ -442,7 +443,7 @@ impl<'a> Reader<'a> {
         let Some(history) = self.take(Field::History).filter(|history| *history != "") else {
             return Ok(Vec::new());
         };
-        let rounds = turns::structured(history)
+        let rounds = cell::structured(history)
             .ok()
             .and_then(|rounds| serde_json::from_value(rounds.into_owned()).ok());
         let rounds: Vec<(String, String)> =
@@ -454,7 +455,7 @@ impl<'a> Reader<'a> {
     }
 
     fn note_unused_system_prompt(&mut self) {
-        self.seen
+        self.diagnostics
             .warnings
             .extend(self.context.options.system_prompt.as_ref().map(|_| WarningKind::SystemPromptUnused));
     }

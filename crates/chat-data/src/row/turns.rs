@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use serde_json::{Map, Value, json};
 
 use super::unread::{self, Kind, Lost};
-use super::{Context, Seen, tools};
+use super::{Context, Diagnostics, tools};
 use crate::cell::{entry, structured, text};
 use crate::error::excerpt;
-use crate::field::{is_among, same_name};
+use crate::field::is_among;
 use crate::message::MASKED_BYTES;
 use crate::template::dumps;
 use crate::{Message, literal};
@@ -28,11 +28,15 @@ const OTHER_KEYS: [&str; 7] =
     ["role", "content", "tool_calls", "function_call", "tool_call_id", "name", MASKED_BYTES];
 
 /// Reads a list of turns, or a single one.
-pub(super) fn read(value: &Value, context: Context, seen: &mut Seen) -> Result<Vec<Message>, String> {
+pub(super) fn read(
+    value: &Value,
+    context: Context,
+    diagnostics: &mut Diagnostics,
+) -> Result<Vec<Message>, String> {
     let value = structured(value).map_err(|cause| format!("should be a list of turns, but {cause}"))?;
     let turns = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
     let messages = Vec::with_capacity(turns.len());
-    let mut reader = Reader { context, seen, messages, calls: 0, unanswered: VecDeque::new() };
+    let mut reader = Reader { context, diagnostics, messages, calls: 0, unanswered: VecDeque::new() };
     for (index, turn) in turns.iter().enumerate() {
         reader.turn(turn).map_err(|cause| format!("turn {}: {cause}", index + 1))?;
     }
@@ -41,7 +45,7 @@ pub(super) fn read(value: &Value, context: Context, seen: &mut Seen) -> Result<V
 
 struct Reader<'a> {
     context: Context<'a>,
-    seen: &'a mut Seen,
+    diagnostics: &'a mut Diagnostics,
     messages: Vec<Message>,
     /// ShareGPT's tool calls have no ids, and some templates need them, nine characters long.
     calls: usize,
@@ -54,10 +58,10 @@ impl Reader<'_> {
         let turn = (turn.as_object()).ok_or_else(|| {
             format!("should be an object with `role` and `content`, not {}", excerpt(&turn.to_string()))
         })?;
-        let (role_key, speaker) = entry(turn, &["role", "from"]).ok_or("has no `role`; add one")?;
-        let speaker = text(speaker).map_err(|cause| format!("`role` {cause}"))?.trim().to_lowercase();
-        let is_call = matches!(speaker.as_str(), "function_call" | "tool_call");
-        let role = match speaker.as_str() {
+        let (role_key, raw_role) = entry(turn, &["role", "from"]).ok_or("has no `role`; add one")?;
+        let raw_role = text(raw_role).map_err(|cause| format!("`role` {cause}"))?.trim().to_lowercase();
+        let is_call = matches!(raw_role.as_str(), "function_call" | "tool_call");
+        let role = match raw_role.as_str() {
             _ if is_call => "assistant",
             "user" | "human" | "prompter" => "user",
             "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" => "assistant",
@@ -74,7 +78,7 @@ impl Reader<'_> {
         let content = entry(turn, &["content", "value", "text", "parts"]);
         let (mut fields, earlier) = (Object::from_iter([("role".into(), role.into())]), self.messages.len());
         // ms-swift gives each of an answer's calls a turn of its own.
-        let joins = speaker == "tool_call" && self.messages.last().is_some_and(Message::is_assistant);
+        let joins = raw_role == "tool_call" && self.messages.last().is_some_and(Message::is_assistant);
         if is_call && !joins {
             self.unanswered.clear();
         }
@@ -106,7 +110,7 @@ impl Reader<'_> {
             fields.entry("tool_call_id").or_insert(id.into());
         }
         if fields.len() > 2 || !fields.contains_key("content") {
-            self.settle(&mut fields)?;
+            self.normalize(&mut fields)?;
         }
         if ["content", "tool_calls", "reasoning_content"].iter().any(|name| fields.contains_key(*name)) {
             self.push(fields, joins);
@@ -131,7 +135,7 @@ impl Reader<'_> {
     fn keeps(&mut self, key: &str, value: &Value, is_assistant: bool) -> bool {
         let (name, options) = (key.trim().to_lowercase(), self.context.options);
         if is_among(key, &options.ignore_columns) {
-            self.seen.unread.push(name);
+            self.diagnostics.unread.push(name);
             return false;
         }
         let is_known = [&LOSS_FLAGS[..], &REASONING_KEYS, &OTHER_KEYS, &[MASKED_FLAG]]
@@ -149,22 +153,22 @@ impl Reader<'_> {
         } else {
             unread::prose(value, &|_| is_assistant).map(Kind::TurnProse)
         };
-        self.seen.note(name, kind, options);
+        self.diagnostics.note(name, kind, options);
         true
     }
 
     /// Brings a turn's calls, reasoning and loss flag to one spelling each.
-    fn settle(&mut self, fields: &mut Object) -> Result<(), String> {
+    fn normalize(&mut self, fields: &mut Object) -> Result<(), String> {
         tools::normalize_calls(fields)?;
         // As transformers does, so that each template finds the reasoning under the name that it reads.
         if let Some(reasoning) = entry(fields, &REASONING_KEYS).map(|entry| entry.1.clone()) {
             fields.entry("thinking").or_insert_with(|| reasoning.clone());
             fields.insert("reasoning_content".into(), reasoning);
         }
-        match is_learnt(fields)? {
+        match loss_flag(fields)? {
             // Files give every turn a `weight`, and mean only the assistant's.
             Some((key, true)) if fields["role"] != "assistant" && key != "weight" && key != MASKED_FLAG => {
-                self.seen.lost.push(Lost { name: key.into(), kind: Kind::LossFlag });
+                self.diagnostics.lost.push(Lost { name: key.into(), kind: Kind::LossFlag });
             }
             Some((_, learnt)) => _ = fields.insert("weight".into(), u8::from(learnt).into()),
             None => {}
@@ -185,7 +189,7 @@ impl Reader<'_> {
             let body = entry(part, &["text", "value", "content", "thinking"]).map(|entry| entry.1);
             let words =
                 || text(body.unwrap_or(&Value::Null)).map_err(|cause| format!("a part of `content` {cause}"));
-            let is_masked = is_learnt(part)?.is_some_and(|flag| !flag.1);
+            let is_masked = loss_flag(part)?.is_some_and(|flag| !flag.1);
             let start = content.len();
             match kind {
                 "thinking" | "reasoning" => reasoning += &words()?,
@@ -259,7 +263,7 @@ fn result(value: &Value) -> String {
 }
 
 /// The flag that says whether to learn a turn or a part, and what it says. Any that says no decides.
-fn is_learnt(object: &Object) -> Result<Option<(&'static str, bool)>, String> {
+fn loss_flag(object: &Object) -> Result<Option<(&'static str, bool)>, String> {
     let mut found = None;
     for key in LOSS_FLAGS.into_iter().chain([MASKED_FLAG]) {
         let Some(value) = object.get(key).filter(|value| !value.is_null()) else { continue };

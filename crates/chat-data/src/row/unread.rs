@@ -137,7 +137,7 @@ fn texts(content: &Content) -> Vec<&str> {
 }
 
 /// What would be lost with the unread column `name`. `read` are the columns that the example has.
-pub(super) fn judge(
+pub(super) fn classify(
     name: &str,
     value: &Value,
     content: &Content,

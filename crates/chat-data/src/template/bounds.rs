@@ -70,7 +70,7 @@ pub(super) fn check_bound(values: Rest<Value>) -> Result<(), Error> {
 
 /// The same for values that may hold their own earlier selves, and so grow deeper without end.
 pub(super) fn check_nested(values: Rest<Value>) -> Result<(), Error> {
-    values.iter().try_for_each(|value| spend(weight(value)?))?;
+    values.iter().try_for_each(|value| spend(deep_size(value)?))?;
     check_time()
 }
 
@@ -89,7 +89,7 @@ pub(super) fn spend(size: usize) -> Result<(), Error> {
 }
 
 /// About the bytes that `value` would take if nothing in it were shared.
-pub(super) fn weight(value: &Value) -> Result<usize, Error> {
+pub(super) fn deep_size(value: &Value) -> Result<usize, Error> {
     fn add(value: &Value, depth: usize, total: &mut usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
             return Err(ErrorKind::BadSerialization.into());

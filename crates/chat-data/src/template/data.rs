@@ -11,9 +11,9 @@ use crate::literal;
 
 /// A number that prints as the file spells it.
 #[derive(Debug)]
-pub(super) struct Spelled(String);
+pub(super) struct RawNumber(String);
 
-impl Object for Spelled {
+impl Object for RawNumber {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
@@ -23,8 +23,8 @@ impl Object for Spelled {
     }
 }
 
-pub(super) fn is_spelled(value: &Value) -> bool {
-    value.downcast_object_ref::<Spelled>().is_some()
+pub(super) fn is_raw_number(value: &Value) -> bool {
+    value.downcast_object_ref::<RawNumber>().is_some()
 }
 
 pub(super) fn value(json: &serde_json::Value) -> Value {
@@ -32,7 +32,7 @@ pub(super) fn value(json: &serde_json::Value) -> Value {
         serde_json::Value::String(text) => text.as_str().into(),
         serde_json::Value::Array(items) => items.iter().map(value).collect(),
         serde_json::Value::Object(entries) => literal::spelling(json)
-            .map_or_else(|| object(entries), |number| Value::from_object(Spelled(number.into()))),
+            .map_or_else(|| object(entries), |number| Value::from_object(RawNumber(number.into()))),
         other => Value::from_serialize(other),
     }
 }

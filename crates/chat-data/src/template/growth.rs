@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use minijinja::value::{Rest, ValueKind};
 use minijinja::{Environment, Error, State, Value, filters};
 
-use super::bounds::{MAX_TEXT_BYTES, spend, weight};
+use super::bounds::{MAX_TEXT_BYTES, deep_size, spend};
 
 /// Filters that pass a value on: the left side of `*`, its right side, and an operand of a long expression.
 pub(super) const LEFT: &str = "__left";
@@ -27,7 +27,7 @@ enum Factor {
 fn factor(value: &Value) -> Result<Factor, Error> {
     Ok(match value.kind() {
         ValueKind::Number | ValueKind::Bool => Factor::Number(value.as_usize().unwrap_or(usize::MAX)),
-        _ => Factor::Bytes(weight(value)?),
+        _ => Factor::Bytes(deep_size(value)?),
     })
 }
 
@@ -60,7 +60,7 @@ fn right(value: Value, goes_on: bool) -> Result<Value, Error> {
 pub(super) fn install(environment: &mut Environment) {
     environment.add_filter(LEFT, left);
     environment.add_filter(RIGHT, right);
-    environment.add_filter(OPERAND, |value: Value| spend(weight(&value)?).map(|()| value));
+    environment.add_filter(OPERAND, |value: Value| spend(deep_size(&value)?).map(|()| value));
     macro_rules! checked {
         ($($name:ident)*) => {$(
             let filter = Value::from_function(filters::$name);
@@ -85,7 +85,7 @@ pub(super) fn check(name: &str, value: &Value, args: &[Value]) -> Result<(), Err
     let text = value.as_str();
     let count = |needle: &str| text.map_or(MAX_TEXT_BYTES, |text| text.matches(needle).count());
     let argument = |at: usize| args.get(at).and_then(Value::as_str);
-    let arguments = || args.iter().map(weight).sum::<Result<usize, Error>>();
+    let arguments = || args.iter().map(deep_size).sum::<Result<usize, Error>>();
     // A width or a count, by place or by name.
     let largest = || {
         let named = args
@@ -99,11 +99,11 @@ pub(super) fn check(name: &str, value: &Value, args: &[Value]) -> Result<(), Err
         "replace" => {
             let matches = argument(0)
                 .filter(|_| text.is_some())
-                .map_or_else(|| weight(value), |from| Ok(count(from)))?;
-            matches.saturating_mul(args.get(1).map_or(Ok(0), weight)?) + weight(value)?
+                .map_or_else(|| deep_size(value), |from| Ok(count(from)))?;
+            matches.saturating_mul(args.get(1).map_or(Ok(0), deep_size)?) + deep_size(value)?
         }
         "indent" => {
-            text.map_or(1, |_| count("\n") + 1).saturating_mul(largest()).saturating_add(weight(value)?)
+            text.map_or(1, |_| count("\n") + 1).saturating_mul(largest()).saturating_add(deep_size(value)?)
         }
         // As a method, it belongs to the text that goes between the items.
         "join" => {
@@ -112,7 +112,7 @@ pub(super) fn check(name: &str, value: &Value, args: &[Value]) -> Result<(), Err
             items()
                 .saturating_mul(arguments()?)
                 .min(if text.is_some() { gaps } else { usize::MAX })
-                .saturating_add(weight(value)? + arguments()?)
+                .saturating_add(deep_size(value)? + arguments()?)
         }
         "format" => {
             let digits = text
@@ -132,9 +132,9 @@ pub(super) fn check(name: &str, value: &Value, args: &[Value]) -> Result<(), Err
                 .map_or_else(|| text.map_or(0, |text| text.matches(char::is_whitespace).count()), count);
             pieces.saturating_mul(ITEM).saturating_add(items())
         }
-        "chain" | "zip" => weight(value)? + arguments()?,
-        "pprint" => weight(value)?.saturating_mul(16),
-        "capitalize" | "escape" | "lower" | "title" | "upper" => weight(value)?,
+        "chain" | "zip" => deep_size(value)? + arguments()?,
+        "pprint" => deep_size(value)?.saturating_mul(16),
+        "capitalize" | "escape" | "lower" | "title" | "upper" => deep_size(value)?,
         "groupby" | "list" | "map" | "reject" | "rejectattr" | "reverse" | "select" | "selectattr"
         | "sort" | "unique" => items().saturating_mul(ITEM),
         _ => return Ok(()),

@@ -56,7 +56,7 @@ impl Style {
             _ if depth > MAX_INDENT => return Err(invalid("the value is nested too deeply for tojson")),
             ValueKind::None => out.push_str("null"),
             ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Plain if data::is_spelled(value) => out.push_str(&value.to_string()),
+            ValueKind::Plain if data::is_raw_number(value) => out.push_str(&value.to_string()),
             ValueKind::Number => out.push_str(&python::str(value)?),
             ValueKind::String => self.write_string(out, value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.write_items(out, value, depth)?,

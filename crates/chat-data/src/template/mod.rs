@@ -107,7 +107,7 @@ impl Template {
 
     fn sample(&self, answer: Message) -> Result<String, String> {
         self.bind(&Chat::default())
-            .render(&[Turn::from(&Message::user("Q")), Turn::from(&answer)], Then::Nothing)
+            .render(&[Turn::from(&Message::user("Q")), Turn::from(&answer)], Ending::Nothing)
     }
 
     /// Whether it prints the reasoning that an answer has in a field of its own.
@@ -161,7 +161,7 @@ impl From<&Message> for Turn {
 
 /// What follows the last turn of a rendering.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Then {
+pub(crate) enum Ending {
     Nothing,
     GenerationPrompt,
 }
@@ -181,18 +181,18 @@ impl Renderer<'_> {
         renderer
     }
 
-    pub fn render(&self, turns: &[Turn], then: Then) -> Result<String, String> {
-        self.render_named(self.name, turns, then)
+    pub fn render(&self, turns: &[Turn], ending: Ending) -> Result<String, String> {
+        self.render_named(self.name, turns, ending)
     }
 
     pub fn render_marking_passes(&self, turns: &[Turn]) -> Result<String, String> {
-        self.render_named(&format!("{}{MARKING}", self.name), turns, Then::Nothing)
+        self.render_named(&format!("{}{MARKING}", self.name), turns, Ending::Nothing)
     }
 
-    fn render_named(&self, name: &str, turns: &[Turn], then: Then) -> Result<String, String> {
+    fn render_named(&self, name: &str, turns: &[Turn], ending: Ending) -> Result<String, String> {
         let own = [
             ("messages".into(), turns.iter().map(|turn| turn.0.clone()).collect()),
-            ("add_generation_prompt".into(), (then == Then::GenerationPrompt).into()),
+            ("add_generation_prompt".into(), (ending == Ending::GenerationPrompt).into()),
         ];
         let context: Value = self.variables.iter().cloned().chain(own).collect();
         growth::reset();

@@ -9,7 +9,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use regex::Regex;
 
 use super::bounds::{check_size, count_printed};
-use super::data::is_spelled;
+use super::data::is_raw_number;
 use super::{growth, invalid};
 
 pub(super) fn install(environment: &mut Environment) {
@@ -42,7 +42,7 @@ pub(super) fn install(environment: &mut Environment) {
         matches!(value.kind(), Text | Seq | Map | Iterable | Undefined)
     });
     environment
-        .add_test("number", |value: &Value| matches!(value.kind(), Number | Bool) || is_spelled(value));
+        .add_test("number", |value: &Value| matches!(value.kind(), Number | Bool) || is_raw_number(value));
 }
 
 /// Python's `str(value)`.

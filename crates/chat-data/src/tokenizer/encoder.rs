@@ -35,12 +35,12 @@ pub(crate) struct Token {
 }
 
 impl Token {
-    fn moved(&self, by: usize) -> Self {
+    fn shifted(&self, by: usize) -> Self {
         Self { id: self.id, bytes: self.bytes.start + by as u32..self.bytes.end + by as u32 }
     }
 }
 
-type Memory = HashMap<Box<str>, Box<[Token]>>;
+type WordCache = HashMap<Box<str>, Box<[Token]>>;
 
 /// Finds added tokens in a text.
 pub(super) struct AddedTokens {
@@ -71,7 +71,7 @@ pub(super) struct Encoder {
     /// The tokens that are found before normalisation, if this tokenizer can go word by word.
     first_pass: Option<AddedTokens>,
     /// One for each thread.
-    memories: Vec<Mutex<Memory>>,
+    memories: Vec<Mutex<WordCache>>,
 }
 
 impl Encoder {
@@ -110,7 +110,7 @@ impl Encoder {
         &self,
         text: &str,
         mut start: usize,
-        memory: &mut Memory,
+        memory: &mut WordCache,
         tokens: &mut Vec<Token>,
     ) -> tokenizers::Result<()> {
         let mut word_end = start;
@@ -121,10 +121,10 @@ impl Encoder {
             let word = &text[start..word_end];
             let word = if word.len() > LONG_WORD_BYTES { first_clause(word) } else { word };
             if let Some(known) = memory.get(word) {
-                tokens.extend(known.iter().map(|token| token.moved(start)));
+                tokens.extend(known.iter().map(|token| token.shifted(start)));
             } else {
                 let fresh = self.encode_whole(word)?;
-                tokens.extend(fresh.iter().map(|token| token.moved(start)));
+                tokens.extend(fresh.iter().map(|token| token.shifted(start)));
                 if memory.len() * self.memories.len().min(16) >= MEMORY_WORDS {
                     memory.clear();
                 }

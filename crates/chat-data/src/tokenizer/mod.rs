@@ -9,9 +9,9 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::mask::Frame;
+use crate::mask::TurnFormat;
 use crate::message::{Chat, Message};
-use crate::template::{CHATML, Sources, Template, Then, Turn};
+use crate::template::{CHATML, Ending, Sources, Template, Turn};
 use crate::{DataError, Result, TemplateOptions};
 use encoder::{AddedTokens, Encoder};
 use files::Files;
@@ -27,7 +27,7 @@ pub struct ChatTokenizer {
     stop_tokens: Vec<u32>,
     notices: Vec<String>,
     pub(crate) template: Template,
-    pub(crate) frame: Frame,
+    pub(crate) turn_format: TurnFormat,
     /// The EOS token and its text.
     pub(crate) eos: Option<(u32, String)>,
     /// Whether the template ends a turn with nothing that would stop generation.
@@ -70,22 +70,22 @@ impl ChatTokenizer {
             )
         })?;
 
-        let frame = Frame::probe(&template);
-        let end_tokens = frame.all().filter_map(|closer| Some(added.find(closer).next()?.0));
+        let turn_format = TurnFormat::probe(&template);
+        let end_tokens = turn_format.all().filter_map(|closer| Some(added.find(closer).next()?.0));
         let mut stop_tokens: Vec<u32> = end_tokens.chain(eos.as_ref().map(|eos| eos.0)).collect();
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
-        let has_end_token = added.find(&frame.last).next().is_some();
-        let foreign = !has_end_token && frame.ends_with_marker() && template.sources.default != CHATML;
+        let has_end_token = added.find(&turn_format.last).next().is_some();
+        let foreign = !has_end_token && turn_format.ends_with_marker() && template.sources.default != CHATML;
         if foreign {
             notices.push(format!(
                 "the chat template ends a turn with {:?}, which is no token of this tokenizer, so generation \
                  will not stop there; use a template made for this model",
-                frame.last.trim()
+                turn_format.last.trim()
             ));
         }
 
-        let needs_eos = frame.known() && !has_end_token && !foreign;
+        let needs_eos = turn_format.known() && !has_end_token && !foreign;
         if needs_eos && eos.is_some() {
             notices.push(
                 "the chat template ends a turn with no token, so EOS is added after a chat's last answer"
@@ -93,7 +93,7 @@ impl ChatTokenizer {
             );
         }
 
-        let settings = serde_json::json!([&files.config, &template.sources, variables, &frame.sample]);
+        let settings = serde_json::json!([&files.config, &template.sources, variables, &turn_format.sample]);
         Ok(Self {
             fingerprint: xxh3_128(format!("{settings}{}", files.tokenizer_json).as_bytes()),
             encoder: Encoder::new(tokenizer).map_err(unusable)?,
@@ -105,7 +105,7 @@ impl ChatTokenizer {
             stop_tokens,
             notices,
             template,
-            frame,
+            turn_format,
             eos,
         })
     }
@@ -134,7 +134,7 @@ impl ChatTokenizer {
     /// The ids of `messages` and the generation prompt: what the model continues with its answer.
     pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let turns: Vec<_> = messages.iter().map(Turn::from).collect();
-        let text = self.template.bind(&Chat::default()).render(&turns, Then::GenerationPrompt);
+        let text = self.template.bind(&Chat::default()).render(&turns, Ending::GenerationPrompt);
         let tokens = self.tokens(&text.map_err(DataError::Template)?).map_err(DataError::Tokenizer)?;
         Ok(tokens.iter().map(|token| token.id).collect())
     }

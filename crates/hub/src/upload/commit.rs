@@ -8,9 +8,9 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::contents::{Contents, Outgoing, require_name, unfit};
+use super::contents::{Contents, UploadFile, require_name, unfit};
 use super::lfs;
-use super::requests::{JSON, about_upload, retry};
+use super::requests::{JSON, as_upload_error, retry};
 use crate::client::Client;
 use crate::error::Result;
 use crate::listing::git_hash;
@@ -35,7 +35,7 @@ pub struct Commit {
 /// What the Hub says of a file that it is offered.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Advice {
+struct Preupload {
     path: String,
     upload_mode: Mode,
     #[serde(default)]
@@ -85,7 +85,7 @@ impl Commit {
             return Err(unfit(&format!("{changes} files"), remedy));
         }
         self.deletions.iter().try_for_each(|name| require_name(name))?;
-        let files = self.files.iter().map(|(name, contents)| Outgoing::new(name, contents));
+        let files = self.files.iter().map(|(name, contents)| UploadFile::new(name, contents));
         let mut files = files.collect::<Result<Vec<_>>>()?;
 
         let fresh = || Retries::for_upload(client.options.retries);
@@ -97,10 +97,10 @@ impl Commit {
             if lines.is_empty() {
                 return was_tried.then(|| retry(fresh(), on_progress, || client.commit())).transpose();
             }
-            files.iter().try_for_each(Outgoing::require_unchanged)?;
-            match self.conclude(client, &lines) {
+            files.iter().try_for_each(UploadFile::require_unchanged)?;
+            match self.post_commit(client, &lines) {
                 Ok(id) => return Ok(Some(id)),
-                Err(error) => retries.wait(about_upload(error), on_progress)?,
+                Err(error) => retries.wait(as_upload_error(error), on_progress)?,
             }
             was_tried = true;
         }
@@ -117,16 +117,16 @@ impl Commit {
         Ok(names.into_iter().map(|name| line("deletedFile", json!({ "path": name }))).collect())
     }
 
-    fn conclude(&self, client: &Client, lines: &[Value]) -> Result<String> {
+    fn post_commit(&self, client: &Client, lines: &[Value]) -> Result<String> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Made {
+        struct CommitInfo {
             commit_oid: String,
         }
         let header = line("header", json!({ "summary": self.message, "description": "" }));
         let body: String = [&header].into_iter().chain(lines).map(|line| format!("{line}\n")).collect();
         let response = client.post(&client.api("commit/main"), "application/x-ndjson", &body)?;
-        client.json(client.accept(response)?).map(|made: Made| made.commit_oid)
+        client.json(client.error_for_status(response)?).map(|made: CommitInfo| made.commit_oid)
     }
 }
 
@@ -135,19 +135,19 @@ fn line(key: &str, value: Value) -> Value {
 }
 
 /// The commit's lines for the files that differ from the Hub's. Large ones are sent on the way.
-fn additions(client: &Client, files: &mut [Outgoing], on_progress: OnProgress) -> Result<Vec<Value>> {
-    let mut advice = Vec::new();
+fn additions(client: &Client, files: &mut [UploadFile], on_progress: OnProgress) -> Result<Vec<Value>> {
+    let mut preuploads = Vec::new();
     for some in files.chunks(FILES_A_QUESTION) {
-        advice.extend(retry(Retries::for_upload(client.options.retries), on_progress, || {
-            advise(client, some)
+        preuploads.extend(retry(Retries::for_upload(client.options.retries), on_progress, || {
+            preupload(client, some)
         })?);
     }
     let (mut lines, mut inline_bytes) = (Vec::new(), 0);
-    for (file, advice) in files.iter_mut().zip(advice) {
+    for (file, preupload) in files.iter_mut().zip(preuploads) {
         // Storage takes no empty file.
-        if advice.upload_mode == Mode::Lfs && file.size > 0 {
+        if preupload.upload_mode == Mode::Lfs && file.size > 0 {
             let oid = file.sha256(on_progress)?;
-            if advice.oid.as_ref() != Some(&oid) {
+            if preupload.oid.as_ref() != Some(&oid) {
                 lfs::send(client, file, &oid, on_progress)?;
                 let pointer = json!({ "path": file.name, "algo": "sha256", "oid": oid, "size": file.size });
                 lines.push(line("lfsFile", pointer));
@@ -161,7 +161,7 @@ fn additions(client: &Client, files: &mut [Outgoing], on_progress: OnProgress) -
             return Err(unfit(file.name, reason));
         }
         let bytes = file.start(file.size)?;
-        if advice.oid != Some(git_hash(file.size, &bytes[..]).map_err(|cause| unfit(file.name, cause))?) {
+        if preupload.oid != Some(git_hash(file.size, &bytes[..]).map_err(|cause| unfit(file.name, cause))?) {
             let inline = json!({ "path": file.name, "encoding": "base64", "content": BASE64.encode(bytes) });
             lines.push(line("file", inline));
         }
@@ -169,27 +169,30 @@ fn additions(client: &Client, files: &mut [Outgoing], on_progress: OnProgress) -
     Ok(lines)
 }
 
-/// The Hub's advice on each of `files`, in their order.
-fn advise(client: &Client, files: &[Outgoing]) -> Result<Vec<Advice>> {
+/// How the Hub wants each of `files` sent, in their order.
+fn preupload(client: &Client, files: &[UploadFile]) -> Result<Vec<Preupload>> {
     #[derive(Deserialize)]
     struct Reply {
-        files: Vec<Advice>,
+        files: Vec<Preupload>,
     }
-    let offer = |file: &Outgoing| {
+    let offer = |file: &UploadFile| {
         Ok(
             json!({ "path": file.name, "size": file.size, "sample": BASE64.encode(file.start(SAMPLE_BYTES)?) }),
         )
     };
     let body = json!({ "files": files.iter().map(offer).collect::<Result<Vec<_>>>()? }).to_string();
-    let reply: Reply =
-        client.json(client.accept(client.post(&client.api("preupload/main"), JSON, &body)?)?)?;
+    let reply: Reply = client.json(client.error_for_status(client.post(
+        &client.api("preupload/main"),
+        JSON,
+        &body,
+    )?)?)?;
     let mut by_name: BTreeMap<_, _> =
-        reply.files.into_iter().map(|advice| (advice.path.clone(), advice)).collect();
-    let find = |file: &Outgoing| match by_name.remove(file.name) {
-        Some(advice) if advice.should_ignore => {
+        reply.files.into_iter().map(|preupload| (preupload.path.clone(), preupload)).collect();
+    let find = |file: &UploadFile| match by_name.remove(file.name) {
+        Some(preupload) if preupload.should_ignore => {
             Err(unfit(file.name, "the repository's .gitignore excludes it; remove that rule"))
         }
-        Some(advice) => Ok(advice),
+        Some(preupload) => Ok(preupload),
         None => Err(client.repo.bad_reply(format!("it does not say how to send {}", file.name))),
     };
     files.iter().map(find).collect()

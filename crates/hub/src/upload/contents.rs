@@ -29,7 +29,7 @@ impl Contents {
 }
 
 /// A file as it was when the upload began.
-pub(super) struct Outgoing<'a> {
+pub(super) struct UploadFile<'a> {
     pub name: &'a str,
     pub size: u64,
     contents: &'a Contents,
@@ -37,7 +37,7 @@ pub(super) struct Outgoing<'a> {
     sha256: Option<String>,
 }
 
-impl<'a> Outgoing<'a> {
+impl<'a> UploadFile<'a> {
     pub fn new(name: &'a str, contents: &'a Contents) -> Result<Self> {
         require_name(name)?;
         let (size, modified) = contents.size_and_time().map_err(|cause| unfit(name, cause))?;
@@ -69,7 +69,7 @@ impl<'a> Outgoing<'a> {
             return Ok(hash.clone());
         }
         let (file, total, mut done, mut reported) = (self.name, self.size, 0, Instant::now());
-        let reader = Counted::new(self.open(0, total)?, total, |count| {
+        let reader = ProgressReader::new(self.open(0, total)?, total, |count| {
             done += count;
             if done == total || reported.elapsed() >= REPORT_INTERVAL {
                 on_progress(Progress::Hashing { file, done, total });
@@ -92,7 +92,7 @@ impl<'a> Outgoing<'a> {
 const CHANGED: &str = "it changed during the upload; let what writes it finish first";
 
 /// A reader of exactly `left` more bytes, which reports each count.
-pub(super) struct Counted<R, F> {
+pub(super) struct ProgressReader<R, F> {
     reader: R,
     left: u64,
     on_read: F,
@@ -100,13 +100,13 @@ pub(super) struct Counted<R, F> {
     pub fault: Option<String>,
 }
 
-impl<R: Read, F: FnMut(u64)> Counted<R, F> {
+impl<R: Read, F: FnMut(u64)> ProgressReader<R, F> {
     pub fn new(reader: R, length: u64, on_read: F) -> Self {
         Self { reader, left: length, on_read, fault: None }
     }
 }
 
-impl<R: Read, F: FnMut(u64)> Read for Counted<R, F> {
+impl<R: Read, F: FnMut(u64)> Read for ProgressReader<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left == 0 || buffer.is_empty() {
             return Ok(0);

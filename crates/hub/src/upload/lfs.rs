@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::SendBody;
 
-use super::contents::{Counted, Outgoing, unfit};
+use super::contents::{ProgressReader, UploadFile, unfit};
 use super::requests::retry;
-use crate::client::{Client, Response, header, within};
+use crate::client::{Client, Response, header, with_timeout};
 use crate::error::{HubError, Result};
 use crate::options::PUBLIC_HUB;
 use crate::progress::{OnProgress, Progress, REPORT_INTERVAL};
@@ -56,7 +56,7 @@ struct Part {
 }
 
 /// Returns once storage has the file whose SHA-256 is `oid`.
-pub(super) fn send(client: &Client, file: &Outgoing, oid: &str, on_progress: OnProgress) -> Result<()> {
+pub(super) fn send(client: &Client, file: &UploadFile, oid: &str, on_progress: OnProgress) -> Result<()> {
     let transfer = Transfer { client, file, oid };
     match transfer.run(on_progress) {
         // Storage's addresses are signed for a time, which a slow link can outlast.
@@ -70,7 +70,7 @@ pub(super) fn send(client: &Client, file: &Outgoing, oid: &str, on_progress: OnP
 
 struct Transfer<'a> {
     client: &'a Client<'a>,
-    file: &'a Outgoing<'a>,
+    file: &'a UploadFile<'a>,
     oid: &'a str,
 }
 
@@ -80,7 +80,7 @@ impl Transfer<'_> {
         let Some(Actions { upload: Some(upload), verify }) = self.negotiate(&object, on_progress)? else {
             return Ok(());
         };
-        let href = through(self.client.endpoint, &upload.href);
+        let href = via_endpoint(self.client.endpoint, &upload.href);
         if let Some(header) = upload.header.filter(|header| header.contains_key("chunk_size")) {
             let parts = parts(&header, self.file.size)
                 .ok_or_else(|| self.client.repo.bad_reply("its parts do not add up to the file"))?;
@@ -94,7 +94,7 @@ impl Transfer<'_> {
             self.put_all(&[Part { url: href, offset: 0, length: self.file.size }], on_progress)?;
         }
         if let Some(verify) = verify {
-            self.post(&through(self.client.endpoint, &verify.href), super::JSON, &object, on_progress)?;
+            self.post(&via_endpoint(self.client.endpoint, &verify.href), super::JSON, &object, on_progress)?;
         }
         Ok(())
     }
@@ -111,12 +111,16 @@ impl Transfer<'_> {
         });
         let url = format!("{endpoint}/{}.git/info/lfs/objects/batch", repo.name);
         let batch: Batch = retry(self.retries(), on_progress, || {
-            self.client.json(self.client.accept(self.client.post(&url, LFS_JSON, &request.to_string())?)?)
+            self.client.json(self.client.error_for_status(self.client.post(
+                &url,
+                LFS_JSON,
+                &request.to_string(),
+            )?)?)
         })?;
         match batch.objects.into_iter().find(|object| object.oid == self.oid) {
             Some(Object { error: Some(error), .. }) => Err(unfit(
                 self.file.name,
-                self.client.quotable(error["message"].as_str().unwrap_or("refused")),
+                self.client.sanitized(error["message"].as_str().unwrap_or("refused")),
             )),
             Some(object) => Ok(object.actions),
             None => Err(repo.bad_reply(format!("it does not say where to send {}", self.file.name))),
@@ -125,7 +129,7 @@ impl Transfer<'_> {
 
     fn post(&self, url: &str, content_type: &str, body: &Value, on_progress: OnProgress) -> Result<()> {
         retry(self.retries(), on_progress, || {
-            self.accept(self.client.post(url, content_type, &body.to_string())?).map(drop)
+            self.error_for_status(self.client.post(url, content_type, &body.to_string())?).map(drop)
         })
     }
 
@@ -175,30 +179,31 @@ impl Transfer<'_> {
     /// The address is signed, so the token does not go along.
     fn put(&self, part: &Part, sent: &AtomicU64) -> Result<Option<String>> {
         let (client, mut own) = (self.client, 0);
-        client.admit(&part.url)?;
-        let mut body = Counted::new(self.file.open(part.offset, part.length)?, part.length, |count| {
+        client.authorization_for(&part.url)?;
+        let mut body = ProgressReader::new(self.file.open(part.offset, part.length)?, part.length, |count| {
             own += count;
             sent.fetch_add(count, Relaxed);
         });
         let request = client.agent.put(&part.url).header("content-length", part.length);
-        let response = within(client.options.upload_timeout, request).send(SendBody::from_reader(&mut body));
+        let response =
+            with_timeout(client.options.upload_timeout, request).send(SendBody::from_reader(&mut body));
         let response = response.map_err(|error| match body.fault {
             Some(cause) => unfit(self.file.name, cause),
-            None => client.failure(error),
+            None => client.transport_error(error),
         });
-        let response = response.and_then(|response| self.accept(response)).inspect_err(|_| {
+        let response = response.and_then(|response| self.error_for_status(response)).inspect_err(|_| {
             sent.fetch_sub(own, Relaxed);
         })?;
         Ok(header(&response, "etag").filter(|etag| !etag.is_empty()).map(str::to_owned))
     }
 
     /// The batch request has proved the token, so a refusal here is about the transfer.
-    fn accept(&self, response: Response) -> Result<Response> {
+    fn error_for_status(&self, response: Response) -> Result<Response> {
         if !matches!(response.status().as_u16(), 401 | 403 | 404) {
-            return self.client.accept(response);
+            return self.client.error_for_status(response);
         }
         let reason =
-            format!("its storage did not take {}: {}", self.file.name, self.client.explanation(response));
+            format!("its storage did not take {}: {}", self.file.name, self.client.error_message(response));
         Err(HubError::UploadRefused { repo: self.client.repo.name.to_owned(), reason })
     }
 
@@ -222,7 +227,7 @@ fn parts(header: &BTreeMap<String, Value>, size: u64) -> Option<Vec<Part>> {
 }
 
 /// A proxy passes on the Hub's own addresses, which must then lead through the proxy too.
-fn through(endpoint: &str, url: &str) -> String {
+fn via_endpoint(endpoint: &str, url: &str) -> String {
     match url.strip_prefix(PUBLIC_HUB) {
         Some(path) if path.starts_with('/') => format!("{endpoint}{path}"),
         _ => url.to_owned(),
@@ -253,8 +258,11 @@ mod tests {
 
     #[test]
     fn only_the_hubs_own_addresses_are_led_through_a_proxy() {
-        assert_eq!(through("https://proxy.test", &format!("{PUBLIC_HUB}/a?b")), "https://proxy.test/a?b");
+        assert_eq!(
+            via_endpoint("https://proxy.test", &format!("{PUBLIC_HUB}/a?b")),
+            "https://proxy.test/a?b"
+        );
         let other = format!("{PUBLIC_HUB}.test/a");
-        assert_eq!(through("https://proxy.test", &other), other);
+        assert_eq!(via_endpoint("https://proxy.test", &other), other);
     }
 }

@@ -68,7 +68,10 @@ impl Repository {
                 return Err(HubError::Offline);
             }
             client.options.token.as_ref().ok_or(HubError::NoToken)?;
-            client.json(client.accept(client.look(&format!("{}/api/whoami-v2", client.endpoint))?)?)
+            client.json(
+                client
+                    .error_for_status(client.get_metadata(&format!("{}/api/whoami-v2", client.endpoint))?)?,
+            )
         })?;
         if !name.contains('/') {
             let user = account["name"].as_str().filter(|user| is_repo_name(&format!("{user}/{name}")));
@@ -116,12 +119,12 @@ impl Repository {
             let response = client.post(&format!("{}/api/repos/create", client.endpoint), JSON, &body)?;
             // It has appeared since `check`, perhaps by an attempt whose reply was lost.
             if response.status() == 409 {
-                return match client.explanation(response) {
+                return match client.error_message(response) {
                     reason if reason.contains("in progress") => Err(client.interruption(reason, None)),
                     _ => require_write_access(client),
                 };
             }
-            client.accept(response).map(drop)
+            client.error_for_status(response).map(drop)
         })?;
         // The Hub's word counts over ours, lest a misread request make weights public unseen.
         self.visibility = Some(visibility);
@@ -170,10 +173,10 @@ impl Repository {
             private: bool,
         }
         let info: Option<Info> = self.ask(on_progress, |client| {
-            let response = client.look(client.api("").trim_end_matches('/'))?;
+            let response = client.get_metadata(client.api("").trim_end_matches('/'))?;
             match response.status().as_u16() {
                 401 | 404 => Ok(None),
-                _ => client.json(client.accept(response)?).map(Some),
+                _ => client.json(client.error_for_status(response)?).map(Some),
             }
         })?;
         if let Some(Info { id, private }) = info {
@@ -197,10 +200,10 @@ impl Repository {
 }
 
 fn require_write_access(client: &Client) -> Result<()> {
-    let response = client.look(&client.api("auth-check/write"))?;
+    let response = client.get_metadata(&client.api("auth-check/write"))?;
     // A mirror that lacks this route gives no code. The upload itself will tell.
     if response.status() == 404 && header(&response, "x-error-code").is_none() {
         return Ok(());
     }
-    client.accept(response).map(drop)
+    client.error_for_status(response).map(drop)
 }

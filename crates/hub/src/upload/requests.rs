@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http_client::{is_transient, retry_after};
 
-use crate::client::{Client, Response, header, tells_of_expiry, within};
+use crate::client::{Client, Response, header, is_expiry_message, with_timeout};
 use crate::error::{HubError, Result};
 use crate::progress::OnProgress;
 use crate::retry::Retries;
@@ -14,7 +14,7 @@ const MAX_ERROR_BYTES: u64 = 64 << 10;
 const MAX_REASON_CHARS: usize = 500;
 
 impl Client<'_> {
-    pub(super) fn look(&self, url: &str) -> Result<Response> {
+    pub(super) fn get_metadata(&self, url: &str) -> Result<Response> {
         self.get(url, 0, self.options.metadata_timeout)
     }
 
@@ -24,24 +24,26 @@ impl Client<'_> {
         if content_type.ends_with("+json") {
             request = request.header("accept", content_type);
         }
-        if let Some(bearer) = self.admit(url)? {
+        if let Some(bearer) = self.authorization_for(url)? {
             request = request.header("authorization", bearer);
         }
-        within(self.options.upload_timeout, request).send(body).map_err(|error| self.failure(error))
+        with_timeout(self.options.upload_timeout, request)
+            .send(body)
+            .map_err(|error| self.transport_error(error))
     }
 
     /// `response`, if it is a success.
-    pub(super) fn accept(&self, response: Response) -> Result<Response> {
+    pub(super) fn error_for_status(&self, response: Response) -> Result<Response> {
         if response.status().is_success() {
             return Ok(response);
         }
         let (status, retry_after) = (response.status().as_u16(), retry_after(response.headers()));
-        let (repo, reason) = (self.repo.name.to_owned(), self.explanation(response));
+        let (repo, reason) = (self.repo.name.to_owned(), self.error_message(response));
         Err(match status {
             // Git LFS gives these for what lasts: a missing feature, a full store, a spent quota.
             501 | 505.. => HubError::UploadRefused { repo, reason },
             _ if is_transient(status) => self.interruption(reason, retry_after),
-            401 if tells_of_expiry(&reason) => HubError::TokenExpired,
+            401 if is_expiry_message(&reason) => HubError::TokenExpired,
             401 => HubError::TokenRejected,
             403 | 404 => HubError::NotWritable { repo, reason },
             _ => HubError::UploadRefused { repo, reason },
@@ -49,19 +51,19 @@ impl Client<'_> {
     }
 
     /// The status, and the server's own words for it.
-    pub(super) fn explanation(&self, response: Response) -> String {
+    pub(super) fn error_message(&self, response: Response) -> String {
         let status = response.status().as_u16();
         let in_header = header(&response, "x-error-message").map(str::to_owned);
         let body = response.into_body().into_with_config().limit(MAX_ERROR_BYTES).read_to_vec();
         let body: serde_json::Value = serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default();
         match body["error"].as_str().or(body["message"].as_str()).or(in_header.as_deref()) {
-            Some(words) => format!("{} (status {status})", self.quotable(words)),
+            Some(words) => format!("{} (status {status})", self.sanitized(words)),
             None => format!("status {status}"),
         }
     }
 
     /// A server's words as one short line, without the token.
-    pub(super) fn quotable(&self, words: &str) -> String {
+    pub(super) fn sanitized(&self, words: &str) -> String {
         let words =
             self.options.token.as_ref().map_or_else(|| words.to_owned(), |token| token.hide_in(words));
         words.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_REASON_CHARS).collect()
@@ -81,13 +83,13 @@ pub(super) fn retry<T>(
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) => retries.wait(about_upload(error), on_progress)?,
+            Err(error) => retries.wait(as_upload_error(error), on_progress)?,
         }
     }
 }
 
 /// The client words a lost connection for downloads.
-pub(super) fn about_upload(error: HubError) -> HubError {
+pub(super) fn as_upload_error(error: HubError) -> HubError {
     match error {
         HubError::Unreachable { repo, reason } => {
             HubError::UploadInterrupted { repo, reason, retry_after: None }

@@ -26,7 +26,7 @@ const MAX_REPLY_BYTES: u64 = 8 << 20;
 const SHORTEST_SECRET: [usize; 2] = [3, 12];
 
 /// A call that has ended, as its thread hands it over.
-struct Ended {
+struct FinishedCall {
     ticket: u64,
     stage: Stage,
     sent: Sent,
@@ -51,7 +51,7 @@ pub struct Endpoint {
     has_responded: bool,
     /// Whether a request with a schema has had a reply.
     has_given_json: bool,
-    ended: (Sender<Ended>, Receiver<Ended>),
+    ended: (Sender<FinishedCall>, Receiver<FinishedCall>),
 }
 
 impl Endpoint {
@@ -111,7 +111,7 @@ impl Endpoint {
     }
 
     /// Servers quote what they were sent.
-    fn scrubbed(&self, text: &str, shortest: usize) -> String {
+    fn redacted(&self, text: &str, shortest: usize) -> String {
         let mut secrets: Vec<_> = self.secrets.iter().filter(|secret| secret.len() >= shortest).collect();
         // One may be a part of another.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -119,11 +119,11 @@ impl Endpoint {
     }
 
     fn quoted(&self, text: &str) -> String {
-        excerpt(&self.scrubbed(text, SHORTEST_SECRET[0]))
+        excerpt(&self.redacted(text, SHORTEST_SECRET[0]))
     }
 
-    fn outcome(&mut self, Ended { stage, sent, response, .. }: Ended) -> Outcome {
-        let response = response.map_err(|error| self.lost(error))?;
+    fn outcome(&mut self, FinishedCall { stage, sent, response, .. }: FinishedCall) -> Outcome {
+        let response = response.map_err(|error| self.transport_failure(error))?;
         self.has_responded = true;
         let text = String::from_utf8_lossy(response.body());
         let body: Value = serde_json::from_str(&text).unwrap_or_default();
@@ -148,7 +148,7 @@ impl Endpoint {
         }
         let fatal = |remedy: &str| Failure::Fatal(format!("{cause}; {remedy}"));
         Err(match (status, retry_after(response.headers())) {
-            (200..=299, _) => Failure::Passing(format!("{cause}, which is not a chat completion")),
+            (200..=299, _) => Failure::Transient(format!("{cause}, which is not a chat completion")),
             (300..=399, _) => fatal("redirects are not followed, so give the final address as --teacher-url"),
             (401 | 403, _) => {
                 fatal("put a valid key in TEACHER_API_KEY, or name its variable with --teacher-key-env")
@@ -157,7 +157,7 @@ impl Endpoint {
             // A conflict passes too, and so does a request's being too early.
             _ if !is_transient(status) && !matches!(status, 409 | 425) => Failure::Refused(cause),
             (_, Some(pause)) => Failure::Busy(cause, pause),
-            (_, None) => Failure::Passing(cause),
+            (_, None) => Failure::Transient(cause),
         })
     }
 
@@ -168,7 +168,7 @@ impl Endpoint {
             return Err(Failure::Refused(format!("the teacher's refusal \"{}\"", self.quoted(refusal))));
         }
         if finish == "error" || finish == "abort" {
-            return Err(Failure::Passing(format!("{} broke off a reply", self.address)));
+            return Err(Failure::Transient(format!("{} broke off a reply", self.address)));
         }
         let text: String = match &message["content"] {
             Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
@@ -177,8 +177,8 @@ impl Endpoint {
         let model = body["model"].as_str().filter(|model| !model.is_empty()).unwrap_or(self.name(stage));
         let count = |name: &str| body["usage"][name].as_u64().unwrap_or(0);
         Ok(Reply {
-            model: excerpt(&self.scrubbed(model, SHORTEST_SECRET[1])),
-            text: self.scrubbed(&text, SHORTEST_SECRET[1]),
+            model: excerpt(&self.redacted(model, SHORTEST_SECRET[1])),
+            text: self.redacted(&text, SHORTEST_SECRET[1]),
             is_cut_off: finish == "length",
             prompt_tokens: count("prompt_tokens"),
             completion_tokens: count("completion_tokens"),
@@ -186,24 +186,24 @@ impl Endpoint {
     }
 
     /// A call that got no whole response.
-    fn lost(&self, error: ureq::Error) -> Failure {
+    fn transport_failure(&self, error: ureq::Error) -> Failure {
         use ureq::Error::{ConnectionFailed, HostNotFound, Io, Timeout};
         let cause = format!("the call to {} failed: {}", self.address, self.quoted(&error.to_string()));
         let is_absent = matches!(&error, Io(io) if io.kind() == ErrorKind::ConnectionRefused)
             || matches!(error, HostNotFound | ConnectionFailed);
         match error {
-            Timeout(_) => Failure::Passing(format!(
+            Timeout(_) => Failure::Transient(format!(
                 "{} gave no reply in {} s",
                 self.address,
                 self.timeout.as_secs_f64()
             )),
             // A server that has answered before may only be restarting.
-            _ if self.has_responded => Failure::Passing(cause),
+            _ if self.has_responded => Failure::Transient(cause),
             _ if tls_error(&error).is_some() => {
                 Failure::Fatal(format!("{cause}; check its certificate, and that it speaks HTTPS"))
             }
             _ if is_absent => Failure::Fatal(format!("{cause}; start the server, or check --teacher-url")),
-            _ => Failure::Passing(cause),
+            _ => Failure::Transient(cause),
         }
     }
 }
@@ -228,15 +228,15 @@ impl Teacher for Endpoint {
                 Ok(Response::from_parts(head, body.into_with_config().limit(MAX_REPLY_BYTES).read_to_vec()?))
             });
             // Nobody listens once the run has been stopped.
-            drop(sender.send(Ended { ticket, stage, sent, response }));
+            drop(sender.send(FinishedCall { ticket, stage, sent, response }));
         };
         if let Err(error) = std::thread::Builder::new().spawn(call) {
-            drop(self.ended.0.send(Ended { ticket, stage, sent, response: Err(error.into()) }));
+            drop(self.ended.0.send(FinishedCall { ticket, stage, sent, response: Err(error.into()) }));
         }
     }
 
-    fn collect(&mut self, patience: Duration) -> Vec<(u64, Outcome)> {
-        let first = self.ended.1.recv_timeout(patience);
+    fn collect(&mut self, timeout: Duration) -> Vec<(u64, Outcome)> {
+        let first = self.ended.1.recv_timeout(timeout);
         let ended: Vec<_> = first.into_iter().chain(self.ended.1.try_iter()).collect();
         ended.into_iter().map(|ended| (ended.ticket, self.outcome(ended))).collect()
     }

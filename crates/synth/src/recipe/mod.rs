@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::error::excerpt;
 use crate::{Dropped, Kind, Options, Reply, Request, Stage};
-use prompts::Question;
+use prompts::Prompt;
 
 pub(crate) use prompts::TOPICS_IN_A_PLAN;
 
@@ -124,12 +124,12 @@ impl<'a> Recipe<'a> {
         Err(Halt::Drop(Dropped::NotWorse, format!("nothing scored below the answer's {}", chosen.score)))
     }
 
-    fn judged(&mut self, instruction: &str, question: Question) -> Result<Judged, Halt> {
+    fn judged(&mut self, instruction: &str, question: Prompt) -> Result<Judged, Halt> {
         let written = self.write(question)?;
         self.judge(instruction, written)
     }
 
-    fn write(&mut self, question: Question) -> Result<(Answer, String), Halt> {
+    fn write(&mut self, question: Prompt) -> Result<(Answer, String), Halt> {
         let parse = match question.schema {
             None => parse::plain_answer,
             Some(_) if self.options.has_reasoning() => parse::reasoned_answer,
@@ -145,11 +145,7 @@ impl<'a> Recipe<'a> {
     }
 
     /// What `parse` finds in the first usable reply, and the model that wrote it.
-    fn ask<T>(
-        &mut self,
-        mut question: Question,
-        parse: fn(&Reply) -> Option<T>,
-    ) -> Result<(T, String), Halt> {
+    fn ask<T>(&mut self, mut question: Prompt, parse: fn(&Reply) -> Option<T>) -> Result<(T, String), Halt> {
         for attempt in 0..ATTEMPTS {
             let Some(reply) = self.replies.get(self.used) else {
                 return Err(self.request(question, attempt));
@@ -167,8 +163,8 @@ impl<'a> Recipe<'a> {
         Err(Halt::Drop(cause, format!("the reply \"{}\"", excerpt(&last.text))))
     }
 
-    fn request(&self, question: Question, attempt: usize) -> Halt {
-        let Question { stage, system, prompt, hint, schema } = question;
+    fn request(&self, question: Prompt, attempt: usize) -> Halt {
+        let Prompt { stage, system, prompt, hint, schema } = question;
         let identity = json!([self.options.seed, self.number, self.used, system, prompt]).to_string();
         // A judge that could not be read would, so nearly greedy, write the same again.
         let is_sober = stage == Stage::Judge && attempt == 0;

@@ -46,7 +46,7 @@ fn pattern(text: &str) -> Regex {
 }
 
 /// The reply without a thinking model's thoughts.
-fn spoken(reply: &Reply) -> &str {
+fn without_thinking(reply: &Reply) -> &str {
     let text = reply.text.trim();
     match text.split_once("</think>") {
         Some((thought, rest)) if thought.starts_with("<think>") => rest.trim(),
@@ -62,11 +62,11 @@ fn spoken(reply: &Reply) -> &str {
     }
 }
 
-fn whole(reply: &Reply) -> Option<&str> {
-    (!reply.is_cut_off).then(|| spoken(reply))
+fn complete_text(reply: &Reply) -> Option<&str> {
+    (!reply.is_cut_off).then(|| without_thinking(reply))
 }
 
-fn filled(text: &str) -> Option<String> {
+fn non_empty(text: &str) -> Option<String> {
     let text = text.trim();
     text.chars().any(|c| !c.is_whitespace() && !".…\"".contains(c)).then(|| text.to_owned())
 }
@@ -74,7 +74,7 @@ fn filled(text: &str) -> Option<String> {
 /// The object that `text` starts with as strict JSON, and its length in `text`. Mends raw line
 /// breaks and stray backslashes in strings, and commas before a closing bracket. Beside a stray
 /// backslash, a `\n` or `\t` before a small letter could be either thing, and nothing is read.
-fn mended(text: &str) -> Option<(String, usize)> {
+fn repaired_json(text: &str) -> Option<(String, usize)> {
     let (mut json, mut depth, mut is_in_string) = (String::new(), 0, false);
     let (mut has_stray, mut has_doubtful) = (false, false);
     let mut chars = text.char_indices().peekable();
@@ -118,7 +118,7 @@ fn object_with(mut text: &str, name: &str) -> Option<Map<String, Value>> {
     let mut found = None;
     for _ in 0..MAX_OPENINGS {
         let Some(start) = text.find('{') else { break };
-        let object = mended(&text[start..]).and_then(|(json, length)| {
+        let object = repaired_json(&text[start..]).and_then(|(json, length)| {
             let object: Map<String, Value> = serde_json::from_str(&json).ok()?;
             let object: Map<_, _> =
                 object.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
@@ -134,9 +134,9 @@ fn object_with(mut text: &str, name: &str) -> Option<Map<String, Value>> {
 fn as_text(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,
-        Value::String(text) => filled(text),
+        Value::String(text) => non_empty(text),
         Value::Array(items) if items.iter().all(Value::is_string) => {
-            filled(&items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
+            non_empty(&items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
         }
         other => Some(other.to_string()),
     }
@@ -152,7 +152,7 @@ fn is_broken_json(text: &str) -> bool {
 pub(super) fn topics(reply: &Reply) -> Option<Vec<String>> {
     static QUOTED: LazyLock<Regex> = LazyLock::new(|| pattern(r#"("(?:[^"\\]|\\.)*")\s*(:)?"#));
     static ITEM: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?m)^[ \t]*(?:[-*•]|\d+[.)])[ \t]+(.+)\n"));
-    let text = spoken(reply);
+    let text = without_thinking(reply);
     let first_text = |item: &Value| match item {
         Value::Object(fields) => fields.values().find_map(Value::as_str).map(String::from),
         other => other.as_str().map(String::from),
@@ -170,7 +170,7 @@ pub(super) fn topics(reply: &Reply) -> Option<Vec<String>> {
         topics.extend(ITEM.captures_iter(&lines).map(|found| found[1].replace("**", "")));
     }
     let usable =
-        topics.iter().filter_map(|topic| filled(topic)).filter(|topic| topic.len() <= MAX_TOPIC_BYTES);
+        topics.iter().filter_map(|topic| non_empty(topic)).filter(|topic| topic.len() <= MAX_TOPIC_BYTES);
     Some(usable.take(TOPICS_IN_A_PLAN).collect::<Vec<_>>()).filter(|topics| !topics.is_empty())
 }
 
@@ -180,21 +180,21 @@ pub(super) fn instruction(reply: &Reply) -> Option<String> {
             r"(?i)^((sure|certainly|okay|here)\b[^\n]*:\s*\n)?\s*(\**(instruction|message|question|user)\**:\**)?",
         )
     });
-    if let Some(object) = object_with(spoken(reply), "instruction") {
-        return filled(object["instruction"].as_str()?);
+    if let Some(object) = object_with(without_thinking(reply), "instruction") {
+        return non_empty(object["instruction"].as_str()?);
     }
-    let text = LEAD.replace(whole(reply).filter(|text| !is_broken_json(text))?, "");
+    let text = LEAD.replace(complete_text(reply).filter(|text| !is_broken_json(text))?, "");
     let unquoted = text.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    filled(unquoted.filter(|inner| !inner.contains('"')).unwrap_or(&text))
+    non_empty(unquoted.filter(|inner| !inner.contains('"')).unwrap_or(&text))
 }
 
 pub(super) fn plain_answer(reply: &Reply) -> Option<Answer> {
-    Some(Answer { reasoning: None, answer: filled(whole(reply)?)? })
+    Some(Answer { reasoning: None, answer: non_empty(complete_text(reply)?)? })
 }
 
 /// An answer that was asked for as JSON, and may have come bare.
 pub(super) fn wrapped_answer(reply: &Reply) -> Option<Answer> {
-    match object_with(spoken(reply), "answer") {
+    match object_with(without_thinking(reply), "answer") {
         Some(object) => Some(Answer { reasoning: None, answer: as_text(&object["answer"])? }),
         None => plain_answer(reply).filter(|bare| !bare.answer.contains("\"answer\"")),
     }
@@ -206,12 +206,12 @@ pub(super) fn reasoned_answer(reply: &Reply) -> Option<Answer> {
     static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"(?is)^(?:\**reasoning\**:\**)?(.*)\n[\s*#]*(?:final )?answer\**:\**(.*)$")
     });
-    let (reasoning, answer) = match object_with(spoken(reply), "answer") {
+    let (reasoning, answer) = match object_with(without_thinking(reply), "answer") {
         Some(object) => (as_text(object.get("reasoning")?)?, as_text(&object["answer"])?),
         None => {
-            let prose = whole(reply).filter(|text| !is_broken_json(text));
-            let found = TAGGED.captures(spoken(reply)).or_else(|| LABELLED.captures(prose?))?;
-            (filled(&found[1])?, filled(&found[2])?)
+            let prose = complete_text(reply).filter(|text| !is_broken_json(text));
+            let found = TAGGED.captures(without_thinking(reply)).or_else(|| LABELLED.captures(prose?))?;
+            (non_empty(&found[1])?, non_empty(&found[2])?)
         }
     };
     let has_tag = TAGS.iter().any(|tag| reasoning.contains(tag) || answer.contains(tag));
@@ -231,17 +231,17 @@ pub(super) fn verdict(reply: &Reply) -> Option<(u8, String)> {
             (found[1].parse::<f64>().ok()?, found.get(2).map_or("4", |scale| scale.as_str()));
         (0..=4).find(|score| f64::from(*score) == number && scale == "4")
     };
-    if let Some(object) = object_with(spoken(reply), "score") {
+    if let Some(object) = object_with(without_thinking(reply), "score") {
         let reason =
             ["reason", "reasoning", "explanation"].iter().find_map(|name| as_text(object.get(*name)?));
         return Some((score(&BARE.captures(&as_text(&object["score"])?)?)?, reason?));
     }
-    let text = whole(reply)?;
+    let text = complete_text(reply)?;
     let mut scores = LABELLED.captures_iter(text).map(|found| score(&found));
     let first = scores.next()??;
     let rest = LABELLED.replace_all(text, "");
     let reason = REASON.replace(&rest, "");
-    let reason = filled(reason.trim_matches(|c: char| c.is_whitespace() || "{}\"'*,`".contains(c)))?;
+    let reason = non_empty(reason.trim_matches(|c: char| c.is_whitespace() || "{}\"'*,`".contains(c)))?;
     scores.all(|other| other == Some(first)).then_some((first, reason))
 }
 
@@ -320,9 +320,9 @@ mod tests {
     #[test]
     fn thoughts_go_and_talk_of_their_tag_stays() {
         for text in ["<think>Hm</think>Yes", "Hm\n</think>Yes", "Hm</think>\n\nYes"] {
-            assert_eq!(spoken(&said(text)), "Yes", "{text}");
+            assert_eq!(without_thinking(&said(text)), "Yes", "{text}");
         }
-        assert_eq!(spoken(&said("It ends at </think>, a tag.")), "It ends at </think>, a tag.");
+        assert_eq!(without_thinking(&said("It ends at </think>, a tag.")), "It ends at </think>, a tag.");
     }
 
     #[test]

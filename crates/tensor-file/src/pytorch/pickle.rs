@@ -84,13 +84,13 @@ fn call(function: &str, arguments: &[Value]) -> io::Result<Value> {
 }
 
 #[derive(Default)]
-struct Machine {
+struct Unpickler {
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: HashMap<u64, Value>,
 }
 
-impl Machine {
+impl Unpickler {
     fn pop(&mut self, count: usize) -> io::Result<Vec<Value>> {
         Ok(self.stack.split_off(self.stack.len().checked_sub(count).ok_or_else(unexpected)?))
     }
@@ -171,7 +171,7 @@ impl Machine {
 }
 
 pub(super) fn tensors(pickle: &[u8]) -> io::Result<BTreeMap<String, View>> {
-    let (mut machine, mut bytes) = (Machine::default(), Bytes(pickle));
+    let (mut machine, mut bytes) = (Unpickler::default(), Bytes(pickle));
     while !bytes.0.starts_with(b".") {
         let value = machine.step(bytes.take(1)?[0], &mut bytes)?;
         machine.stack.extend(value);

@@ -2,17 +2,17 @@
 
 use serde_json::{Map, Value};
 
-use super::Seen;
+use super::Diagnostics;
 use super::fields::Fields;
 use crate::DataOptions;
-use crate::columns::Lack;
+use crate::columns::MissingValue;
 use crate::field::{Field, is_among, same_name};
 
 /// Removes the ignored columns, and adds those that `--columns` makes of others.
-pub(crate) fn arrange(
+pub(crate) fn map_columns(
     row: &mut Map<String, Value>,
     options: &DataOptions,
-    seen: &mut Seen,
+    diagnostics: &mut Diagnostics,
 ) -> Result<(), String> {
     // OpenAI's preference format keeps the chat and its tools inside `input`.
     if row.get("input").is_some_and(|input| input.get("messages").is_some())
@@ -28,22 +28,22 @@ pub(crate) fn arrange(
         if !row.keys().any(|column| same_name(column, &mapping.name)) {
             match mapping.value(row) {
                 Ok(value) => made.push((mapping.name.clone(), value)),
-                Err(Lack::Column(_)) if Field::OPTIONAL.contains(field) => continue,
-                Err(Lack::Column(path)) => {
+                Err(MissingValue::Column(_)) if Field::OPTIONAL.contains(field) => continue,
+                Err(MissingValue::Column(path)) => {
                     let columns = Fields { row, overrides: None }.list_columns();
                     return Err(format!("--columns names `{path}`, but the columns are {columns}"));
                 }
-                Err(Lack::Text(cause)) => return Err(cause),
+                Err(MissingValue::Text(cause)) => return Err(cause),
             }
         }
-        seen.fields |= 1 << *field as u32;
+        diagnostics.fields |= 1 << *field as u32;
     }
     row.extend(made);
 
     if !options.ignore_columns.is_empty() {
         row.retain(|name, _| {
             let is_ignored = is_among(name, &options.ignore_columns);
-            seen.unread.extend(is_ignored.then(|| name.clone()));
+            diagnostics.unread.extend(is_ignored.then(|| name.clone()));
             !is_ignored
         });
     }

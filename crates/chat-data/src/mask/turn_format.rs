@@ -3,16 +3,16 @@
 use serde_json::json;
 
 use crate::message::{Chat, Message};
-use crate::template::{Template, Then, Turn};
+use crate::template::{Ending, Template, Turn};
 
 const THINK: &str = "<think>";
 
 /// The text around an assistant turn's content. Each is empty where the template has none.
 #[derive(Debug)]
-pub(crate) struct Frame {
+pub(crate) struct TurnFormat {
     /// What the generation prompt adds to a question.
-    cue: String,
-    /// The start of the cue that every answer has, such as the role's name.
+    generation_prompt: String,
+    /// The start of the generation prompt that every answer has, such as the role's name.
     header: String,
     /// The marker that opens a block of reasoning, with any text between it and the reasoning.
     reasoning_opener: String,
@@ -28,14 +28,14 @@ pub(crate) struct Frame {
     pub sample: String,
 }
 
-impl Frame {
+impl TurnFormat {
     pub fn probe(template: &Template) -> Self {
         let renderer = template.bind(&Chat::default());
-        let render_then = |messages: &[&Message], then| {
+        let render_then = |messages: &[&Message], ending| {
             let turns: Vec<_> = messages.iter().copied().map(Turn::from).collect();
-            renderer.render(&turns, then).unwrap_or_default()
+            renderer.render(&turns, ending).unwrap_or_default()
         };
-        let render = |messages: &[&Message]| render_then(messages, Then::Nothing);
+        let render = |messages: &[&Message]| render_then(messages, Ending::Nothing);
         let (question, answer) = (Message::user("QUESTION"), Message::assistant("ANSWER"));
         let mut call = Message::assistant("");
         let function = json!({"name": "FUNCTION", "arguments": {}});
@@ -52,22 +52,23 @@ impl Frame {
         let between = longer.split_once("ANSWER").and_then(|(_, after)| after.split_once("QUESTION"));
         let between = between.map_or("", |(between, _)| between);
         // Phi-3 adds EOS to the last turn, and gpt-oss ends it with another token altogether.
-        let earlier = match &last[..agreement(last, between)] {
+        let earlier = match &last[..common_prefix_len(last, between)] {
             "" if !last.trim().is_empty() => first_marker(between),
             shared => shared,
         };
         let tool_call = final_marker(render(&[&question, &call]).trim_end_matches(trailer)).to_owned();
 
-        let (asked, prompt) = (render(&[&question]), render_then(&[&question], Then::GenerationPrompt));
-        let cue = prompt.strip_prefix(&asked).unwrap_or_default();
-        let header = &cue[..agreement(cue, longer.strip_prefix(&asked).unwrap_or_default())];
+        let (asked, prompt) = (render(&[&question]), render_then(&[&question], Ending::GenerationPrompt));
+        let generation_prompt = prompt.strip_prefix(&asked).unwrap_or_default();
+        let header = &generation_prompt
+            [..common_prefix_len(generation_prompt, longer.strip_prefix(&asked).unwrap_or_default())];
         // Some templates print reasoning only before a tool call.
         let reasoning_opener = [answer, call].into_iter().find_map(|mut turn| {
             turn.fields.extend(["reasoning_content", "thinking"].map(|name| (name.into(), "THOUGHT".into())));
             reasoning_opener(&render(&[&question, &turn])).map(String::from)
         });
         Self {
-            cue: cue.into(),
+            generation_prompt: generation_prompt.into(),
             header: header.into(),
             reasoning_opener: reasoning_opener.unwrap_or(THINK.into()),
             last: last.into(),
@@ -83,7 +84,7 @@ impl Frame {
     /// A prompt may go on into a block of reasoning, which it opens or leaves empty. That is counted as TRL
     /// counts it: unless the turn follows the prompt to its end, the block is the model's from its opener.
     pub(super) fn after_prompt(&self, prompt: &str, text: &str) -> usize {
-        let agreed = agreement(prompt, text);
+        let agreed = common_prefix_len(prompt, text);
         let (shared, rest) = text.split_at(agreed);
         let in_block = shared.strip_suffix('\n').is_some_and(|line| line.ends_with(THINK));
         match &prompt[agreed..] {
@@ -98,9 +99,9 @@ impl Frame {
     }
 
     /// How many bytes at the start of `text` announce an answer, if any do.
-    pub(super) fn announcement(&self, text: &str) -> Option<usize> {
+    pub(super) fn header_len(&self, text: &str) -> Option<usize> {
         (!self.header.is_empty() && text.starts_with(&self.header))
-            .then(|| self.after_prompt(&self.cue, text))
+            .then(|| self.after_prompt(&self.generation_prompt, text))
     }
 
     /// Whether the template printed the probe's answer, without which nothing is known.
@@ -114,7 +115,7 @@ impl Frame {
 
     /// How many bytes of what follows an earlier turn belong to it: a line feed that a last turn lacks or,
     /// where turns have no closer, the next one's marker, with which the model stops.
-    pub(super) fn overhang(&self, after: &str) -> usize {
+    pub(super) fn turn_end_len(&self, after: &str) -> usize {
         if self.known() && self.last.is_empty() && after.starts_with('<') {
             first_marker(after).trim_end().len()
         } else {
@@ -151,7 +152,7 @@ pub(super) fn final_marker(text: &str) -> &str {
 }
 
 /// How many bytes of `expected` start `text` too, never counting a part of a `<marker>`.
-fn agreement(expected: &str, text: &str) -> usize {
+fn common_prefix_len(expected: &str, text: &str) -> usize {
     let equal = expected.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count();
     let (same, rest) = expected.split_at(expected.floor_char_boundary(equal));
     match same.rfind(['<', '>', ' ', '\n']) {
