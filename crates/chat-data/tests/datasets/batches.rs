@@ -1,7 +1,6 @@
 //! Plans and packs.
 
 use chat_data::{Dataset, Order};
-use rand::prelude::*;
 use serde_json::{Value, json};
 
 use crate::support::Bench;
@@ -9,11 +8,11 @@ use crate::support::Bench;
 const SHUFFLED: Order = Order::Shuffled { seed: 42, epoch: 0 };
 
 /// A row of `length` tokens, BOS and EOS among them.
-fn row(length: usize) -> Value {
+pub fn row(length: usize) -> Value {
     json!({"text": "X".repeat(length - 2)})
 }
 
-fn batches(dataset: &Dataset, order: Order, size: usize) -> Vec<Vec<usize>> {
+pub fn batches(dataset: &Dataset, order: Order, size: usize) -> Vec<Vec<usize>> {
     dataset.plan(order, size).iter().map(<[usize]>::to_vec).collect()
 }
 
@@ -39,6 +38,7 @@ fn a_shuffle_is_the_same_in_every_version() {
     // In Python: sorted(range(8), key=lambda i: xxhash.xxh3_64_intdigest(struct.pack("<4Q", 42, 0, 0, i)))
     let dataset = Bench::new().load(&vec![row(3); 8]).unwrap();
     assert_eq!(batches(&dataset, SHUFFLED, 8), [[5, 2, 1, 7, 6, 3, 4, 0]]);
+    assert_ne!(batches(&dataset, Order::Shuffled { seed: 42, epoch: 1 }, 8), batches(&dataset, SHUFFLED, 8));
 }
 
 #[test]
@@ -52,26 +52,10 @@ fn an_example_joins_the_fullest_pack_that_has_room() {
 }
 
 #[test]
-fn every_epoch_holds_each_example_once_and_no_pack_is_too_long() {
-    let mut rng = StdRng::seed_from_u64(7);
+fn each_epoch_takes_the_packs_in_another_order() {
     let mut bench = Bench::new();
-    for _ in 0..20 {
-        (bench.options.packing, bench.options.max_length) = (rng.random(), rng.random_range(30..90));
-        let lengths: Vec<usize> = (0..rng.random_range(30..200)).map(|_| rng.random_range(3..=30)).collect();
-        let dataset = bench.load(&lengths.iter().copied().map(row).collect::<Vec<_>>()).unwrap();
-        let (seed, size) = (rng.random(), rng.random_range(1..4));
-        let [first, again, second] =
-            [0, 0, 1].map(|epoch| batches(&dataset, Order::Shuffled { seed, epoch }, size));
-        assert!(first == again && first != second && first.len() == second.len());
-
-        let mut seen = second.concat();
-        seen.sort_unstable();
-        assert!(seen.into_iter().eq(0..lengths.len()));
-        for examples in second {
-            let found: Vec<_> =
-                examples.iter().map(|&at| dataset.example(at).sequence.tokens().len()).collect();
-            assert!(found.iter().eq(examples.iter().map(|&example| &lengths[example])));
-            assert!(found.iter().sum::<usize>() <= size * bench.options.max_length);
-        }
-    }
+    (bench.options.packing, bench.options.max_length) = (true, 30);
+    // No two lengths are equal, so the packs themselves are the same in every epoch.
+    let dataset = bench.load(&(3..=30).map(row).collect::<Vec<_>>()).unwrap();
+    assert_ne!(batches(&dataset, Order::Shuffled { seed: 42, epoch: 1 }, 1), batches(&dataset, SHUFFLED, 1));
 }

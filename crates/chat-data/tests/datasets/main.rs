@@ -8,6 +8,7 @@ mod frames;
 mod lengths;
 mod masks;
 mod mixtures;
+mod properties;
 mod shapes;
 mod splits;
 mod support;
