@@ -175,9 +175,7 @@ impl<'a> Client<'a> {
         match (response.status().as_u16(), header(response, "x-error-code")) {
             (429, _) => HubError::RateLimited { repo, retry_after },
             (500.., _) if retry_after.is_some() => HubError::RateLimited { repo, retry_after },
-            (status, _) if is_transient(status) => {
-                self.repo.unreachable(format!("status {}", response.status()))
-            }
+            (code, _) if is_transient(code) => self.repo.unreachable(format!("status {}", response.status())),
             (401, _) if self.options.token.is_some() && is_expiry_message(message) => HubError::TokenExpired,
             (401, _) if message.starts_with("Invalid credentials") => HubError::TokenRejected,
             (_, Some("GatedRepo")) => self.gated(),

@@ -137,13 +137,6 @@ pub(crate) fn pause_asked(pause: Option<Duration>) -> String {
     pause.map_or("too many requests".into(), |pause| format!("it asks for a pause of {} s", pause.as_secs()))
 }
 
-impl HubError {
-    /// Whether the same request may succeed in a moment.
-    pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Unreachable { .. } | Self::RateLimited { .. } | Self::UploadInterrupted { .. })
-    }
-}
-
 /// Attaches the path to an I/O error.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;

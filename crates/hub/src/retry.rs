@@ -34,7 +34,7 @@ impl Retries {
     }
 
     fn pause_after(&mut self, error: &HubError) -> Option<Duration> {
-        let pause = self.0.next().filter(|_| error.is_transient())?;
+        let pause = self.0.next()?;
         Some(match *error {
             HubError::UploadInterrupted { retry_after: Some(asked), .. } => MAX_RETRY_AFTER.min(asked),
             // A download can go on at any later time, so it does not sit out a pause beyond the limit.
@@ -42,7 +42,8 @@ impl Retries {
             // The Hub rounds the window's end to whole seconds.
             HubError::RateLimited { retry_after: Some(asked), .. } => asked + Duration::from_secs(1),
             HubError::RateLimited { .. } => pause * 16,
-            _ => pause,
+            HubError::Unreachable { .. } | HubError::UploadInterrupted { .. } => pause,
+            _ => return None,
         })
     }
 }

@@ -15,7 +15,6 @@ use crate::client::Client;
 use crate::error::Result;
 use crate::listing::git_hash;
 use crate::progress::OnProgress;
-use crate::retry::Retries;
 
 const MAX_CHANGES: usize = 1_000;
 /// Small files travel inside the commit's request, which is held in memory.
@@ -88,14 +87,15 @@ impl Commit {
         let files = self.files.iter().map(|(name, contents)| UploadFile::new(name, contents));
         let mut files = files.collect::<Result<Vec<_>>>()?;
 
-        let fresh = || Retries::for_upload(client.options.retries);
-        let (mut retries, mut was_tried) = (fresh(), false);
+        let (mut retries, mut was_tried) = (client.retries(), false);
         // A commit whose reply was lost may have been made, so each attempt asks anew what is lacking.
         loop {
             let mut lines = additions(client, &mut files, on_progress)?;
-            lines.extend(retry(fresh(), on_progress, || self.deletions(client))?);
+            lines.extend(retry(client.retries(), on_progress, || self.deletions(client))?);
             if lines.is_empty() {
-                return was_tried.then(|| retry(fresh(), on_progress, || client.commit())).transpose();
+                return was_tried
+                    .then(|| retry(client.retries(), on_progress, || client.commit()))
+                    .transpose();
             }
             files.iter().try_for_each(UploadFile::require_unchanged)?;
             match self.post_commit(client, &lines) {
@@ -138,9 +138,7 @@ fn line(key: &str, value: Value) -> Value {
 fn additions(client: &Client, files: &mut [UploadFile], on_progress: OnProgress) -> Result<Vec<Value>> {
     let mut preuploads = Vec::new();
     for some in files.chunks(FILES_A_QUESTION) {
-        preuploads.extend(retry(Retries::for_upload(client.options.retries), on_progress, || {
-            preupload(client, some)
-        })?);
+        preuploads.extend(retry(client.retries(), on_progress, || preupload(client, some))?);
     }
     let (mut lines, mut inline_bytes) = (Vec::new(), 0);
     for (file, preupload) in files.iter_mut().zip(preuploads) {

@@ -16,7 +16,6 @@ use crate::client::{Client, Response, header, with_timeout};
 use crate::error::{HubError, Result};
 use crate::options::PUBLIC_HUB;
 use crate::progress::{OnProgress, Progress, REPORT_INTERVAL};
-use crate::retry::Retries;
 
 const LFS_JSON: &str = "application/vnd.git-lfs+json";
 /// One connection seldom fills a long, fast link.
@@ -110,7 +109,7 @@ impl Transfer<'_> {
             "ref": { "name": "main" },
         });
         let url = format!("{endpoint}/{}.git/info/lfs/objects/batch", repo.name);
-        let batch: Batch = retry(self.retries(), on_progress, || {
+        let batch: Batch = retry(self.client.retries(), on_progress, || {
             self.client.json(self.client.error_for_status(self.client.post(
                 &url,
                 LFS_JSON,
@@ -128,7 +127,7 @@ impl Transfer<'_> {
     }
 
     fn post(&self, url: &str, content_type: &str, body: &Value, on_progress: OnProgress) -> Result<()> {
-        retry(self.retries(), on_progress, || {
+        retry(self.client.retries(), on_progress, || {
             self.error_for_status(self.client.post(url, content_type, &body.to_string())?).map(drop)
         })
     }
@@ -149,7 +148,7 @@ impl Transfer<'_> {
             loop {
                 let index = next.fetch_add(1, Relaxed);
                 let Some(part) = parts.get(index) else { return Ok(etags) };
-                let etag = retry(self.retries(), &mut forward, || self.put(part, sent));
+                let etag = retry(self.client.retries(), &mut forward, || self.put(part, sent));
                 // After a failure, no worker starts another part.
                 etags.push((index, etag.inspect_err(|_| next.store(parts.len(), Relaxed))?));
             }
@@ -205,10 +204,6 @@ impl Transfer<'_> {
         let reason =
             format!("its storage did not take {}: {}", self.file.name, self.client.error_message(response));
         Err(HubError::UploadRefused { repo: self.client.repo.name.to_owned(), reason })
-    }
-
-    fn retries(&self) -> Retries {
-        Retries::for_upload(self.client.options.retries)
     }
 }
 

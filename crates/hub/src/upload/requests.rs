@@ -14,6 +14,10 @@ const MAX_ERROR_BYTES: u64 = 64 << 10;
 const MAX_REASON_CHARS: usize = 500;
 
 impl Client<'_> {
+    pub(super) fn retries(&self) -> Retries {
+        Retries::for_upload(self.options.retries)
+    }
+
     pub(super) fn get_metadata(&self, url: &str) -> Result<Response> {
         self.get(url, 0, self.options.metadata_timeout)
     }
