@@ -4,87 +4,9 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use crate::{
-    Blend, DeltaNet, DeltaState, Heads, PackedMoments, Projection, Rotary, Spans, Weight, reference,
+    AdamW, Attended, Blend, DeltaNet, DeltaState, Heads, LogProbs, Moments, Norm, PackedMoments, Projected,
+    Projection, Rotary, Spans, Weight, reference,
 };
-
-/// An RMS norm's frozen parameters.
-#[derive(Debug, Clone)]
-pub struct Norm<B: Backend> {
-    /// `[width]`, f32.
-    pub weight: Tensor<B, 1>,
-    /// Added to the mean square.
-    pub epsilon: f32,
-}
-
-/// The result of [`Kernels::project`].
-#[derive(Debug, Clone)]
-pub struct Projected<B: Backend> {
-    /// `[tokens, outputs]`.
-    pub output: Tensor<B, 2>,
-    /// `scale·dropout(x)·Aᵀ` of each adapter, side by side, for the backward pass.
-    pub reduced: Option<Tensor<B, 2>>,
-}
-
-/// The result of [`Kernels::attend`].
-#[derive(Debug, Clone)]
-pub struct Attended<B: Backend> {
-    /// `[tokens, query heads · size]`.
-    pub output: Tensor<B, 2>,
-    /// `[tokens, query heads]`, f32: the softmax's log-denominators, for the backward pass.
-    pub log_sum_exp: Tensor<B, 2>,
-}
-
-/// The result of [`Kernels::log_probs`].
-#[derive(Debug, Clone)]
-pub struct LogProbs<B: Backend> {
-    /// `[rows]`, f32.
-    pub values: Tensor<B, 1>,
-    /// The same for each row's likeliest token. Where that is the target, the two are equal.
-    pub best: Tensor<B, 1>,
-    /// `[rows, width]`, f32: each value's gradient for its own hidden state. It does not depend on
-    /// the loss, so finding it now spares the backward pass from computing the logits again.
-    pub slopes: Option<Tensor<B, 2>>,
-}
-
-/// AdamW's running means of the gradient and of its square: flat, f32.
-#[derive(Debug, Clone)]
-pub struct Moments<B: Backend> {
-    /// The mean gradient.
-    pub first: Tensor<B, 1>,
-    /// The mean squared gradient.
-    pub second: Tensor<B, 1>,
-}
-
-/// The settings of one AdamW update, as PyTorch defines them.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub struct AdamW {
-    /// The update's number, from 1.
-    pub step: u64,
-    /// The learning rate.
-    pub learning_rate: f64,
-    /// The decay of each moment.
-    pub betas: [f64; 2],
-    /// Added to the root of the second moment.
-    pub epsilon: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-    /// What gradients are multiplied by first: the mean over tokens and the clipping, in one.
-    pub gradient_scale: f64,
-}
-
-impl AdamW {
-    /// PyTorch's betas and epsilon, no weight decay, and gradients as they are.
-    pub fn new(step: u64, learning_rate: f64) -> Self {
-        let betas = [0.9, 0.999];
-        Self { step, learning_rate, betas, epsilon: 1e-8, weight_decay: 0.0, gradient_scale: 1.0 }
-    }
-
-    /// What each moment is divided by to undo its start at zero.
-    pub(crate) fn bias_corrections(&self) -> [f64; 2] {
-        self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
-    }
-}
 
 /// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
 ///
@@ -231,9 +153,9 @@ pub trait Kernels: Backend {
         head: &Weight<Self>,
         targets: Tensor<Self, 1, Int>,
         temperature: f32,
-        wants_slopes: bool,
+        wants_gradient: bool,
     ) -> LogProbs<Self> {
-        reference::log_probs(hidden, head, targets, temperature, wants_slopes)
+        reference::log_probs(hidden, head, targets, temperature, wants_gradient)
     }
 
     /// The sum of the squares of a flat f32 buffer, as `[1]`.

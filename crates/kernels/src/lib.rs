@@ -18,10 +18,13 @@
 //! - [`Kernels`] is a backend's own version, forward and backward. [`check`] holds it to the reference.
 //! - [`ops`] joins the two directions for `Autodiff`.
 //!
+//! [`FrozenLinear`] is the product with a frozen weight as a burn module, on any backend.
+//!
 //! Activations are matrices with a row for each token, in f32, bf16 or f16. Norm weights, biases,
 //! low-rank factors and their gradients are always f32. Operands of the wrong shape or type are a
 //! programming error, and panic as burn's own operations do.
 
+mod adamw;
 mod backend;
 mod blend;
 pub mod check;
@@ -30,20 +33,29 @@ pub mod cpu;
 pub mod cube;
 mod delta;
 mod dropout;
+mod frozen;
 mod heads;
+mod norm;
 pub mod ops;
+mod outputs;
 mod packed_moments;
 mod projection;
 pub mod reference;
+mod rows;
+mod simd;
 mod spans;
 mod tensors;
 mod weight;
 
-pub use backend::{AdamW, Attended, Kernels, LogProbs, Moments, Norm, Projected};
+pub use adamw::{AdamW, Moments};
+pub use backend::Kernels;
 pub use blend::Blend;
 pub use delta::{DeltaHeads, DeltaNet, DeltaState};
 pub use dropout::Dropout;
+pub use frozen::FrozenLinear;
 pub use heads::{Heads, Rotary};
+pub use norm::Norm;
+pub use outputs::{Attended, LogProbs, Projected};
 pub use packed_moments::PackedMoments;
 pub use projection::{LowRank, Part, Projection};
 pub use spans::{Span, Spans};

@@ -70,18 +70,27 @@ impl<B: Kernels, C: CheckpointStrategy> Ops for Autodiff<B, C> {
         output: Tensor<B, 2>,
         backward: impl Fn(Tensor<B, 2>) -> [Tensor<B, 2>; N] + Send + Sync + 'static,
     ) -> Tensor<Self, 2> {
-        // The inputs stay alive until the step is registered, or burn would free their graph.
-        let inputs = inputs.map(|input| input.into_primitive().tensor());
-        let nodes = std::array::from_fn(|index| inputs[index].node.clone());
-        let output = output.into_primitive().tensor();
-        let recorded = Recorded::<B, N>(Arc::new(backward));
-        Tensor::from_primitive(TensorPrimitive::Float(
-            match recorded.prepare::<C>(nodes).compute_bound().stateful() {
-                OpsKind::Tracked(step) => step.finish((), output),
-                OpsKind::UnTracked(step) => step.finish(output),
-            },
-        ))
+        record(inputs, output, backward)
     }
+}
+
+/// [`Ops::record`], over a backend that need have no kernels.
+pub(crate) fn record<B: Backend, C: CheckpointStrategy, const N: usize>(
+    inputs: [Tensor<Autodiff<B, C>, 2>; N],
+    output: Tensor<B, 2>,
+    backward: impl Fn(Tensor<B, 2>) -> [Tensor<B, 2>; N] + Send + Sync + 'static,
+) -> Tensor<Autodiff<B, C>, 2> {
+    // The inputs stay alive until the step is registered, or burn would free their graph.
+    let inputs = inputs.map(|input| input.into_primitive().tensor());
+    let nodes = std::array::from_fn(|index| inputs[index].node.clone());
+    let output = output.into_primitive().tensor();
+    let recorded = Recorded::<B, N>(Arc::new(backward));
+    Tensor::from_primitive(TensorPrimitive::Float(
+        match recorded.prepare::<C>(nodes).compute_bound().stateful() {
+            OpsKind::Tracked(step) => step.finish((), output),
+            OpsKind::UnTracked(step) => step.finish(output),
+        },
+    ))
 }
 
 type BackwardFn<B, const N: usize> = dyn Fn(Tensor<B, 2>) -> [Tensor<B, 2>; N] + Send + Sync;
@@ -225,9 +234,9 @@ pub fn log_probs<B: Ops>(
 ) -> Tensor<B, 1> {
     let (dtype, tracking) = (hidden.dtype(), B::ad_enabled(&hidden.device()));
     let found = B::Plain::log_probs(B::plain(hidden.clone()), head, targets, temperature, tracking);
-    let Some(slopes) = found.slopes else {
+    let Some(gradients) = found.slopes else {
         return B::constant(found.values);
     };
-    let backward = move |d_values| [slopes.clone().mul(d_values).cast(dtype)];
+    let backward = move |d_values| [gradients.clone().mul(d_values).cast(dtype)];
     B::record([hidden], found.values.unsqueeze_dim(1), backward).squeeze_dim(1)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 
-use crate::cpu::RowSource;
+use crate::rows::RowSource;
 use crate::tensors::update;
 
 /// A frozen `[outputs, inputs]` matrix. It never gets a gradient, and clones share their storage.

@@ -34,7 +34,7 @@ fn assert_gradient(shape: [usize; 2], operation: impl Fn(Tensor<Tracked, 2>) -> 
             loss(floats(moved, shape, DType::F32, &Default::default())).into_scalar()
         };
         let expected = (at(5e-3) - at(-5e-3)) / 1e-2;
-        assert!((found - expected).abs() < 2e-3, "element {index}: {found}, expected {expected}");
+        assert!((found - expected).abs() < 5e-4, "element {index}: {found}, expected {expected}");
     }
     assert!(gradient.iter().any(|value| value.abs() > 0.1));
 }

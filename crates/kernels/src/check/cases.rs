@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 
 use super::hybrid;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, Results};
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
     indices, reference, to_floats,
@@ -57,9 +57,6 @@ pub(super) enum Case {
         count: usize,
     },
 }
-
-/// Results, each with the kernel that made it.
-pub(super) type Results = Vec<(&'static str, Vec<f32>)>;
 
 impl Case {
     pub fn typical() -> Vec<Self> {
@@ -280,13 +277,13 @@ fn log_probs<B: Kernels, const REFERENCE: bool>(
     let head = Weight::Dense(inputs.matrix([vocabulary, shape[1]], 1.0));
     let mut targets: Vec<u32> = (0..shape[0]).map(|_| (inputs.next() % vocabulary as u64) as u32).collect();
     targets[0] = vocabulary as u32 - 1;
-    let run = |wants_slopes| {
+    let run = |wants_gradient| {
         let found = call!(log_probs(
             hidden.clone(),
             &head,
             indices(&targets, &inputs.device),
             temperature,
-            wants_slopes
+            wants_gradient
         ));
         [
             ("log_probs", to_floats(found.values)),
@@ -298,10 +295,14 @@ fn log_probs<B: Kernels, const REFERENCE: bool>(
 }
 
 fn adamw<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, count: usize) -> Results {
-    let [mut parameters, mut gradients, first, root] = [(); 4].map(|()| inputs.flat(count, 1.0));
-    let mut moments = Moments { first, second: root.square() + 0.01 };
+    let [mut parameters, gradients, first, root] = [(); 4].map(|()| inputs.flat(count, 1.0));
+    // Sizes from 1 down to 1e-10, on both sides of epsilon.
+    let sizes = inputs.cycle(count, 1, &[1.0, 1e-2, 1e-4, 1e-6, 1e-7, 1e-8, 1e-10]);
+    let mut gradients = gradients * sizes.clone();
+    let mut moments =
+        Moments { first: first * sizes.clone(), second: (root.square() + 0.01) * sizes.square() };
     let mut settings = AdamW::new(3, 0.5);
-    (settings.weight_decay, settings.gradient_scale, settings.epsilon) = (0.1, 0.7, 1e-2);
+    (settings.weight_decay, settings.gradient_scale) = (0.1, 0.7);
     let squares = call!(sum_of_squares(&gradients));
     call!(adamw(&mut parameters, &mut gradients, &mut moments, &settings));
     let updated: [Tensor<B, 1>; 4] = [parameters, gradients, moments.first, moments.second];

@@ -1,7 +1,6 @@
 //! Cases for the kernels of hybrid models and of mixtures.
 
-use super::cases::Results;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, Results};
 use crate::{Blend, DeltaHeads, DeltaNet, DeltaState, Kernels, Norm, Span, Spans, reference, to_floats};
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! Seeded operands.
+//! A case's seeded operands, and its results.
 
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor, TensorData};
@@ -44,8 +44,17 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
         Tensor::from_data(rounded, (&self.device, dtype)).narrow(1, 0, columns)
     }
 
+    /// A flat f32 buffer that goes round `values`, and has each `run` times in a row.
+    pub fn cycle(&self, count: usize, run: usize, values: &[f32]) -> Tensor<B, 1> {
+        let values = (0..count).map(|index| values[index / run % values.len()]).collect();
+        floats(values, [count], DType::F32, &self.device)
+    }
+
     /// A flat f32 buffer.
     pub fn flat(&mut self, count: usize, bound: f32) -> Tensor<B, 1> {
         floats(self.values(count, bound), [count], DType::F32, &self.device)
     }
 }
+
+/// Results, each with the kernel that made it.
+pub(super) type Results = Vec<(&'static str, Vec<f32>)>;

@@ -1,23 +1,25 @@
 //! 8-bit AdamW. A moment between two codes may round either way, so codes are held to the exact
 //! moments instead of to the reference's codes.
 
-use burn::tensor::Tensor;
-
-use super::inputs::Inputs;
+use super::inputs::{Inputs, Results};
 use crate::packed_moments::{BLOCK, FIRST_STEPS, MIDDLE, SECOND_STEPS};
 use crate::{AdamW, Kernels, PackedMoments, indices, reference, to_floats};
 
 pub(super) fn adamw_8bit<B: Kernels, const REFERENCE: bool>(
     inputs: &mut Inputs<B, REFERENCE>,
     count: usize,
-) -> Vec<(&'static str, Vec<f32>)> {
+) -> Results {
     let [words, scales] = PackedMoments::<B>::lengths(count);
     let codes: Vec<u32> = (0..words).map(|_| inputs.next() as u32).collect();
-    let mut packed =
-        PackedMoments { codes: indices(&codes, &inputs.device), scales: inputs.flat(scales, 1.0).abs() };
-    let [mut parameters, mut gradients]: [Tensor<B, 1>; 2] = [(); 2].map(|()| inputs.flat(count, 1.0));
+    // Every other block is of about epsilon's size.
+    let scales = inputs.flat(scales, 1.0).abs() * inputs.cycle(scales, 1, &[1.0, 1.0, 1e-8, 1e-16]);
+    let mut packed = PackedMoments { codes: indices(&codes, &inputs.device), scales };
+    let mut parameters = inputs.flat(count, 1.0);
+    // Away from zero, where one huge update would hide the errors of all the others.
+    let gradients = inputs.flat(count, 0.4) + inputs.cycle(count, 1, &[0.6, -0.6]);
+    let mut gradients = gradients * inputs.cycle(count, BLOCK, &[1.0, 1e-8]);
     let mut settings = AdamW::new(3, 0.5);
-    (settings.weight_decay, settings.gradient_scale, settings.epsilon) = (0.1, 0.7, 1e-2);
+    (settings.weight_decay, settings.gradient_scale) = (0.1, 0.7);
 
     let mut exact = reference::unpack(&packed, count);
     reference::adamw(&mut parameters.clone(), &mut gradients.clone(), &mut exact, &settings);

@@ -4,8 +4,8 @@ use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
 use super::matrix::{Borrowed, Held};
-use super::simd::Isa;
 use crate::packed_moments::{BLOCK, FIRST_STEPS, MIDDLE, SECOND_STEPS, SMALLEST_SCALE};
+use crate::simd::Isa;
 use crate::{AdamW, Cpu, Moments, PackedMoments, floats};
 
 /// Fixed, so that the sum's order does not depend on the threads.

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Tensor};
 
 use super::matrix::Held;
 use super::output::map_rows;
-use super::simd::Isa;
+use crate::simd::Isa;
 use crate::{Blend, Cpu};
 
 pub(super) fn blend(rows: Tensor<Cpu, 2>, blend: &Blend) -> Tensor<Cpu, 2> {

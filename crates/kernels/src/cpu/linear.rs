@@ -5,11 +5,12 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 use half::bf16;
 
-use super::gemm::{self, Job, Left, NibbleSource, Right, Term};
-use super::matrix::{Borrowed, Held, Masked, Matrix, RowSource};
+use super::gemm::{self, Job, Left, Right, Term};
+use super::matrix::{Borrowed, Held, Masked, Matrix};
 use super::output::{Block, Output};
-use super::simd::Isa;
 use crate::projection::{Placed, PlacedAdapter};
+use crate::rows::{NibbleSource, RowSource};
+use crate::simd::Isa;
 use crate::{Cpu, Projected, Projection, Weight};
 
 /// A weight's rows, wherever they lie.

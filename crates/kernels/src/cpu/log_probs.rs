@@ -1,6 +1,6 @@
 //! Log-probabilities with a running softmax over pieces of the vocabulary.
 //!
-//! A value's slope is its target's row of the head, less the mean row under the softmax. That mean
+//! A value's gradient is its target's row of the head, less the mean row under the softmax. That mean
 //! is summed piece by piece beside the denominator, so each logit is computed once.
 
 use std::ops::Range;
@@ -11,9 +11,10 @@ use rayon::prelude::*;
 
 use super::gemm::{self, Job, Left, Right, Term};
 use super::linear::WeightRows;
-use super::matrix::{Held, Matrix, RowSource};
+use super::matrix::{Held, Matrix};
 use super::output::Block;
-use super::simd::Isa;
+use crate::rows::RowSource;
+use crate::simd::Isa;
 use crate::{Cpu, LogProbs, Weight, floats};
 
 /// The logits that exist at one time: 6 MiB.
@@ -75,7 +76,7 @@ pub(super) fn log_probs(
     head: &Weight<Cpu>,
     targets: Tensor<Cpu, 1, Int>,
     temperature: f32,
-    wants_slopes: bool,
+    wants_gradient: bool,
 ) -> LogProbs<Cpu> {
     let ([rows, width], [vocabulary, head_width], device) = (hidden.dims(), head.dims(), hidden.device());
     assert_eq!((width, rows), (head_width, targets.dims()[0]), "the hidden states' shape");
@@ -86,13 +87,13 @@ pub(super) fn log_probs(
         Softmax { target: target as usize, target_logit: f32::NAN, largest: f32::NEG_INFINITY, others: 0.0 }
     };
     let mut softmaxes: Vec<_> = targets.into_data().iter::<i64>().map(start).collect();
-    // Without slopes each row gets one idle value, so that the same loops serve both cases.
-    let slope_width = if wants_slopes { width } else { 1 };
-    let mut slopes = vec![0.0; rows * slope_width];
+    // Without gradients each row gets one idle value, so that the same loops serve both cases.
+    let gradient_width = if wants_gradient { width } else { 1 };
+    let mut gradients = vec![0.0; rows * gradient_width];
 
     let height = rows.div_ceil(rows.div_ceil(CHUNK_ROWS).max(1)).max(1);
     let mut logits = vec![0.0; height * CHUNK_TOKENS.min(vocabulary)];
-    let chunks = softmaxes.chunks_mut(height).zip(slopes.chunks_mut(height * slope_width));
+    let chunks = softmaxes.chunks_mut(height).zip(gradients.chunks_mut(height * gradient_width));
     for (chunk, (softmaxes, means)) in chunks.enumerate() {
         let own_rows = chunk * height..chunk * height + softmaxes.len();
         let hidden = Left::new(isa, hidden.matrix().block(own_rows, 0..width));
@@ -106,14 +107,14 @@ pub(super) fn log_probs(
             gemm::run(isa, vec![job.scaled(1.0 / temperature)]);
 
             let by_row =
-                (&mut *softmaxes, logits.par_chunks_mut(tokens.len()), means.par_chunks_mut(slope_width));
+                (&mut *softmaxes, logits.par_chunks_mut(tokens.len()), means.par_chunks_mut(gradient_width));
             by_row.into_par_iter().with_min_len(16).for_each(|(softmax, logits, mean)| {
                 let shrink = softmax.absorb(isa, &tokens, logits);
                 if shrink != 1.0 {
                     isa.scale(mean, shrink);
                 }
             });
-            if wants_slopes {
+            if wants_gradient {
                 let weights = Left::new(isa, Matrix::new(logits, tokens.len()));
                 let terms = vec![Term::new(&weights, Right::Plain(&head))];
                 gemm::run(isa, vec![Job::new(Block::adding_to(means, width), terms)]);
@@ -122,19 +123,19 @@ pub(super) fn log_probs(
     }
 
     let values = softmaxes.iter().map(|row| row.target_logit - row.largest - row.total().ln()).collect();
-    let slopes = wants_slopes.then(|| {
+    let gradients = wants_gradient.then(|| {
         let mut target_row = vec![0.0; width];
-        for (softmax, slope) in softmaxes.iter().zip(slopes.chunks_mut(width)) {
+        for (softmax, gradient) in softmaxes.iter().zip(gradients.chunks_mut(width)) {
             head.read(isa, softmax.target..softmax.target + 1, 0..width, &mut target_row, width);
             let scale = 1.0 / (softmax.total() * temperature);
-            slope
+            gradient
                 .iter_mut()
                 .zip(&target_row)
-                .for_each(|(slope, own)| *slope = (own * softmax.others - *slope) * scale);
+                .for_each(|(gradient, own)| *gradient = (own * softmax.others - *gradient) * scale);
         }
-        floats(slopes, [rows, width], DType::F32, &device)
+        floats(gradients, [rows, width], DType::F32, &device)
     });
     let best = softmaxes.iter().map(|row| -row.total().ln()).collect();
     let [values, best] = [values, best].map(|each| floats(each, [rows], DType::F32, &device));
-    LogProbs { values, best, slopes }
+    LogProbs { values, best, slopes: gradients }
 }

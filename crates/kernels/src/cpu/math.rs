@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::simd::{Isa, MAX_LANES, Simd, dispatch};
+use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
 /// The first values of a row that may be shorter than a vector, with `fill` after them.
 #[inline(always)]
@@ -217,8 +217,8 @@ impl Isa {
         {
             let x = load_short(simd, x, 0.0);
             let open = sigmoid(simd, x);
-            let slope = simd.mul_add(x * open, simd.splat(1.0) - open, open);
-            store_short(simd, load_short(simd, gradient, 0.0) * slope, gradient);
+            let derivative = simd.mul_add(x * open, simd.splat(1.0) - open, open);
+            store_short(simd, load_short(simd, gradient, 0.0) * derivative, gradient);
         });
     }
 
@@ -242,8 +242,8 @@ impl Isa {
                 let (x, dy) = (load_short(simd, gate, 0.0), load_short(simd, dy, 0.0));
                 let open = sigmoid(simd, x);
                 let silu = x * open;
-                let silu_slope = simd.mul_add(silu, simd.splat(1.0) - open, open);
-                store_short(simd, dy * load_short(simd, up, 0.0) * silu_slope, gate);
+                let silu_derivative = simd.mul_add(silu, simd.splat(1.0) - open, open);
+                store_short(simd, dy * load_short(simd, up, 0.0) * silu_derivative, gate);
                 store_short(simd, dy * silu, up);
             }
         });

@@ -7,68 +7,9 @@ use burn_flex::FlexTensor;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::gemm::NibbleSource;
-use super::simd::{Isa, dispatch};
+use crate::rows::{RowSource, read_through_f32};
+use crate::simd::{Isa, dispatch};
 use crate::{Cpu, Dropout};
-
-/// A matrix in host memory, in any form, that can write a block of itself as f32.
-pub trait RowSource: Sync {
-    /// Writes `columns` of each of `rows` to `out`, with `stride` values from one row's start to the next.
-    fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize);
-
-    /// The same as bf16, rounded to nearest even. A source that can skip f32 on the way should.
-    fn read_bf16(
-        &self,
-        isa: Isa,
-        rows: Range<usize>,
-        columns: Range<usize>,
-        out: &mut [bf16],
-        stride: usize,
-    ) {
-        read_through_f32(self, isa, rows, columns, out, stride);
-    }
-
-    /// The same matrix as four-bit codes, if that is what it is. Products expand those by themselves.
-    fn nibbles(&self) -> Option<&dyn NibbleSource> {
-        None
-    }
-}
-
-/// [`RowSource::read_bf16`] by way of [`RowSource::read`].
-fn read_through_f32(
-    source: &(impl RowSource + ?Sized),
-    isa: Isa,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    out: &mut [bf16],
-    stride: usize,
-) {
-    const STAGE: usize = 1024;
-    let mut stage = [0.0; STAGE];
-    for (first_column, columns) in pieces(&columns, STAGE) {
-        let width = columns.len();
-        for (first_row, rows) in pieces(&rows, STAGE / width) {
-            let staged = &mut stage[..rows.len() * width];
-            source.read(isa, rows, columns.clone(), staged, width);
-            Matrix::new(staged, width).read_bf16(
-                isa,
-                0..staged.len() / width,
-                0..width,
-                &mut out[first_row * stride + first_column..],
-                stride,
-            );
-        }
-    }
-}
-
-/// `range` in pieces of `step`, each with its distance from the start.
-pub(crate) fn pieces(
-    range: &Range<usize>,
-    step: usize,
-) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-    let Range { start, end } = *range;
-    (start..end).step_by(step).map(move |first| (first - start, first..end.min(first + step)))
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Floats<'a> {

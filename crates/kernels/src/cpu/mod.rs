@@ -12,14 +12,12 @@ mod math;
 mod matrix;
 mod output;
 mod rowwise;
-mod simd;
 
 use burn::tensor::{Int, Tensor};
 use tracing::trace_span;
 
-pub use gemm::NibbleSource;
-pub use matrix::RowSource;
-pub use simd::Isa;
+pub use crate::rows::{NibbleSource, RowSource};
+pub use crate::simd::Isa;
 
 use crate::{
     AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm,
@@ -124,10 +122,10 @@ impl Kernels for Cpu {
         head: &Weight<Self>,
         targets: Tensor<Self, 1, Int>,
         temperature: f32,
-        wants_slopes: bool,
+        wants_gradient: bool,
     ) -> LogProbs<Self> {
         trace_span!("log_probs")
-            .in_scope(|| log_probs::log_probs(hidden, head, targets, temperature, wants_slopes))
+            .in_scope(|| log_probs::log_probs(hidden, head, targets, temperature, wants_gradient))
     }
 
     fn sum_of_squares(values: &Flat) -> Flat {

@@ -11,8 +11,8 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::math::prefetch_bytes;
-use super::simd::{Isa, dispatch};
 use crate::Cpu;
+use crate::simd::{Isa, dispatch};
 
 /// A new tensor. Its memory is not cleared first, which would cost as much as a cheap kernel does.
 pub(crate) struct Output {

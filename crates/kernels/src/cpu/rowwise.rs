@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::matrix::Held;
 use super::output::map_rows;
-use super::simd::Isa;
+use crate::simd::Isa;
 use crate::{Cpu, Heads, Norm, Rotary};
 
 fn inverse_rms(isa: Isa, x: &[f32], epsilon: f32) -> f32 {

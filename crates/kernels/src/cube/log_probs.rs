@@ -15,7 +15,7 @@ const MOST_ROWS: usize = 2048;
 /// Probabilities are stored times this, or f16 would round the many small ones to zero.
 const GAIN: f32 = 16384.0;
 
-/// A cube for each row. If `slopes` is set, logits are replaced by `GAIN·(one-hot - softmax)`.
+/// A cube for each row. If `wants_gradient` is set, logits are replaced by `GAIN·(one-hot - softmax)`.
 #[cube(launch_unchecked)]
 fn log_probs_kernel<E: Float, N: Size>(
     logits: &mut Rows<Vector<E, N>>,
@@ -25,7 +25,7 @@ fn log_probs_kernel<E: Float, N: Size>(
     first_row: usize,
     vectors: usize,
     sharpness: f32,
-    #[comptime] slopes: bool,
+    #[comptime] wants_gradient: bool,
     #[comptime] lanes: usize,
     #[define(E)] _dtype: StorageType,
 ) {
@@ -56,16 +56,16 @@ fn log_probs_kernel<E: Float, N: Size>(
         values[first_row + row] = value;
         best[first_row + row] = peak - log_total;
     }
-    if slopes {
+    if wants_gradient {
         for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
             let logit = widen(logits.get(row, column)) * Vector::new(sharpness);
-            let mut slope = logit;
+            let mut d_logit = logit;
             #[unroll]
             for index in 0..logit.size() {
                 let hit = select(column * logit.size() + index == target, 1f32, 0f32);
-                slope[index] = (hit - fast_exp(logit[index] - log_total)) * GAIN;
+                d_logit[index] = (hit - fast_exp(logit[index] - log_total)) * GAIN;
             }
-            logits.set(row, column, Vector::cast_from(slope));
+            logits.set(row, column, Vector::cast_from(d_logit));
         }
     }
 }
@@ -77,18 +77,18 @@ fn chunk_rows<R: CubeRuntime>(head: &Matrix<R>) -> usize {
     1 << rows.ilog2()
 }
 
-/// Returns the targets' values and the likeliest tokens', as a row each, and the first's slopes if they are wanted.
+/// Returns the targets' values and the likeliest tokens', as a row each, and the first's gradients if they are wanted.
 pub(super) fn forward<R: CubeRuntime>(
     hidden: &Matrix<R>,
     head: &Matrix<R>,
     targets: Matrix<R>,
     temperature: f32,
-    wants_slopes: bool,
+    wants_gradient: bool,
 ) -> ([Matrix<R>; 2], Option<Matrix<R>>) {
     let (client, count, width, dtype) = (hidden.client(), hidden.rows(), hidden.columns(), hidden.dtype());
     let targets = targets.expect([1, count], DType::I32);
     let [values, best] = [(); 2].map(|()| hidden.empty([1, count], DType::F32));
-    let slopes = wants_slopes.then(|| hidden.empty([count, width], DType::F32));
+    let gradients = wants_gradient.then(|| hidden.empty([count, width], DType::F32));
     let chunk = chunk_rows(head);
     for first_row in (0..count).step_by(chunk) {
         let rows = chunk.min(count - first_row);
@@ -113,16 +113,16 @@ pub(super) fn forward<R: CubeRuntime>(
                 first_row,
                 head.rows() / vector,
                 1.0 / temperature,
-                wants_slopes,
+                wants_gradient,
                 lanes(client),
                 dtype.into(),
             );
         }
-        if let Some(slopes) = &slopes {
+        if let Some(gradients) = &gradients {
             let raised = padded(hidden.empty([bucket(rows), width], DType::F32));
             product::backward(&logits, head, &raised);
-            copy_rows((&raised, 0), (slopes, first_row), rows, 1.0 / (GAIN * temperature));
+            copy_rows((&raised, 0), (gradients, first_row), rows, 1.0 / (GAIN * temperature));
         }
     }
-    ([values, best], slopes)
+    ([values, best], gradients)
 }

@@ -13,6 +13,7 @@ mod delta;
 #[allow(missing_docs)]
 pub mod grid;
 mod linear;
+mod lists;
 mod log_probs;
 mod low_rank;
 #[allow(missing_docs)]
@@ -296,18 +297,22 @@ macro_rules! impl_kernels {
                 head: &Weight<Self>,
                 targets: Tensor<Self, 1, Int>,
                 temperature: f32,
-                wants_slopes: bool,
+                wants_gradient: bool,
             ) -> LogProbs<Self> {
                 enter!(
                     hidden,
                     "log_probs",
-                    reference::log_probs(hidden, head, targets, temperature, wants_slopes)
+                    reference::log_probs(hidden, head, targets, temperature, wants_gradient)
                 );
                 let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
                 let targets = Matrix::from_primitive(targets.into_primitive());
-                let ([values, best], slopes) =
-                    log_probs::forward(&hidden, &head, targets, temperature, wants_slopes);
-                LogProbs { values: flat(values), best: flat(best), slopes: slopes.map(Matrix::into_tensor) }
+                let ([values, best], gradients) =
+                    log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
+                LogProbs {
+                    values: flat(values),
+                    best: flat(best),
+                    slopes: gradients.map(Matrix::into_tensor),
+                }
             }
 
             fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {

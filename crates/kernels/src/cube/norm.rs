@@ -85,7 +85,7 @@ fn rms_norm_backward_kernel<E: Float, N: Size>(
         terminate!();
     }
     let mut values = Array::<Vector<f32, N>>::new(layout.share);
-    let mut slopes = Array::<Vector<f32, N>>::new(layout.share);
+    let mut d_scaled = Array::<Vector<f32, N>>::new(layout.share);
     let mut squares = 0f32;
     let mut overlap = 0f32;
     #[unroll]
@@ -93,11 +93,11 @@ fn rms_norm_backward_kernel<E: Float, N: Size>(
         let column = index * UNITS + UNIT_POS as usize;
         if column < layout.vectors {
             let value = widen(sum.get(row, column));
-            let slope = widen(d_normed.get(row, column)) * weight[column];
+            let upstream = widen(d_normed.get(row, column)) * weight[column];
             values[index] = value;
-            slopes[index] = slope;
+            d_scaled[index] = upstream;
             squares += total(value * value);
-            overlap += total(value * slope);
+            overlap += total(value * upstream);
         }
     }
     let width = comptime!(layout.width as f32);
@@ -107,7 +107,7 @@ fn rms_norm_backward_kernel<E: Float, N: Size>(
     for index in 0..layout.share {
         let column = index * UNITS + UNIT_POS as usize;
         if column < layout.vectors {
-            let mut gradient = (slopes[index] - values[index] * Vector::new(along)) * Vector::new(inverse);
+            let mut gradient = (d_scaled[index] - values[index] * Vector::new(along)) * Vector::new(inverse);
             if layout.residual {
                 gradient += widen(d_sum.get(row, column));
             }

@@ -52,8 +52,8 @@ fn swiglu_backward_kernel<E: Float, N: Size>(
         let upstream = widen(d_output.get(row, column));
         let open = sigmoid(gate);
         let silu = gate * open;
-        let slope = open + silu * (Vector::new(1f32) - open);
-        d_input.set(row, column, Vector::cast_from(upstream * up * slope));
+        let derivative = open + silu * (Vector::new(1f32) - open);
+        d_input.set(row, column, Vector::cast_from(upstream * up * derivative));
         d_input.set(row, vectors + column, Vector::cast_from(upstream * silu));
     }
 }

@@ -14,7 +14,7 @@ fn silu<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
     sigmoid(x.clone()) * x
 }
 
-fn silu_slope<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
+fn silu_derivative<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
     let open = sigmoid(x.clone());
     open.clone() * (x * (open.neg() + 1.0) + 1.0)
 }
@@ -103,8 +103,8 @@ impl<B: Backend> Operands<B> {
         for (token, previous) in previous.iter().enumerate() {
             let [query, key, value, strength, decay] = self.token(token);
             let kept = previous.map_or(start, |row| &memories[row]).clone() * decay;
-            let surprise = value - (key.clone() * kept.clone()).sum_dim(1);
-            let memory = kept + key * (surprise * strength);
+            let prediction_error = value - (key.clone() * kept.clone()).sum_dim(1);
+            let memory = kept + key * (prediction_error * strength);
             reads.push((query * memory.clone()).sum_dim(1).swap_dims(0, 1));
             memories.push(memory);
         }
@@ -180,14 +180,14 @@ pub fn delta_net_backward<B: Backend>(
 
     let (d_output, weight) = (by_head(widen(d_output), heads.values), net.norm.weight.clone().unsqueeze());
     let normed = normalise(reads.clone(), weight.clone(), net.norm.epsilon);
-    let d_gates = d_output.clone() * normed * silu_slope(all.gates.clone());
+    let d_gates = d_output.clone() * normed * silu_derivative(all.gates.clone());
     let d_reads = normalise_backward(reads, weight, net.norm.epsilon, d_output * silu(all.gates.clone()));
 
     let (mut d_memories, mut found) = (vec![empty.clone(); tokens], [(); 5].map(|()| Vec::new()));
     for (token, previous) in previous.iter().enumerate().rev() {
         let [query, key, value, strength, decay] = all.token(token);
         let kept = previous.map_or(&empty, |row| &memories[row]).clone() * decay.clone();
-        let surprise = value - (key.clone() * kept.clone()).sum_dim(1);
+        let prediction_error = value - (key.clone() * kept.clone()).sum_dim(1);
         let d_read = d_reads.clone().narrow(0, token, 1).swap_dims(0, 1);
         let d_memory = d_memories[token].clone() + query * d_read.clone();
         let d_written = (key.clone() * d_memory.clone()).sum_dim(1);
@@ -195,9 +195,9 @@ pub fn delta_net_backward<B: Backend>(
         let d_kept = d_memory.clone() - key * d_value.clone();
         let own = [
             (memories[token].clone() * d_read).sum_dim(2),
-            (d_memory * surprise.clone() * strength - kept.clone() * d_value.clone()).sum_dim(2),
+            (d_memory * prediction_error.clone() * strength - kept.clone() * d_value.clone()).sum_dim(2),
             d_value,
-            (d_written * surprise).sum_dim(2),
+            (d_written * prediction_error).sum_dim(2),
             (d_kept.clone() * kept).sum_dim(2).sum_dim(1),
         ];
         found
@@ -218,7 +218,7 @@ pub fn delta_net_backward<B: Backend>(
     };
     let [queries, keys] = &all.unscaled;
     let d_active = vec![unscale(queries, d_queries * heads.query_scale()), unscale(keys, d_keys), d_values];
-    let d_convolved = Tensor::cat(d_active, 1) * silu_slope(all.convolved);
+    let d_convolved = Tensor::cat(d_active, 1) * silu_derivative(all.convolved);
     let mut d_inputs = Tensor::zeros([heads.taps - 1 + tokens, heads.channels()], (&device, DType::F32));
     for (tap, sources) in all.sources.into_iter().enumerate() {
         let share = d_convolved.clone() * rows(&net.convolution, tap..tap + 1);

@@ -13,11 +13,11 @@ pub fn log_probs<B: Backend>(
     head: &Weight<B>,
     targets: Tensor<B, 1, Int>,
     temperature: f32,
-    wants_slopes: bool,
+    wants_gradient: bool,
 ) -> LogProbs<B> {
     let (count, dtype) = (hidden.dims()[0], hidden.dtype());
     let head = head.decode(dtype);
-    let (mut values, mut best, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut values, mut best, mut gradients) = (Vec::new(), Vec::new(), Vec::new());
     for start in (0..count).step_by(CHUNK_ROWS) {
         let chunk = start..count.min(start + CHUNK_ROWS);
         let targets = targets.clone().narrow(0, start, chunk.len());
@@ -25,14 +25,14 @@ pub fn log_probs<B: Backend>(
         let log_probs = logits.clone() - log_sum_exp(logits);
         values.push(log_probs.clone().gather(1, targets.clone().unsqueeze_dim(1)).squeeze_dim(1));
         best.push(log_probs.clone().max_dim(1).squeeze_dim(1));
-        if wants_slopes {
+        if wants_gradient {
             let expected_row = widen(log_probs.exp().cast(dtype).matmul(head.clone()));
-            slopes.push((widen(head.clone().select(0, targets)) - expected_row) / temperature);
+            gradients.push((widen(head.clone().select(0, targets)) - expected_row) / temperature);
         }
     }
     LogProbs {
         values: Tensor::cat(values, 0),
         best: Tensor::cat(best, 0),
-        slopes: wants_slopes.then(|| Tensor::cat(slopes, 0)),
+        slopes: wants_gradient.then(|| Tensor::cat(gradients, 0)),
     }
 }

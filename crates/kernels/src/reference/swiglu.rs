@@ -20,6 +20,6 @@ pub fn swiglu_backward<B: Backend>(gate_up: Tensor<B, 2>, d_output: Tensor<B, 2>
     let ([gate, up], d_output) = (halves(&gate_up), widen(d_output));
     let open = sigmoid(gate.clone());
     let silu = gate * open.clone();
-    let silu_slope = open.clone() + silu.clone() * (open.neg() + 1.0);
-    Tensor::cat(vec![d_output.clone() * up * silu_slope, d_output * silu], 1).cast(gate_up.dtype())
+    let silu_derivative = open.clone() + silu.clone() * (open.neg() + 1.0);
+    Tensor::cat(vec![d_output.clone() * up * silu_derivative, d_output * silu], 1).cast(gate_up.dtype())
 }

@@ -7,7 +7,7 @@ use super::{SpanRows, Tile, close_up, room};
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
 use crate::cpu::matrix::{Held, Matrix};
 use crate::cpu::output::{Block, Output};
-use crate::cpu::simd::{Isa, MAX_LANES};
+use crate::simd::{Isa, MAX_LANES};
 use crate::{Attended, Cpu, Heads, Span, Spans};
 
 /// A long span is cut into tasks of this many tokens, so that it keeps many threads busy.

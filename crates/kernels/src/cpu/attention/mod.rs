@@ -15,8 +15,9 @@ use half::{bf16, f16};
 pub(super) use backward::attend_backward;
 pub(super) use forward::attend;
 
-use super::matrix::{Borrowed, Floats, Held, Matrix, RowSource};
-use super::simd::{Isa, MAX_LANES};
+use super::matrix::{Borrowed, Floats, Held, Matrix};
+use crate::rows::RowSource;
+use crate::simd::{Isa, MAX_LANES};
 use crate::{Cpu, Heads, Span, Spans};
 
 const TILE_QUERIES: usize = 48;

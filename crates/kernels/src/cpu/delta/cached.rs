@@ -7,8 +7,9 @@ use super::chunk::CHUNK;
 use super::head::{Head, Operands};
 use super::sheet::{Multiplier, Sheet};
 use super::{advance, empty_memories, with_operands};
-use crate::cpu::matrix::{Borrowed, RowSource};
+use crate::cpu::matrix::Borrowed;
 use crate::cpu::output::{Block, Output};
+use crate::rows::RowSource;
 use crate::{Cpu, DeltaNet, DeltaState, Spans};
 
 pub(in crate::cpu) fn delta_net_cached(

@@ -7,8 +7,8 @@ use super::sheet::{Multiplier, Sheet};
 use crate::DeltaHeads;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::rowwise::{normalise, normalise_backward};
-use crate::cpu::simd::Isa;
 use crate::delta::LENGTH_EPSILON;
+use crate::simd::Isa;
 
 /// The layer's input and parameters, borrowed.
 pub(super) struct Operands<'a> {
@@ -35,10 +35,10 @@ pub(super) struct Head<'a> {
     /// The row of `inputs` that comes before each.
     before: Vec<usize>,
     pub gates: Sheet,
-    /// These three have a row for each value head: β, α, and the slope of `ln α`.
+    /// These three have a row for each value head: β, α, and the derivative of `ln α`.
     strengths: Sheet,
     decays: Sheet,
-    decay_slopes: Sheet,
+    decay_derivatives: Sheet,
 }
 
 /// A run of tokens after the convolution.
@@ -65,7 +65,7 @@ impl<'a> Head<'a> {
         let read =
             |section: usize, margin| Sheet::read(isa, x, rows.clone(), columns[section].clone(), margin);
         let (past, logits) = (heads.taps - 1, [read(4, 0), read(5, 0)]);
-        let [mut strengths, mut decays, mut decay_slopes] =
+        let [mut strengths, mut decays, mut decay_derivatives] =
             [(); 3].map(|()| Sheet::zeros(heads.group(), rows.len()));
         for member in 0..heads.group() {
             let head = key_head * heads.group() + member;
@@ -74,14 +74,14 @@ impl<'a> Head<'a> {
                     (operands.rates[head], logits[1].row(token)[member] + operands.biases[head]);
                 strengths.row_mut(member)[token] = sigmoid(logits[0].row(token)[member]);
                 decays.row_mut(member)[token] = (-rate * (step.max(0.0) + (-step.abs()).exp().ln_1p())).exp();
-                decay_slopes.row_mut(member)[token] = -rate * sigmoid(step);
+                decay_derivatives.row_mut(member)[token] = -rate * sigmoid(step);
             }
         }
         let history = (0..past).map(|row| row.saturating_sub(1));
         let before =
             history.chain(previous.map(|token| token.map_or(past - 1, |token| past + token))).collect();
         let (inputs, gates) = ([0, 1, 2].map(|section| read(section, past)), read(3, 0));
-        Self { operands, columns, inputs, before, gates, strengths, decays, decay_slopes }
+        Self { operands, columns, inputs, before, gates, strengths, decays, decay_derivatives }
     }
 
     /// The rows of `inputs` that a token's convolution reads, each with its weights for `section`.
@@ -174,7 +174,7 @@ impl<'a> Head<'a> {
         [d_strength, d_log_decay]: [f32; 2],
     ) -> [f32; 2] {
         let strength = self.strengths.row(member)[token];
-        [d_strength * strength * (1.0 - strength), d_log_decay * self.decay_slopes.row(member)[token]]
+        [d_strength * strength * (1.0 - strength), d_log_decay * self.decay_derivatives.row(member)[token]]
     }
 
     pub fn chunk<'c>(

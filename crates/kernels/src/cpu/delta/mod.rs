@@ -18,7 +18,7 @@ pub(super) use cached::delta_net_cached;
 
 use super::matrix::{Held, Matrix};
 use super::output::{Block, Output};
-use super::simd::Isa;
+use crate::simd::Isa;
 use crate::{Cpu, DeltaNet, Span, Spans};
 use chunk::{CHUNK, Probes};
 use head::{Head, Operands};

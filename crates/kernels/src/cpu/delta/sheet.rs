@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
-use crate::cpu::matrix::{Matrix, RowSource};
+use crate::cpu::matrix::Matrix;
 use crate::cpu::output::Block;
-use crate::cpu::simd::{Isa, MAX_LANES};
+use crate::rows::RowSource;
+use crate::simd::{Isa, MAX_LANES};
 
 /// Rows that are padded to whole vectors, as products write them.
 #[derive(Clone)]

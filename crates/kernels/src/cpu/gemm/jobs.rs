@@ -13,7 +13,7 @@ use super::{Left, Panels, Right, Write, multiply};
 use crate::Dropout;
 use crate::cpu::matrix::mask_block;
 use crate::cpu::output::Block;
-use crate::cpu::simd::Isa;
+use crate::simd::Isa;
 
 /// A task's width: one AVX-512 tile, and one block of NF4.
 const TASK_COLUMNS: usize = 64;

@@ -11,7 +11,6 @@ mod tile;
 mod words;
 
 pub(crate) use jobs::{Job, Term, run};
-pub use nibbles::NibbleSource;
 pub(crate) use panels::{Panels, Right};
 pub(crate) use tile::{Write, multiply};
 pub(crate) use words::{Left, Words, WordsBuffer};

@@ -4,28 +4,13 @@ use std::ops::Range;
 
 use half::bf16;
 
-use crate::cpu::matrix::pieces;
-use crate::cpu::simd::{Isa, MAX_LANES, Simd};
+use crate::rows::{NibbleSource, pieces};
+use crate::simd::{Isa, MAX_LANES, Simd};
 
 /// The codes that share a scale.
 const BLOCK: usize = 64;
 /// The codes in 32 bits.
 const WORD_CODES: usize = 8;
-
-/// A matrix whose values are each one of 16 levels, times a scale for every 64 in row-major order.
-pub trait NibbleSource: Sync {
-    /// The matrix's columns.
-    fn width(&self) -> usize;
-
-    /// Two codes a byte, high nibble first.
-    fn codes(&self) -> &[u8];
-
-    /// What each code stands for.
-    fn levels(&self) -> &[f32; 16];
-
-    /// Fills `out` with the scales of every `step`th block from `first` on.
-    fn scales(&self, first: usize, step: usize, out: &mut [f32]);
-}
 
 /// Some columns of a source, which are whole blocks in every row.
 pub(super) struct Blocks<'a> {

@@ -5,8 +5,8 @@ use std::ops::Range;
 use half::bf16;
 
 use super::nibbles::Blocks;
-use crate::cpu::matrix::{RowSource, pieces};
-use crate::cpu::simd::{Isa, MAX_LANES, Simd, dispatch};
+use crate::rows::{RowSource, pieces};
+use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
 /// A right operand, `[depth, columns]`, and the way its source stores it.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! The innermost loop: one thread's product of words and panels, a register tile at a time.
 
 use super::{Panels, Words};
-use crate::cpu::simd::{Isa, Simd, dispatch};
+use crate::simd::{Isa, Simd, dispatch};
 
 /// With the widest tile this takes 24 of AVX-512's 32 registers, and 12 of AVX2's 16.
 pub(super) const TILE_ROWS: usize = 6;

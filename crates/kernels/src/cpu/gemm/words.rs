@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::cpu::matrix::{Floats, Matrix, RowSource};
+use crate::cpu::matrix::{Floats, Matrix};
 use crate::cpu::output::collect_rows;
-use crate::cpu::simd::{Isa, MAX_LANES, Simd, dispatch};
+use crate::rows::RowSource;
+use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
 /// A view of `rows` by `depth` words.
 #[derive(Clone, Copy)]

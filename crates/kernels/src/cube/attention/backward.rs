@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 
 use super::forward::mask;
-use super::plan::Plan;
+use super::tile_sizes::TileSizes;
 use super::work::{Keys, Queries, Reader};
 use crate::Heads;
 use crate::cube::grid::{LOWEST, fast_exp, lanes_sum, total, widen};
@@ -21,23 +21,23 @@ pub(super) fn attend_backward_queries_kernel<E: Float, N: Size>(
     list: &Array<u32>,
     overlaps: &mut Rows<f32>,
     d_qkv: &mut Rows<Vector<E, N>>,
-    #[comptime] plan: Plan,
+    #[comptime] sizes: TileSizes,
     #[define(E)] _dtype: StorageType,
 ) {
-    let tiling = comptime!(plan.tiling);
-    let size = comptime!(plan.heads.size);
+    let tiling = comptime!(sizes.tiling);
+    let size = comptime!(sizes.heads.size);
     let height = comptime!(tiling.height());
-    let scale = comptime!(plan.heads.score_scale());
+    let scale = comptime!(sizes.heads.score_scale());
     let vector = N::value();
     let head = CUBE_POS_X as usize;
     let queries = Queries::read(list, CUBE_POS_Y as usize);
-    let key_column = comptime!(plan.heads.query_width()) + head / comptime!(plan.heads.group()) * size;
+    let key_column = comptime!(sizes.heads.query_width()) + head / comptime!(sizes.heads.group()) * size;
 
-    let mut multiplier = Multiplier::<E>::new(plan.columns, tiling);
-    let mut own = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
-    let mut upstream = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
-    let mut keys = Tile::<E>::new(plan.columns, plan.width, tiling);
-    let mut values = Tile::<E>::new(plan.columns, plan.width, tiling);
+    let mut multiplier = Multiplier::<E>::new(sizes.columns, tiling);
+    let mut own = Tile::<E>::new(comptime!(tiling.cube_rows()), sizes.width, tiling);
+    let mut upstream = Tile::<E>::new(comptime!(tiling.cube_rows()), sizes.width, tiling);
+    let mut keys = Tile::<E>::new(sizes.columns, sizes.width, tiling);
+    let mut values = Tile::<E>::new(sizes.columns, sizes.width, tiling);
     let rows = Run::rows(queries.first, queries.first + queries.count);
     load(&mut own, qkv, &rows, head * size, size);
     load(&mut upstream, d_output, &rows, head * size, size);
@@ -62,25 +62,26 @@ pub(super) fn attend_backward_queries_kernel<E: Float, N: Size>(
         }
     }
 
-    let mut gradient = Block::zeros(plan.width, tiling);
-    for first_key in range_stepped(queries.first_seen(plan), queries.position + queries.count, plan.columns) {
+    let mut gradient = Block::zeros(sizes.width, tiling);
+    for first_key in range_stepped(queries.first_seen(sizes), queries.position + queries.count, sizes.columns)
+    {
         let run = queries.keys(first_key);
         sync_cube();
         load(&mut keys, qkv, &run, key_column, size);
-        load(&mut values, qkv, &run, key_column + comptime!(plan.heads.key_width()), size);
+        load(&mut values, qkv, &run, key_column + comptime!(sizes.heads.key_width()), size);
         sync_cube();
-        let mut scores = Block::zeros(plan.columns, tiling);
-        let mut slopes = Block::zeros(plan.columns, tiling);
+        let mut scores = Block::zeros(sizes.columns, tiling);
+        let mut d_scores = Block::zeros(sizes.columns, tiling);
         multiplier.dots(&own, &keys, &mut scores);
-        multiplier.dots(&upstream, &values, &mut slopes);
-        mask(&mut scores, &queries, first_key, plan);
+        multiplier.dots(&upstream, &values, &mut d_scores);
+        mask(&mut scores, &queries, first_key, sizes);
         #[unroll]
         for index in 0..scores.count {
             let slot = scores.slot(index);
             let weight = fast_exp(scores.values[index] * scale - totals[slot]);
-            slopes.values[index] = weight * (slopes.values[index] - means[slot]) * scale;
+            d_scores.values[index] = weight * (d_scores.values[index] - means[slot]) * scale;
         }
-        multiplier.mix(&slopes, &keys, 0usize, &mut gradient);
+        multiplier.mix(&d_scores, &keys, 0usize, &mut gradient);
     }
     sync_cube();
     own.put(&gradient, plane_row(tiling));
@@ -98,30 +99,30 @@ pub(super) fn attend_backward_keys_kernel<E: Float, N: Size>(
     overlaps: &Rows<f32>,
     list: &Array<u32>,
     parts: &mut Rows<f32>,
-    #[comptime] plan: Plan,
+    #[comptime] sizes: TileSizes,
     #[define(E)] _dtype: StorageType,
 ) {
-    let tiling = comptime!(plan.tiling);
-    let size = comptime!(plan.heads.size);
-    let scale = comptime!(plan.heads.score_scale());
-    let slice = comptime!(plan.slice());
-    let window = comptime!(plan.heads.window.unwrap_or(0));
-    let head = CUBE_POS_X as usize / comptime!(plan.width / slice);
-    let first_column = CUBE_POS_X as usize % comptime!(plan.width / slice) * slice;
+    let tiling = comptime!(sizes.tiling);
+    let size = comptime!(sizes.heads.size);
+    let scale = comptime!(sizes.heads.score_scale());
+    let slice = comptime!(sizes.slice());
+    let window = comptime!(sizes.heads.window.unwrap_or(0));
+    let head = CUBE_POS_X as usize / comptime!(sizes.width / slice);
+    let first_column = CUBE_POS_X as usize % comptime!(sizes.width / slice) * slice;
     let own = Keys::read(list, CUBE_POS_Y as usize);
-    let key_column = comptime!(plan.heads.query_width()) + head / comptime!(plan.heads.group()) * size;
+    let key_column = comptime!(sizes.heads.query_width()) + head / comptime!(sizes.heads.group()) * size;
     let first_key = own.first + plane_row(tiling);
 
-    let mut multiplier = Multiplier::<E>::new(plan.columns, tiling);
-    let mut keys = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
-    let mut values = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
-    let mut queries = Tile::<E>::new(plan.columns, plan.width, tiling);
-    let mut upstream = Tile::<E>::new(plan.columns, plan.width, tiling);
-    let mut totals = SharedMemory::<f32>::new(plan.columns);
-    let mut means = SharedMemory::<f32>::new(plan.columns);
+    let mut multiplier = Multiplier::<E>::new(sizes.columns, tiling);
+    let mut keys = Tile::<E>::new(comptime!(tiling.cube_rows()), sizes.width, tiling);
+    let mut values = Tile::<E>::new(comptime!(tiling.cube_rows()), sizes.width, tiling);
+    let mut queries = Tile::<E>::new(sizes.columns, sizes.width, tiling);
+    let mut upstream = Tile::<E>::new(sizes.columns, sizes.width, tiling);
+    let mut totals = SharedMemory::<f32>::new(sizes.columns);
+    let mut means = SharedMemory::<f32>::new(sizes.columns);
     let rows = Run::rows(own.first, own.end);
     load(&mut keys, qkv, &rows, key_column, size);
-    load(&mut values, qkv, &rows, key_column + comptime!(plan.heads.key_width()), size);
+    load(&mut values, qkv, &rows, key_column + comptime!(sizes.heads.key_width()), size);
 
     let mut d_keys = Block::zeros(slice, tiling);
     let mut d_values = Block::zeros(slice, tiling);
@@ -133,22 +134,22 @@ pub(super) fn attend_backward_keys_kernel<E: Float, N: Size>(
         if comptime!(window > 0) {
             end = min(end, own.end + reach);
         }
-        for first_query in range_stepped(reader.first, end, plan.columns) {
+        for first_query in range_stepped(reader.first, end, sizes.columns) {
             let run = Run::rows(first_query, reader.end);
             sync_cube();
             load(&mut queries, qkv, &run, head * size, size);
             load(&mut upstream, d_output, &run, head * size, size);
-            for column in range_stepped(UNIT_POS as usize, plan.columns, comptime!(tiling.units())) {
+            for column in range_stepped(UNIT_POS as usize, sizes.columns, comptime!(tiling.units())) {
                 // An enormous total gives the queries past the end no weight.
                 let total = log_sum_exp.get(run.row(column), head);
                 totals[column] = select(first_query + column < reader.end, total, -f32::new(LOWEST));
                 means[column] = overlaps.get(run.row(column), head);
             }
             sync_cube();
-            let mut weights = Block::zeros(plan.columns, tiling);
-            let mut slopes = Block::zeros(plan.columns, tiling);
+            let mut weights = Block::zeros(sizes.columns, tiling);
+            let mut d_scores = Block::zeros(sizes.columns, tiling);
             multiplier.dots(&keys, &queries, &mut weights);
-            multiplier.dots(&values, &upstream, &mut slopes);
+            multiplier.dots(&values, &upstream, &mut d_scores);
             #[unroll]
             for index in 0..weights.count {
                 let key = first_key + weights.row(index);
@@ -160,21 +161,21 @@ pub(super) fn attend_backward_keys_kernel<E: Float, N: Size>(
                 let exponent = weights.values[index] * scale - totals[column];
                 let weight = fast_exp(select(seen, exponent, f32::new(LOWEST)));
                 weights.values[index] = weight;
-                slopes.values[index] = weight * (slopes.values[index] - means[column]) * scale;
+                d_scores.values[index] = weight * (d_scores.values[index] - means[column]) * scale;
             }
             multiplier.mix(&weights, &upstream, first_column, &mut d_values);
-            multiplier.mix(&slopes, &queries, first_column, &mut d_keys);
+            multiplier.mix(&d_scores, &queries, first_column, &mut d_keys);
         }
     }
     #[unroll]
     for index in 0..d_keys.count {
         let key = first_key + d_keys.row(index);
         let column = first_column + d_keys.column(index);
-        if key < own.end && (comptime!(size == plan.width) || column < size) {
+        if key < own.end && (comptime!(size == sizes.width) || column < size) {
             parts.set(key, head * size + column, d_keys.values[index]);
             parts.set(
                 key,
-                comptime!(plan.heads.query_width()) + head * size + column,
+                comptime!(sizes.heads.query_width()) + head * size + column,
                 d_values.values[index],
             );
         }

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::plan::Plan;
+use super::tile_sizes::TileSizes;
 use super::work::Queries;
 use crate::cube::grid::{LOWEST, fast_exp, lanes_max, lanes_sum};
 use crate::cube::matrix::Rows;
@@ -10,18 +10,18 @@ use crate::cube::tile::{Block, Multiplier, Run, Tile, load, plane_row, slot_row,
 
 /// Hides the keys that come after each query, or before its window. `first_key` is the position of the first column.
 #[cube]
-pub(super) fn mask(scores: &mut Block, queries: &Queries, first_key: usize, #[comptime] plan: Plan) {
-    if first_key + plan.columns > queries.position + 1 {
-        let position = queries.position + plane_row(plan.tiling);
+pub(super) fn mask(scores: &mut Block, queries: &Queries, first_key: usize, #[comptime] sizes: TileSizes) {
+    if first_key + sizes.columns > queries.position + 1 {
+        let position = queries.position + plane_row(sizes.tiling);
         #[unroll]
         for index in 0..scores.count {
             let seen = first_key + scores.column(index) <= position + scores.row(index);
             scores.values[index] = select(seen, scores.values[index], f32::new(LOWEST));
         }
     }
-    let window = comptime!(plan.heads.window.unwrap_or(0));
+    let window = comptime!(sizes.heads.window.unwrap_or(0));
     if comptime!(window > 0) {
-        let position = queries.position + plane_row(plan.tiling);
+        let position = queries.position + plane_row(sizes.tiling);
         #[unroll]
         for index in 0..scores.count {
             let seen = position + scores.row(index) < first_key + scores.column(index) + window;
@@ -39,24 +39,24 @@ pub(super) fn attend_kernel<E: Float, N: Size>(
     output: &mut Rows<Vector<E, N>>,
     log_sum_exp: &mut Rows<f32>,
     key_column: usize,
-    #[comptime] plan: Plan,
+    #[comptime] sizes: TileSizes,
     #[define(E)] _dtype: StorageType,
 ) {
-    let tiling = comptime!(plan.tiling);
-    let size = comptime!(plan.heads.size);
+    let tiling = comptime!(sizes.tiling);
+    let size = comptime!(sizes.heads.size);
     let height = comptime!(tiling.height());
-    let scale = comptime!(plan.heads.score_scale());
+    let scale = comptime!(sizes.heads.score_scale());
     let head = CUBE_POS_X as usize;
     let queries = Queries::read(list, CUBE_POS_Y as usize);
-    let key_column = key_column + head / comptime!(plan.heads.group()) * size;
+    let key_column = key_column + head / comptime!(sizes.heads.group()) * size;
 
-    let mut multiplier = Multiplier::<E>::new(plan.columns, tiling);
-    let mut own = Tile::<E>::new(comptime!(tiling.cube_rows()), plan.width, tiling);
-    let mut keys = Tile::<E>::new(plan.columns, plan.width, tiling);
-    let mut values = Tile::<E>::new(plan.columns, plan.width, tiling);
+    let mut multiplier = Multiplier::<E>::new(sizes.columns, tiling);
+    let mut own = Tile::<E>::new(comptime!(tiling.cube_rows()), sizes.width, tiling);
+    let mut keys = Tile::<E>::new(sizes.columns, sizes.width, tiling);
+    let mut values = Tile::<E>::new(sizes.columns, sizes.width, tiling);
     load(&mut own, qkv, &Run::rows(queries.first, queries.first + queries.count), head * size, size);
 
-    let mut mixed = Block::zeros(plan.width, tiling);
+    let mut mixed = Block::zeros(sizes.width, tiling);
     let mut peaks = Array::<f32>::new(height);
     let mut sums = Array::<f32>::new(height);
     #[unroll]
@@ -65,15 +65,16 @@ pub(super) fn attend_kernel<E: Float, N: Size>(
         peaks[slot] = f32::new(comptime!(LOWEST * 1e-10));
         sums[slot] = 0f32;
     }
-    for first_key in range_stepped(queries.first_seen(plan), queries.position + queries.count, plan.columns) {
+    for first_key in range_stepped(queries.first_seen(sizes), queries.position + queries.count, sizes.columns)
+    {
         let run = queries.keys(first_key);
         sync_cube();
         load(&mut keys, kv, &run, key_column, size);
-        load(&mut values, kv, &run, key_column + comptime!(plan.heads.key_width()), size);
+        load(&mut values, kv, &run, key_column + comptime!(sizes.heads.key_width()), size);
         sync_cube();
-        let mut scores = Block::zeros(plan.columns, tiling);
+        let mut scores = Block::zeros(sizes.columns, tiling);
         multiplier.dots(&own, &keys, &mut scores);
-        mask(&mut scores, &queries, first_key, plan);
+        mask(&mut scores, &queries, first_key, sizes);
 
         let mut raised = Array::<f32>::new(height);
         let mut decays = Array::<f32>::new(height);

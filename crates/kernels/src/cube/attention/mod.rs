@@ -2,7 +2,7 @@
 
 mod backward;
 mod forward;
-mod plan;
+mod tile_sizes;
 mod work;
 
 use burn::tensor::DType;
@@ -10,13 +10,12 @@ use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
 use super::grid::units;
+use super::lists::List;
 use super::matrix::{Matrix, Rows};
 use crate::{Heads, Spans};
 use backward::{attend_backward_groups_kernel, attend_backward_keys_kernel, attend_backward_queries_kernel};
 use forward::attend_kernel;
-use plan::Plan;
-use work::List;
-pub(super) use work::forget_lists;
+use tile_sizes::TileSizes;
 
 /// Panics unless `qkv` has a row for each query, and `kv` one for each key.
 fn check<R: CubeRuntime>(qkv: &Matrix<R>, kv: &Matrix<R>, heads: Heads, spans: &Spans) {
@@ -34,8 +33,8 @@ pub(super) fn forward<R: CubeRuntime>(
     let (kv, key_column) = cache.map_or((qkv, heads.query_width()), |cache| (cache, 0));
     check(qkv, kv, heads, spans);
     assert_eq!(kv.columns(), key_column + 2 * heads.key_width(), "the cache's width");
-    let plan = Plan::forward(qkv, heads)?;
-    let (rows, vector) = (plan.tiling.cube_rows(), Matrix::vector_size(&[qkv, kv], &[heads.size]));
+    let sizes = TileSizes::forward(qkv, heads)?;
+    let (rows, vector) = (sizes.tiling.cube_rows(), Matrix::vector_size(&[qkv, kv], &[heads.size]));
     let keys_seen: usize = spans.as_slice().iter().map(|span| span.history() + span.queries.len()).sum();
     let output = qkv.empty_rows(heads.query_width());
     let log_sum_exp = qkv.empty([qkv.rows(), heads.queries], DType::F32);
@@ -44,7 +43,7 @@ pub(super) fn forward<R: CubeRuntime>(
         attend_kernel::launch_unchecked(
             qkv.client(),
             CubeCount::new_2d(heads.queries as u32, work::runs(spans, rows) as u32),
-            plan.tiling.cube_dim(),
+            sizes.tiling.cube_dim(),
             vector,
             qkv.argument_using(vector, output.values()),
             kv.argument_using(vector, keys_seen * 2 * heads.key_width()),
@@ -52,7 +51,7 @@ pub(super) fn forward<R: CubeRuntime>(
             output.argument(vector),
             log_sum_exp.argument(1),
             key_column,
-            plan,
+            sizes,
             qkv.dtype().into(),
         );
     }
@@ -72,9 +71,9 @@ pub(super) fn backward<R: CubeRuntime>(
     let [output, d_output] =
         [output, d_output].map(|matrix| matrix.expect([tokens, heads.query_width()], dtype));
     let log_sum_exp = log_sum_exp.expect([tokens, heads.queries], DType::F32);
-    let plan = Plan::backward(qkv, heads)?;
+    let sizes = TileSizes::backward(qkv, heads)?;
     let (rows, vector) =
-        (plan.tiling.cube_rows(), Matrix::vector_size(&[qkv, &output, &d_output], &[heads.size]));
+        (sizes.tiling.cube_rows(), Matrix::vector_size(&[qkv, &output, &d_output], &[heads.size]));
     let runs = work::runs(spans, rows) as u32;
     let d_qkv = qkv.empty_rows(heads.width());
     let overlaps = qkv.empty([tokens, heads.queries], DType::F32);
@@ -85,7 +84,7 @@ pub(super) fn backward<R: CubeRuntime>(
         attend_backward_queries_kernel::launch_unchecked(
             client,
             CubeCount::new_2d(heads.queries as u32, runs),
-            plan.tiling.cube_dim(),
+            sizes.tiling.cube_dim(),
             vector,
             qkv.argument(vector),
             output.argument(vector),
@@ -94,13 +93,13 @@ pub(super) fn backward<R: CubeRuntime>(
             work::list(qkv, spans, List::Queries(rows)),
             overlaps.argument(1),
             d_qkv.argument(vector),
-            plan,
+            sizes,
             dtype.into(),
         );
         attend_backward_keys_kernel::launch_unchecked(
             client,
-            CubeCount::new_2d((heads.queries * plan.width / plan.slice()) as u32, runs),
-            plan.tiling.cube_dim(),
+            CubeCount::new_2d((heads.queries * sizes.width / sizes.slice()) as u32, runs),
+            sizes.tiling.cube_dim(),
             vector,
             qkv.argument(vector),
             d_output.argument(vector),
@@ -108,7 +107,7 @@ pub(super) fn backward<R: CubeRuntime>(
             overlaps.argument(1),
             work::list(qkv, spans, List::Keys(rows)),
             parts.argument(1),
-            plan,
+            sizes,
             dtype.into(),
         );
         attend_backward_groups_kernel::launch_unchecked(

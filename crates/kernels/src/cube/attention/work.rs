@@ -1,30 +1,19 @@
 //! The lists that tell each cube which rows are its own. Every layer of a batch shares them.
 
 use std::any::TypeId;
-use std::cell::RefCell;
 use std::cmp::Reverse;
 
 use burn::tensor::{DType, Shape};
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::device::{Device, DeviceId};
+use cubecl::device::Device;
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
-use super::plan::Plan;
+use super::tile_sizes::TileSizes;
 use crate::Spans;
+use crate::cube::lists::{LATEST, List, Uploaded};
 use crate::cube::matrix::Matrix;
 use crate::cube::tile::Run;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum List {
-    /// A [`Queries`] for each run of up to this many rows.
-    Queries(usize),
-    /// A [`Keys`] for each run of up to this many rows, and then their [`Reader`]s.
-    Keys(usize),
-    /// The cache row of each row.
-    CacheRows,
-}
 
 /// A run of queries from one span.
 #[derive(CubeType)]
@@ -53,11 +42,11 @@ impl Queries {
     }
 
     /// The position of the first tile of keys that any of them sees.
-    pub fn first_seen(&self, #[comptime] plan: Plan) -> usize {
-        let window = comptime!(plan.heads.window.unwrap_or(0));
+    pub fn first_seen(&self, #[comptime] sizes: TileSizes) -> usize {
+        let window = comptime!(sizes.heads.window.unwrap_or(0));
         let mut first = 0usize;
         if comptime!(window > 0) {
-            first = (max(self.position + 1, window) - window) / plan.columns * plan.columns;
+            first = (max(self.position + 1, window) - window) / sizes.columns * sizes.columns;
         }
         first
     }
@@ -161,21 +150,6 @@ fn keys(spans: &Spans, rows: usize) -> Vec<usize> {
 /// The number of runs of up to `rows` rows.
 pub(super) fn runs(spans: &Spans, rows: usize) -> usize {
     spans.as_slice().iter().map(|span| span.queries.len().div_ceil(rows)).sum()
-}
-
-struct Uploaded {
-    key: (TypeId, DeviceId, List),
-    spans: Spans,
-    handle: Handle,
-}
-
-thread_local! {
-    static LATEST: RefCell<Vec<Uploaded>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Drops the lists that this thread has uploaded.
-pub(in crate::cube) fn forget_lists() {
-    LATEST.take();
 }
 
 /// The list on `beside`'s device. It is uploaded once for each batch.

@@ -106,7 +106,7 @@ struct Reading<R: CubeRuntime> {
     probes: Matrix<R>,
     rates: Matrix<R>,
     reads: Matrix<R>,
-    surprises: Matrix<R>,
+    prediction_errors: Matrix<R>,
 }
 
 impl<R: CubeRuntime> Layer<R> {
@@ -152,7 +152,7 @@ impl<R: CubeRuntime> Layer<R> {
             heads.value_width(),
             heads.value_width(),
         ];
-        let [sums, probes, rates, reads, surprises] = widths.map(|width| self.wide(width));
+        let [sums, probes, rates, reads, prediction_errors] = widths.map(|width| self.wide(width));
         // SAFETY: `new` checked the operands, the rest were just made, and the callers check the lists.
         unsafe {
             let (count, dim) = units(tokens * heads.channels());
@@ -203,11 +203,11 @@ impl<R: CubeRuntime> Layer<R> {
                 x.upload(&lists.chunks),
                 memories.argument(1),
                 reads.argument(1),
-                surprises.argument(1),
+                prediction_errors.argument(1),
                 *layout,
             );
         }
-        Reading { sums, probes, rates, reads, surprises }
+        Reading { sums, probes, rates, reads, prediction_errors }
     }
 
     fn gate(&self, reads: &Matrix<R>) -> Matrix<R> {
@@ -290,7 +290,7 @@ impl<R: CubeRuntime> Layer<R> {
         let d_output = d_output.expect([tokens, heads.value_width()], x.dtype());
         let (lists, dx) = (Lists::new(spans, heads.taps, CHUNK), x.empty_rows(heads.width()));
         let (memories, d_memories) = (self.memories(&lists), self.memories(&lists));
-        let Reading { sums, probes, rates, reads, surprises } =
+        let Reading { sums, probes, rates, reads, prediction_errors } =
             self.read(&lists, &memories, &self.convolution);
         let widths = [
             heads.value_width(),
@@ -329,7 +329,7 @@ impl<R: CubeRuntime> Layer<R> {
                 x.upload(&lists.chunks),
                 memories.argument(1),
                 reads.argument(1),
-                surprises.argument(1),
+                prediction_errors.argument(1),
                 d_reads.argument(1),
                 d_memories.argument(1),
                 found.argument(1),
@@ -357,7 +357,7 @@ impl<R: CubeRuntime> Layer<R> {
                 x.upload(&lists.chunks),
                 memories.argument(1),
                 d_memories.argument(1),
-                surprises.argument(1),
+                prediction_errors.argument(1),
                 d_reads.argument(1),
                 found.argument(1),
                 d_probes.argument(1),

@@ -143,7 +143,7 @@ fn clear_unless(line: &mut Array<f32>, is_kept: bool, #[comptime] size: usize, #
     }
 }
 
-/// Writes what each token reads, and its surprise: its value, less what the memory had under its key.
+/// Writes what each token reads, and its prediction error: its value, less what the memory had under its key.
 #[cube(launch_unchecked)]
 pub(super) fn delta_advance_kernel(
     sums: &Rows<f32>,
@@ -153,7 +153,7 @@ pub(super) fn delta_advance_kernel(
     chunks: &Array<u32>,
     memories: &mut Rows<f32>,
     reads: &mut Rows<f32>,
-    surprises: &mut Rows<f32>,
+    prediction_errors: &mut Rows<f32>,
     #[comptime] layout: Layout,
 ) {
     let size = comptime!(layout.heads.key_size);
@@ -171,13 +171,13 @@ pub(super) fn delta_advance_kernel(
             let query = share.load(probes, token, share.query, 1usize, size, lanes);
             let key = share.load(probes, token, keys + share.query, 1usize, size, lanes);
             let decay = rates.get(token, layout.heads.values + share.head);
-            let surprise =
+            let prediction_error =
                 silu(sums.get(token, 2 * keys + share.line)) - decay * dot(&key, &memory, size, lanes);
-            update(&mut memory, decay, &key, surprise * rates.get(token, share.head), size, lanes);
+            update(&mut memory, decay, &key, prediction_error * rates.get(token, share.head), size, lanes);
             let read = dot(&query, &memory, size, lanes);
             if share.is_real && share.lane == 0 {
                 reads.set(token, share.line, read);
-                surprises.set(token, share.line, surprise);
+                prediction_errors.set(token, share.line, prediction_error);
             }
         }
         share.store(&memory, memories, chunk.target, start, step, size, lanes);
@@ -195,7 +195,7 @@ pub(super) fn delta_retreat_kernel(
     chunks: &Array<u32>,
     memories: &Rows<f32>,
     reads: &Rows<f32>,
-    surprises: &Rows<f32>,
+    prediction_errors: &Rows<f32>,
     d_reads: &Rows<f32>,
     d_memories: &mut Rows<f32>,
     found: &mut Rows<f32>,
@@ -240,7 +240,7 @@ pub(super) fn delta_retreat_kernel(
                 - d_value * silu(sums.get(token, 2 * keys + share.line));
             if share.is_real && share.lane == 0 {
                 found.set(token, share.line, d_value);
-                found.set(token, width + share.line, d_written * surprises.get(token, share.line));
+                found.set(token, width + share.line, d_written * prediction_errors.get(token, share.line));
                 found.set(token, 2 * width + share.line, worth);
             }
         }
@@ -260,7 +260,7 @@ pub(super) fn delta_probe_kernel(
     chunks: &Array<u32>,
     memories: &Rows<f32>,
     d_memories: &Rows<f32>,
-    surprises: &Rows<f32>,
+    prediction_errors: &Rows<f32>,
     d_reads: &Rows<f32>,
     found: &Rows<f32>,
     d_probes: &mut Rows<f32>,
@@ -286,7 +286,7 @@ pub(super) fn delta_probe_kernel(
         update(
             &mut memory,
             decay,
-            &share.load(surprises, token, values, 1usize, size, lanes),
+            &share.load(prediction_errors, token, values, 1usize, size, lanes),
             weight,
             size,
             lanes,
@@ -311,7 +311,8 @@ pub(super) fn delta_probe_kernel(
             size,
             lanes,
         );
-        let d_key = dot(&gradient, &share.load(surprises, token, values, 1usize, size, lanes), size, lanes);
+        let d_key =
+            dot(&gradient, &share.load(prediction_errors, token, values, 1usize, size, lanes), size, lanes);
         let weight = -decay * probes.get(token, key_column);
         update(
             &mut gradient,

@@ -19,7 +19,7 @@ pub(super) fn silu(x: f32) -> f32 {
 }
 
 #[cube]
-fn silu_slope(x: f32) -> f32 {
+fn silu_derivative(x: f32) -> f32 {
     let open = sigmoid(x);
     open * (1.0 + x * (1.0 - open))
 }
@@ -102,7 +102,7 @@ pub(super) fn delta_convolve_backward_kernel<E: Float>(
         for place in readers[token] as usize..readers[token + 1] as usize {
             let reader = readers[place] as usize / layout.heads.taps;
             let weight = weights.get(readers[place] as usize % layout.heads.taps, channel)
-                * silu_slope(sums.get(reader, channel));
+                * silu_derivative(sums.get(reader, channel));
             if channel < probes {
                 sum += weight * d_unscaled.get(reader, channel);
             } else {
@@ -340,7 +340,11 @@ pub(super) fn delta_gate_backward_kernel<E: Float>(
             let gate = f32::cast_from(x.get(item.token, gates + column));
             let read = reads.get(item.token, column);
             d_reads.set(item.token, column, (upstream * silu(gate) - read * along) * inverse);
-            dx.set(item.token, gates + column, E::cast_from(upstream * read * inverse * silu_slope(gate)));
+            dx.set(
+                item.token,
+                gates + column,
+                E::cast_from(upstream * read * inverse * silu_derivative(gate)),
+            );
         }
     }
 }

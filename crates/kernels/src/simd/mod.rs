@@ -131,7 +131,7 @@ pub(crate) enum Choice {
 /// Runs `$body` with `$simd` bound to `$isa`'s [`Simd`], compiled once for each set.
 macro_rules! dispatch {
     ($isa:expr, |$simd:ident| $body:expr) => {{
-        use $crate::cpu::simd::{Choice, Simd};
+        use $crate::simd::{Choice, Simd};
         match $isa.0 {
             Choice::Portable($simd) => $simd.enter(
                 #[inline(always)]

@@ -8,7 +8,7 @@ use crate::cube::tile::{Engine, Tiling};
 
 /// A kernel's shape. Its cube keeps a row for each row of `tiling`, and `columns` others stream past.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Plan {
+pub(super) struct TileSizes {
     pub tiling: Tiling,
     pub columns: usize,
     pub heads: Heads,
@@ -16,7 +16,7 @@ pub(super) struct Plan {
     pub width: usize,
 }
 
-impl Plan {
+impl TileSizes {
     pub fn forward<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads) -> Option<Self> {
         Self::fit(qkv, heads, if heads.size <= 128 { 64 } else { 32 }, 1)
     }
@@ -26,7 +26,7 @@ impl Plan {
         Self::fit(qkv, heads, 32, 2)
     }
 
-    /// The largest plan that fits with `kept` tiles, if any does.
+    /// The largest sizes that fit with `kept` tiles, if any do.
     fn fit<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads, columns: usize, kept: usize) -> Option<Self> {
         let (tiling, width) = (Tiling::new(qkv.client(), qkv.dtype()), heads.size.next_multiple_of(16));
         let (columns, fewest) = match tiling.engine {
@@ -34,11 +34,12 @@ impl Plan {
             Engine::Cmma => (if width <= 128 { 32 } else { 16 }, 16),
             Engine::Scalar => (32, 8),
         };
-        let smaller = |plan: &Self| {
-            let mut next = *plan;
+        let smaller = |sizes: &Self| {
+            let mut next = *sizes;
             // With `mma`, fewer planes would each keep more loads in flight than they have registers for.
-            let keeps_planes = plan.tiling.engine == Engine::Mma || plan.columns >= plan.tiling.cube_rows();
-            if plan.columns > fewest && keeps_planes {
+            let keeps_planes =
+                sizes.tiling.engine == Engine::Mma || sizes.columns >= sizes.tiling.cube_rows();
+            if sizes.columns > fewest && keeps_planes {
                 next.columns /= 2;
             } else {
                 next.tiling.planes /= 2;
@@ -47,7 +48,7 @@ impl Plan {
         };
         let available = qkv.client().properties().hardware.max_shared_memory_size;
         std::iter::successors(Some(Self { tiling, columns, heads, width }), smaller)
-            .find(|plan| plan.shared_bytes(kept) <= available)
+            .find(|sizes| sizes.shared_bytes(kept) <= available)
     }
 
     fn shared_bytes(&self, kept: usize) -> usize {
