@@ -7,6 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
+use crate::python::Python;
 use crate::verdict::Verdict;
 use crate::{process, quick_start, workspace};
 
@@ -19,6 +20,8 @@ enum Part {
     Lora,
     ChatData,
     Objectives,
+    /// `lora`, `nf4-quant` and `objectives` on burn's `NdArray`, and then PEFT on what they save.
+    Qlora,
 }
 
 #[derive(clap::Args)]
@@ -37,25 +40,37 @@ pub struct Args {
 /// A scratch crate, whose program is `examples/alone/NAME.rs`.
 struct Dependant {
     name: &'static str,
+    /// Each a package, or `package/feature`.
     from_git: &'static [&'static str],
     from_registry: &'static str,
-    /// Whether the program takes a model and a dataset.
-    reads_files: bool,
+    files: Files,
+}
+
+/// What a program's arguments name.
+enum Files {
+    None,
+    ModelAndDataset,
+    /// The folder for its adapter, which PEFT then reads.
+    Adapter,
 }
 
 const BURN: &str = r#"burn = { version = "0.21", default-features = false, features = ["std", "autodiff"] }"#;
+const ND_ARRAY: &str = r#"burn = { version = "0.21", default-features = false, features = ["std", "autodiff"] }
+burn-ndarray = { version = "0.21", default-features = false }
+serde_json = "1""#;
 
 impl Part {
     fn dependant(self) -> Option<Dependant> {
-        let (name, from_git, from_registry, reads_files): (_, &[_], _, _) = match self {
+        let (name, from_git, from_registry, files): (_, &[_], _, _) = match self {
             Self::Install => return None,
-            Self::Trainer => ("use_trainer", &["trainer"], "", true),
-            Self::Nf4Quant => ("use_nf4_quant", &["nf4-quant", "kernels"], BURN, false),
-            Self::Lora => ("use_lora", &["lora", "kernels"], BURN, false),
-            Self::ChatData => ("use_chat_data", &["chat-data"], "", true),
-            Self::Objectives => ("use_objectives", &["objectives"], "", false),
+            Self::Trainer => ("use_trainer", &["trainer"], "", Files::ModelAndDataset),
+            Self::Nf4Quant => ("use_nf4_quant", &["nf4-quant", "kernels"], BURN, Files::None),
+            Self::Lora => ("use_lora", &["lora", "kernels"], BURN, Files::None),
+            Self::ChatData => ("use_chat_data", &["chat-data"], "", Files::ModelAndDataset),
+            Self::Objectives => ("use_objectives", &["objectives"], "", Files::None),
+            Self::Qlora => ("use_qlora", &["lora", "nf4-quant", "objectives/burn"], ND_ARRAY, Files::Adapter),
         };
-        Some(Dependant { name, from_git, from_registry, reads_files })
+        Some(Dependant { name, from_git, from_registry, files })
     }
 }
 
@@ -83,7 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
         let scratch = tempfile::tempdir()?;
         let (what, result) = match part.dependant() {
             None => ("cargo install", release.install(scratch.path(), &mut verdict)),
-            Some(dependant) => (dependant.from_git[0], release.depend(scratch.path(), &dependant)),
+            Some(dependant) => (dependant.name, release.depend(scratch.path(), &dependant)),
         };
         // The builds are long, so a failure does not stop those after it.
         let cause = result.as_ref().err().map_or(String::new(), |error| format!(": {error:#}"));
@@ -103,13 +118,15 @@ impl Release {
     }
 
     fn depend(&self, scratch: &Path, dependant: &Dependant) -> Result<()> {
-        let Dependant { name, from_git, from_registry, reads_files } = dependant;
+        let Dependant { name, from_git, from_registry, files } = dependant;
         let Self { url, commit, cpu_only, .. } = self;
         let mut manifest = format!(
             "[package]\nname = \"{name}\"\nedition = \"2024\"\n\n[workspace]\n\n[dependencies]\n{from_registry}\n"
         );
         for package in *from_git {
-            let features = format!("default-features = {}", !cpu_only);
+            let (package, feature) =
+                package.split_once('/').map_or((*package, None), |(name, own)| (name, Some(own)));
+            let features = format!("default-features = {}, features = {:?}", !cpu_only, feature.as_slice());
             manifest += &format!("{package} = {{ git = \"{url}\", rev = \"{commit}\", {features} }}\n");
         }
         let committed = |path: &str| git(&["show", &format!("{commit}:{path}")]);
@@ -121,12 +138,17 @@ impl Release {
 
         let mut run = self.cargo("run", scratch);
         run.args(["--release", "--"]);
-        if *reads_files {
-            run.args(
+        match files {
+            Files::None => process::run_visibly(&mut run),
+            Files::ModelAndDataset => process::run_visibly(run.args(
                 ["crates/test-support/fixtures/qwen3", "examples/data/train.jsonl"].map(workspace::path),
-            );
+            )),
+            Files::Adapter => {
+                let adapter = scratch.join("adapter");
+                process::run_visibly(run.arg(&adapter))?;
+                process::run_visibly(Python::set_up()?.script("check_own_module.py").arg(&adapter))
+            }
         }
-        process::run_visibly(&mut run)
     }
 
     fn cargo(&self, subcommand: &str, folder: &Path) -> Command {

@@ -20,6 +20,8 @@ pub(crate) fn initialise(a: &mut [f32], inputs: usize, rng: &mut ChaCha8Rng) {
 }
 
 /// The trainable factors of every adapted layer, as one f32 buffer. Clones share it.
+///
+/// A layer is named by its index among the `layers` that the adapter was made for. Methods panic on any other.
 #[derive(Debug, Clone)]
 pub struct Adapter<B: Backend> {
     pub(crate) layout: Arc<Layout>,
@@ -36,14 +38,10 @@ impl<B: Backend> Adapter<B> {
         seed: u64,
         device: &B::Device,
     ) -> Result<Self, Error> {
-        if config.decomposed || !config.embedding_tokens.is_empty() || !config.head_tokens.is_empty() {
-            return Err(Error::NeedsWeights);
-        }
         Self::over(config, layers, &[], seed, device)
     }
 
-    /// The same, given each layer's frozen weight.
-    #[doc(hidden)]
+    /// The same, given the frozen weight of each of `layers`, in order. Only DoRA and trainable tokens read them.
     pub fn over(
         config: LoraConfig,
         layers: &[LinearShape],
@@ -51,6 +49,11 @@ impl<B: Backend> Adapter<B> {
         seed: u64,
         device: &B::Device,
     ) -> Result<Self, Error> {
+        let reads_weights =
+            config.decomposed || !config.embedding_tokens.is_empty() || !config.head_tokens.is_empty();
+        if reads_weights && weights.len() < layers.len() {
+            return Err(Error::NeedsWeights);
+        }
         let layout = Layout::new(config, layers)?;
         let (mut values, mut rng) = (vec![0.0; layout.length], ChaCha8Rng::seed_from_u64(seed));
         for (layer, slot) in layout.slots.iter().enumerate() {
@@ -126,14 +129,13 @@ impl<B: Backend> Adapter<B> {
         Adapter { layout: self.layout.clone(), factors }
     }
 
-    /// Where the factors of the model's `layer`th linear layer are, if it is adapted.
-    #[doc(hidden)]
+    /// Where the factors of the model's `layer`th linear layer are, if it is adapted. It is an
+    /// operand of [`kernels::ops::linear`], with [`factors`](Self::factors).
     pub fn low_rank(&self, layer: usize) -> Option<LowRank> {
         self.low_rank_of(layer, 0)
     }
 
     /// The same for one matrix of a stack, such as one expert.
-    #[doc(hidden)]
     pub fn low_rank_of(&self, layer: usize, copy: usize) -> Option<LowRank> {
         let slot = self.layout.slots[layer].as_ref()?;
         assert!(copy < slot.layer.copies(), "the layer has no such matrix");
@@ -141,19 +143,16 @@ impl<B: Backend> Adapter<B> {
     }
 
     /// Where DoRA's magnitudes for that layer are in the buffer, if it has them.
-    #[doc(hidden)]
     pub fn magnitudes(&self, layer: usize) -> Option<Range<usize>> {
         Some(self.layout.slots[layer].as_ref()?.magnitudes()).filter(|place| !place.is_empty())
     }
 
     /// The trained rows of the embedding or of the head, if there are any.
-    #[doc(hidden)]
     pub fn token_rows(&self, table: &LayerKind) -> Option<&TokenRows> {
         self.layout.tables.iter().find(|(layer, _)| layer.kind == *table).map(|(_, rows)| rows)
     }
 
     /// The mask on that layer's input at one step of a run, if there is dropout.
-    #[doc(hidden)]
     pub fn dropout(&self, layer: usize, seed: u64, step: u64) -> Option<Dropout> {
         let probability = self.config().dropout as f32;
         (probability > 0.0).then(|| Dropout::new(probability, &[seed, step, layer as u64]))

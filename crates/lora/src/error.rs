@@ -34,6 +34,12 @@ pub enum Error {
     )]
     NeedsWeights,
 
+    #[error("the module has no `{kind}` among its fields; pass the module that holds the layers")]
+    NoLayers { kind: &'static str },
+
+    #[error("cannot make the folder {}: {cause}", .folder.display())]
+    Folder { folder: PathBuf, cause: std::io::Error },
+
     #[error("{} has no adapter_config.json; name the folder that PEFT or temper saved the adapter in", .folder.display())]
     NotAnAdapter { folder: PathBuf },
 

@@ -1,23 +1,24 @@
 //! LoRA over frozen dense or packed weights, and PEFT's adapter files.
 //!
-//! [`LoraLinear`] is one layer, to put in a burn module of your own:
+//! [`LoraLinear`] wraps burn's `Linear` or an [`Nf4Linear`](nf4_quant::Nf4Linear), in a module of your
+//! own and on any backend:
 //!
 //! ```
 //! use burn::backend::Autodiff;
-//! use burn::tensor::{Tensor, TensorData};
-//! use kernels::{Cpu, Part};
-//! use lora::{LoraConfig, LoraLinear};
-//! use nf4_quant::{Nf4Backend, Nf4Matrix};
+//! use burn::nn::LinearConfig;
+//! use burn::tensor::Tensor;
+//! use lora::LoraConfig;
+//! # type B = Autodiff<kernels::Cpu>;
 //!
 //! let device = Default::default();
-//! let packed = Nf4Matrix::quantize(&TensorData::new(vec![0.5f32; 32 * 64], [32, 64]))?;
-//! let base = Part::new(Cpu::nf4_weight(packed, &device), None);
-//! let layer = LoraLinear::<Autodiff<Cpu>>::new(base, &LoraConfig::new(4), 42, &device)?;
+//! let layer = LoraConfig::new(4).init::<B>(LinearConfig::new(64, 32).init(&device))?;
 //!
-//! let gradients = layer.forward(Tensor::<_, 3>::ones([2, 5, 64], &device)).sum().backward();
+//! let gradients = layer.forward(Tensor::<B, 3>::ones([2, 5, 64], &device)).sum().backward();
 //! assert_eq!(layer.b.grad(&gradients).unwrap().dims(), [32, 4]);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok::<(), lora::Error>(())
 //! ```
+//!
+//! [`save_peft`], [`load_peft`] and [`merge_peft`] take a whole module, and name its layers by their fields.
 //!
 //! [`Adapter`] is a whole model's factors in one flat buffer, which it reads and writes as PEFT does.
 //! To merge one, [`SavedAdapter`] reads it a layer at a time, as each matrix's [`Change`].
@@ -38,10 +39,9 @@ mod targets;
 pub use adapter::Adapter;
 pub use config::LoraConfig;
 pub use error::Error;
-pub use layer::LoraLinear;
-#[doc(hidden)]
+pub use layer::{Base, LoraLinear, LoraLinearRecord};
 pub use layout::TokenRows;
 pub use merge::Change;
-pub use peft::SavedAdapter;
+pub use peft::{SavedAdapter, load_peft, merge_peft, save_peft};
 pub use shape::{KeyStyle, LayerKind, LinearShape};
 pub use targets::Targets;

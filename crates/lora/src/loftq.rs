@@ -31,9 +31,8 @@ fn orthonormalise(rows: &mut [f32], width: usize) {
 }
 
 impl<B: Backend> Adapter<B> {
-    /// Makes each adapted module of a new adapter add nearly the best approximation of its rank to
-    /// `error(layer)`: the original weight less the quantised one, in f32.
-    #[doc(hidden)]
+    /// LoftQ: makes each adapted module of a new adapter add nearly the best approximation of its rank
+    /// to `error(layer)`: the original weight less the quantised one, in f32.
     pub fn fit_errors<E>(
         &mut self,
         mut error: impl FnMut(usize) -> Result<Tensor<B, 2>, E>,

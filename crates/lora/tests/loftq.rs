@@ -27,7 +27,7 @@ fn the_factors_are_the_best_approximation_of_their_rank() {
         let a = adapter.factors().clone().narrow(0, 0, 36).reshape([3, 12]);
         let b = adapter.factors().clone().narrow(0, 36, 27).reshape([3, 9]).transpose();
         let difference = b.matmul(a.clone()) * (7.0 / 3.0) - matrix(best);
-        assert!(to_floats(difference).iter().all(|value| value.abs() < 1e-4), "{error:?}");
+        assert!(to_floats(difference).iter().all(|value| value.abs() < 4e-6), "{error:?}");
         // A row of zeros in both factors would never get a gradient.
         assert!(to_floats(a.abs().sum_dim(1)).iter().all(|length| *length > 0.1), "{error:?}");
     }

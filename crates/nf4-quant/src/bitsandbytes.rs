@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::{DType, Element, TensorData};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::matrix::{BLOCK, LEVELS, NESTED_BLOCK, Scales};
 use crate::{Error, Nf4Matrix};
@@ -127,6 +127,22 @@ impl Nf4Matrix {
             return Err(Error::NotFinite { index: block * BLOCK });
         }
         Ok(Self { dims: state.shape, codes, scales, original })
+    }
+}
+
+/// As bitsandbytes' tensors, each with its suffix.
+impl Serialize for Nf4Matrix {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bitsandbytes().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Nf4Matrix {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (suffixes, tensors): (Vec<String>, Vec<TensorData>) =
+            Vec::<(String, TensorData)>::deserialize(deserializer)?.into_iter().unzip();
+        Self::from_bitsandbytes(suffixes.iter().map(String::as_str).zip(tensors))
+            .map_err(|cause| de::Error::custom(format!("an NF4 weight cannot be read: {cause}")))
     }
 }
 

@@ -53,8 +53,7 @@ impl Nf4Matrix {
         });
     }
 
-    /// Random weights within `bound`, made directly in packed form, to measure a model's shape with.
-    #[doc(hidden)]
+    /// Random weights within `bound`, made directly in packed form, for timing a model without its weights.
     pub fn random(dims: [usize; 2], bound: f32, seed: u64) -> Self {
         let (count, mut state) = (dims[0] * dims[1], seed | 1);
         let mut codes = vec![0; count.div_ceil(2)];

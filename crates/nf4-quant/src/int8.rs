@@ -91,7 +91,6 @@ impl Int8Matrix {
     }
 
     /// This matrix above `below`, if they are equally wide.
-    #[doc(hidden)]
     pub fn stack(mut self, below: Self) -> Option<Self> {
         self.dims[0] += below.dims[0];
         self.codes.extend(below.codes);

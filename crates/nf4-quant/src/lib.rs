@@ -1,22 +1,24 @@
 //! NF4 with double quantisation, in bitsandbytes' layout, and products with the packed weights.
 //!
+//! [`Nf4Linear`] takes the place of burn's `Linear`, on any backend:
+//!
 //! ```
-//! use burn::tensor::{Tensor, TensorData};
-//! use kernels::{Cpu, Part, ops};
-//! use nf4_quant::{Nf4Backend, Nf4Matrix};
+//! use burn::nn::{Initializer, LinearConfig};
+//! use burn::tensor::Tensor;
+//! use nf4_quant::Nf4Linear;
+//! # type B = kernels::Cpu;
 //!
-//! let matrix = Nf4Matrix::quantize(&TensorData::new(vec![0.5f32; 256 * 256], [256, 256]))?;
-//! assert!(matrix.bits_per_weight() < 4.13);
-//!
-//! // The product decodes a panel at a time; the whole weight is never expanded.
 //! let device = Default::default();
-//! let layer = Part::new(Cpu::nf4_weight(matrix, &device), None);
-//! let (y, _) = ops::linear(Tensor::<Cpu, 2>::ones([1, 256], &device), vec![layer], None);
-//! assert_eq!(y.max().into_scalar(), 128.0);
+//! let config = LinearConfig::new(256, 256).with_initializer(Initializer::Constant { value: 0.5 });
+//! let layer = Nf4Linear::<B>::quantize(&config.init(&device))?;
+//! assert!(layer.weight.matrix().bits_per_weight() < 4.13);
+//! assert_eq!(layer.forward(Tensor::<B, 3>::ones([2, 5, 256], &device)).max().into_scalar(), 128.5);
 //! # Ok::<(), nf4_quant::Error>(())
 //! ```
 //!
-//! Under `Autodiff` the same call gives the input's gradient. The weight never gets one.
+//! Under `Autodiff` the input gets its gradient. The weight never gets one.
+//!
+//! [`Nf4Matrix`] is the packed form itself, and [`Nf4Backend`] makes it an operand of [`kernels::ops`].
 
 #![deny(unsafe_code)]
 
@@ -28,16 +30,19 @@ mod cube;
 mod decode;
 mod encode;
 mod int8;
+mod linear;
 mod matrix;
 mod reference;
+mod weight;
 
 pub use backend::Nf4Backend;
 pub use check::check;
 #[cfg(feature = "cube")]
-#[doc(hidden)]
 pub use cube::{GPU_KERNELS, GPU_SOURCES};
 pub use int8::Int8Matrix;
+pub use linear::{Nf4Linear, Nf4LinearRecord};
 pub use matrix::Nf4Matrix;
+pub use weight::Nf4Weight;
 
 /// Why a matrix could not be quantised or read.
 #[derive(Debug, thiserror::Error)]

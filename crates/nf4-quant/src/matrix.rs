@@ -90,7 +90,6 @@ impl Nf4Matrix {
 
     /// This matrix above `below`, with every weight as it was: their scales become plain f32.
     /// They must be equally wide, and this one must end with a whole block.
-    #[doc(hidden)]
     pub fn stack(mut self, below: Self) -> Option<Self> {
         if self.dims[1] != below.dims[1] || !self.count().is_multiple_of(BLOCK) {
             return None;

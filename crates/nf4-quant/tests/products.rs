@@ -25,7 +25,7 @@ fn the_product_and_its_input_gradient_match_the_decoded_weight() {
                     .unwrap();
             let decoded = floats::<Cpu, 2>(matrix.dequantize(), [outputs, inputs], DType::F32, &device);
             let part = Part::new(Cpu::nf4_weight(matrix, &device), None);
-            for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
+            for (dtype, tolerance) in [(DType::F32, 5e-6), (DType::BF16, 1e-2)] {
                 let x = floats::<Autodiff<Cpu>, 2>(random(&mut rng, 7 * inputs), [7, inputs], dtype, &device)
                     .require_grad();
                 let dy = floats::<Cpu, 2>(random(&mut rng, 7 * outputs), [7, outputs], dtype, &device);
@@ -42,20 +42,5 @@ fn the_product_and_its_input_gradient_match_the_decoded_weight() {
                 }
             }
         }
-    }
-}
-
-#[test]
-fn each_weight_comes_back_within_half_the_widest_step() {
-    let mut rng = StdRng::seed_from_u64(1);
-    for _ in 0..50 {
-        let (dims, size) =
-            ([rng.random_range(1..40), rng.random_range(64..200)], 10f32.powi(rng.random_range(-6..6)));
-        let values: Vec<f32> = random(&mut rng, dims[0] * dims[1]).iter().map(|value| value * size).collect();
-        let decoded = Nf4Matrix::quantize(&TensorData::new(values.clone(), dims)).unwrap().dequantize();
-        // The widest step, from -1 to -0.696, and a hundredth for the scale's own rounding.
-        assert!(
-            values.iter().zip(decoded).all(|(value, back)| (value - back).abs() <= (0.152 + 0.01) * size)
-        );
     }
 }

@@ -14,8 +14,6 @@ pub enum RewardScale {
 }
 
 /// The mean, and the sample standard deviation. Equal values give exactly that value, and 0.
-// `trainer` logs rewards with it. It is not promised to anyone else.
-#[doc(hidden)]
 pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
     let first = values.first().copied().unwrap_or(0.0);
     let mean = first + values.iter().map(|value| value - first).sum::<f64>() / values.len().max(1) as f64;

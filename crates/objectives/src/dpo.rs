@@ -37,9 +37,9 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-/// `-log sigmoid(x)`, without overflow.
-fn surprise(x: f64) -> f64 {
-    (-x).max(0.0) + (-x.abs()).exp().ln_1p()
+/// `log(1 + exp(x))`, without overflow.
+fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 impl Dpo {
@@ -59,10 +59,10 @@ impl Dpo {
     fn pair(&self, [chosen, rejected]: [f64; 2], lengths: [usize; 2]) -> (f64, [f64; 2]) {
         let Self { beta, label_smoothing: flipped, .. } = *self;
         let margin = beta * (chosen - rejected);
-        let on_margin = |loss, slope: f64| (loss, [slope * beta, -slope * beta]);
+        let on_margin = |loss, derivative: f64| (loss, [derivative * beta, -derivative * beta]);
         let mixed = |kept: f64, flipped: f64| {
             on_margin(
-                kept * surprise(margin) + flipped * surprise(-margin),
+                kept * softplus(-margin) + flipped * softplus(margin),
                 flipped * sigmoid(margin) - kept * sigmoid(-margin),
             )
         };
@@ -97,16 +97,16 @@ impl Objective for Pairs<'_> {
         let pairs = log_probs.as_chunks::<2>().0;
         let chosen_tokens: usize = pairs.iter().map(|[chosen, _]| chosen.len()).sum();
         // A mean over tokens, in a loss that is summed over pairs.
-        let sft_slope = -self.dpo.sft_weight * pairs.len() as f64 / chosen_tokens.max(1) as f64;
+        let sft_gradient = -self.dpo.sft_weight * pairs.len() as f64 / chosen_tokens.max(1) as f64;
 
         let mut result = Loss::new(0.0, pairs.len() as f64, Vec::new());
         for (sides, reference) in pairs.iter().zip(self.reference) {
             let (totals, lengths) = (sides.map(total_log_prob), sides.map(<[f32]>::len));
             let ratios = [totals[0] - reference[0], totals[1] - reference[1]];
-            let (loss, slopes) = self.dpo.pair(ratios, lengths);
-            result.sum += loss + sft_slope * totals[0];
-            result.gradient.extend(std::iter::repeat_n((slopes[0] + sft_slope) as f32, lengths[0]));
-            result.gradient.extend(std::iter::repeat_n(slopes[1] as f32, lengths[1]));
+            let (loss, gradients) = self.dpo.pair(ratios, lengths);
+            result.sum += loss + sft_gradient * totals[0];
+            result.gradient.extend(std::iter::repeat_n((gradients[0] + sft_gradient) as f32, lengths[0]));
+            result.gradient.extend(std::iter::repeat_n(gradients[1] as f32, lengths[1]));
 
             let [chosen, rejected] = ratios.map(|ratio| self.dpo.beta * ratio);
             for (name, value) in [

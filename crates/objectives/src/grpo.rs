@@ -104,8 +104,8 @@ impl Grpo {
             let ratio = if self.sequence_ratios { mean_log_ratio } else { *log_ratio }.exp();
             let (too_low, too_high) = (advantage < 0.0 && ratio < lowest, advantage > 0.0 && ratio > highest);
             clipped = [clipped[0] + f64::from(too_low), clipped[1] + f64::from(too_high)];
-            // A shared ratio gives each token the same slope: 1/n of the sum over n tokens.
-            let (mut value, mut slope) = match too_low || too_high {
+            // A shared ratio gives each token the same gradient: 1/n of the sum over n tokens.
+            let (mut value, mut gradient) = match too_low || too_high {
                 true => (-advantage * ratio.clamp(lowest, highest), 0.0),
                 false => (-advantage * ratio, -advantage * ratio),
             };
@@ -116,10 +116,10 @@ impl Grpo {
                 let estimate = (gap.exp_m1() - gap) * log_ratio.exp();
                 divergence += estimate;
                 value += self.beta * estimate;
-                slope -= self.beta * gap * log_ratio.exp();
+                gradient -= self.beta * gap * log_ratio.exp();
             }
             loss.sum += weight * value;
-            loss.gradient.push((weight * slope) as f32);
+            loss.gradient.push((weight * gradient) as f32);
         }
 
         let tokens = log_probs.len() as f64;

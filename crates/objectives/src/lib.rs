@@ -12,8 +12,8 @@
 //! impl Objective for PerSequence {
 //!     fn loss(&self, log_probs: &[&[f32]]) -> Loss {
 //!         let mean = |sequence: &&[f32]| f64::from(sequence.iter().sum::<f32>()) / sequence.len() as f64;
-//!         let slopes = |sequence: &&[f32]| vec![-1.0 / sequence.len() as f32; sequence.len()];
-//!         let gradient = log_probs.iter().flat_map(slopes).collect();
+//!         let of_tokens = |sequence: &&[f32]| vec![-1.0 / sequence.len() as f32; sequence.len()];
+//!         let gradient = log_probs.iter().flat_map(of_tokens).collect();
 //!         Loss::new(-log_probs.iter().map(mean).sum::<f64>(), log_probs.len() as f64, gradient)
 //!     }
 //! }
@@ -21,6 +21,9 @@
 //! let loss = PerSequence.loss(&[&[-1.0], &[-2.0, -4.0]]);
 //! assert_eq!(loss.sum / loss.count, 2.0);
 //! ```
+//!
+//! The feature `burn` adds the module `tensors`. It has every loss on burn's tensors, and makes an
+//! [`Objective`] of a loss that is written on them.
 
 #![forbid(unsafe_code)]
 
@@ -30,6 +33,8 @@ mod grpo;
 mod loss;
 pub mod rewards;
 mod sft;
+#[cfg(feature = "burn")]
+pub mod tensors;
 
 pub use advantage::{RewardScale, advantages, mean_and_deviation};
 pub use dpo::{Dpo, DpoLoss};

@@ -9,7 +9,7 @@ pub trait Objective {
     /// `log_probs` has an entry for each sequence of the batch.
     fn loss(&self, log_probs: &[&[f32]]) -> Loss;
 
-    /// `Some(slope)` if the loss is `slope` times the mean log-probability and nothing more. The
+    /// `Some(factor)` if the loss is `factor` times the mean log-probability and nothing more. The
     /// backward pass then starts without waiting for the values, and `loss` is not called.
     fn constant_slope(&self) -> Option<f32> {
         None

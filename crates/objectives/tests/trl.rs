@@ -33,17 +33,22 @@ impl Fixture {
     fn assert_matches(&self, objective: &dyn Objective, case: &Case) {
         let Loss { sum, count, gradient, .. } =
             objective.loss(&self.policy.iter().map(Vec::as_slice).collect::<Vec<_>>());
-        let found: Vec<f64> = [sum]
-            .into_iter()
-            .chain(gradient.into_iter().map(f64::from))
-            .map(|value| value / count.max(1.0))
-            .collect();
-        let expected = [vec![case.loss], case.gradient.concat()].concat();
+        let found = [sum].into_iter().chain(gradient.into_iter().map(f64::from));
+        case.assert_gave(found.map(|value| value / count.max(1.0)).collect());
+        #[cfg(feature = "burn")]
+        on_tensors::assert_matches(&self.policy, case, |policy| policy.loss(objective));
+    }
+}
+
+impl Case {
+    /// `found` has the loss, and then its gradient.
+    fn assert_gave(&self, found: Vec<f64>) {
+        let expected = [vec![self.loss], self.gradient.concat()].concat();
         assert_eq!(found.len(), expected.len());
         for (found, expected) in found.into_iter().zip(expected) {
             assert!(
-                (found - expected).abs() <= 1e-5 * expected.abs() + 1e-8,
-                "{found}, expected {expected}: {case:?}"
+                (found - expected).abs() <= 1e-6 * (expected.abs() + 1e-3),
+                "{found}, expected {expected}: {self:?}"
             );
         }
     }
@@ -67,6 +72,8 @@ fn dpo_losses_match() {
         let mut dpo = Dpo::new(loss, case.beta);
         (dpo.label_smoothing, dpo.sft_weight) = (case.label_smoothing, case.sft_weight);
         fixture.assert_matches(&dpo.against(&reference), case);
+        #[cfg(feature = "burn")]
+        on_tensors::assert_pairs_match(&fixture, dpo, case);
     }
 }
 
@@ -103,6 +110,103 @@ fn extreme_margins_stay_finite() {
             &[0.0],
             &[-5e3],
         ]);
-        assert!(found.sum.is_finite() && found.gradient.iter().all(|slope| slope.is_finite()), "{loss:?}");
+        assert!(found.sum.is_finite() && found.gradient.iter().all(|value| value.is_finite()), "{loss:?}");
+    }
+}
+
+#[cfg(feature = "burn")]
+mod on_tensors {
+    use burn::backend::Autodiff;
+    use burn::nn::loss::CrossEntropyLossConfig;
+    use burn::tensor::activation::log_sigmoid;
+    use burn::tensor::{Int, Tensor, TensorData};
+    use burn_ndarray::NdArray;
+    use objectives::tensors::{LogProbs, TensorLoss, TensorObjective};
+    use objectives::{CrossEntropy, total_log_prob};
+
+    use super::*;
+
+    type B = Autodiff<NdArray>;
+
+    /// The sequences among NaNs that the mask hides. Every other one starts a place later.
+    fn padded(sequences: &[Vec<f32>]) -> (Tensor<B, 2>, LogProbs<B>) {
+        let width = sequences.iter().map(Vec::len).max().unwrap() + 2;
+        let mut values = vec![f32::NAN; sequences.len() * width];
+        for (row, sequence) in sequences.iter().enumerate() {
+            values[row * width + 1 + row % 2..][..sequence.len()].copy_from_slice(sequence);
+        }
+        let values =
+            Tensor::from_data(TensorData::new(values, [sequences.len(), width]), &Default::default());
+        let values = values.require_grad();
+        (values.clone(), LogProbs::new(values.clone(), values.is_nan().bool_not()))
+    }
+
+    pub fn assert_matches(policy: &[Vec<f32>], case: &Case, loss: impl Fn(LogProbs<B>) -> TensorLoss<B>) {
+        let (values, policy) = padded(policy);
+        let mean = loss(policy).mean;
+        // Through a later step of the tape too.
+        let gradient = values.grad(&(mean.clone() * 4.0).backward()).unwrap().into_data();
+        let mut found = vec![f64::from(mean.into_scalar())];
+        for (value, gradient) in values.into_data().iter::<f32>().zip(gradient.iter::<f64>()) {
+            if value.is_nan() { assert_eq!(gradient, 0.0) } else { found.push(gradient / 4.0) }
+        }
+        case.assert_gave(found);
+    }
+
+    /// The chosen answers, and the rejected ones with more padding.
+    fn sides(batch: &LogProbs<B>) -> [LogProbs<B>; 2] {
+        [0, 1].map(|side| {
+            let rows = Tensor::arange_step(side..batch.mask().dims()[0] as i64, 2, &Default::default());
+            let (values, mask) = (batch.values().select(0, rows.clone()), batch.mask().select(0, rows));
+            // No sequence has the first place.
+            let (first, width) = (1 - side as usize, mask.dims()[1] - 1 + side as usize);
+            LogProbs::new(values.narrow(1, first, width), mask.narrow(1, first, width))
+        })
+    }
+
+    pub fn assert_pairs_match(fixture: &Fixture, dpo: Dpo, case: &Case) {
+        let reference = sides(&padded(&fixture.reference).1);
+        assert_matches(&fixture.policy, case, |policy| dpo.tensor_loss(&sides(&policy), &reference));
+    }
+
+    #[test]
+    fn dpo_written_on_tensors_is_an_objective_with_trls_gradient() {
+        let fixture = Fixture::read();
+        let is_plain =
+            |case: &&Case| case.loss_type == "sigmoid" && case.label_smoothing + case.sft_weight == 0.0;
+        let case = fixture.dpo.iter().find(is_plain).unwrap();
+        let reference: Vec<f64> = fixture.reference.iter().map(|side| total_log_prob(side)).collect();
+        let objective = TensorObjective::new(Default::default(), |batch: LogProbs<B>| {
+            let reference = Tensor::<B, 1>::from_data(&reference[..], &Default::default()).reshape([-1, 2]);
+            let ratios = batch.values().sum_dim(1).reshape([-1, 2]) - reference;
+            let margins = (ratios.clone().narrow(1, 0, 1) - ratios.narrow(1, 1, 1)) * case.beta;
+            (-log_sigmoid(margins.clone()).sum(), margins.dims()[0] as f64)
+        });
+        fixture.assert_matches(&objective, case);
+    }
+
+    #[test]
+    fn cross_entropy_from_logits_is_burns_over_the_masked_tokens() {
+        let device = Default::default();
+        let logits =
+            Tensor::<B, 1, Int>::arange(0..30, &device).float().sin().reshape([2, 3, 5]).require_grad();
+        let targets = Tensor::<B, 2, Int>::from_data([[-100, 4, 0], [2, -100, -100]], &device);
+        let ours = LogProbs::from_logits(logits.clone(), targets.clone(), targets.greater_equal_elem(0));
+        let ours = ours.loss(&CrossEntropy);
+        assert_eq!(ours.count, 3.0);
+        let rows = logits.clone().reshape([6, 5]).narrow(0, 1, 3);
+        let theirs =
+            CrossEntropyLossConfig::new().init(&device).forward(rows, Tensor::from_data([4, 0, 2], &device));
+
+        let [ours, theirs] = [ours.mean, theirs].map(|loss| {
+            let gradient = logits.grad(&loss.backward()).unwrap().flatten(0, 2);
+            Tensor::cat(vec![loss.inner(), gradient], 0)
+        });
+        assert!((ours - theirs).abs().max().into_scalar() < 5e-7);
+    }
+
+    #[test]
+    fn a_batch_with_nothing_in_the_mask_has_no_loss() {
+        assert_eq!(padded(&[vec![], vec![]]).1.loss(&CrossEntropy).mean.into_scalar(), 0.0);
     }
 }

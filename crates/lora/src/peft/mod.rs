@@ -1,5 +1,6 @@
 //! PEFT's `adapter_config.json` and `adapter_model.safetensors`.
 
+mod module;
 mod saved;
 mod settings;
 
@@ -8,9 +9,11 @@ use std::path::Path;
 use burn::tensor::TensorData;
 use burn::tensor::backend::Backend;
 use kernels::to_floats;
+use serde_json::Value;
 
 use crate::layout::{Layout, Slot};
 use crate::{Adapter, Error, LinearShape};
+pub use module::{load_peft, merge_peft, save_peft};
 pub use saved::SavedAdapter;
 
 const CONFIG_FILE: &str = "adapter_config.json";
@@ -77,19 +80,24 @@ impl<B: Backend> Adapter<B> {
     /// Writes PEFT's two files into `folder`, which must exist. `base_model` is recorded as the
     /// model that it belongs to. A NaN or an infinity is never written.
     pub fn save(&self, folder: &Path, base_model: &str) -> Result<(), Error> {
-        let (values, path) = (to_floats(self.factors.clone()), folder.join(WEIGHTS_FILE));
-        let mut written = Vec::new();
-        for Stored { name, shape, place } in tensors(&self.layout) {
-            let own: Vec<f32> = (0..shape.iter().product()).map(|at| values[place(at)]).collect();
-            if !own.iter().all(|value| value.is_finite()) {
-                return Err(Error::NotFinite { path, name });
-            }
-            let (data, names) = (TensorData::new(own, shape), self.config().key_style.spellings(&name));
-            let copies = std::iter::repeat_n(data, names.len());
-            written.extend(names.iter().map(|name| format!("{PREFIX}{name}")).zip(copies));
-        }
-        tensor_file::write(&path, &written)?;
-        let settings = format!("{:#}\n", settings::describe(&self.layout, base_model));
-        Ok(tensor_file::write_atomically(&folder.join(CONFIG_FILE), settings.as_bytes())?)
+        let settings = settings::describe(&self.layout, base_model, Some("CAUSAL_LM"));
+        write(&self.layout, &to_floats(self.factors.clone()), &settings, folder)
     }
+}
+
+fn write(layout: &Layout, values: &[f32], settings: &Value, folder: &Path) -> Result<(), Error> {
+    let path = folder.join(WEIGHTS_FILE);
+    let mut written = Vec::new();
+    for Stored { name, shape, place } in tensors(layout) {
+        let own: Vec<f32> = (0..shape.iter().product()).map(|at| values[place(at)]).collect();
+        if !own.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite { path, name });
+        }
+        let (data, names) = (TensorData::new(own, shape), layout.config.key_style.spellings(&name));
+        let copies = std::iter::repeat_n(data, names.len());
+        written.extend(names.iter().map(|name| format!("{PREFIX}{name}")).zip(copies));
+    }
+    tensor_file::write(&path, &written)?;
+    let settings = format!("{settings:#}\n");
+    Ok(tensor_file::write_atomically(&folder.join(CONFIG_FILE), settings.as_bytes())?)
 }

@@ -15,9 +15,18 @@ use crate::{Change, Error, KeyStyle, LayerKind, LinearShape, LoraConfig, Targets
 #[derive(Debug)]
 pub struct SavedAdapter {
     pub(super) layout: Layout,
-    file: TensorFile,
+    pub(super) file: TensorFile,
     /// Each tensor's name in the file, by its plain name.
     names: BTreeMap<String, String>,
+}
+
+/// What says which layers are adapted.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Matching {
+    /// The settings' targets, where they can.
+    Targets,
+    /// The tensors' whole names, for modules in which one layer's name may be the end of another's.
+    Tensors,
 }
 
 fn plain(name: &str) -> String {
@@ -27,12 +36,20 @@ fn plain(name: &str) -> String {
 impl SavedAdapter {
     /// Opens the adapter in `folder`, for a model with `layers`.
     pub fn open(folder: &Path, layers: &[LinearShape]) -> Result<Self, Error> {
+        Self::open_matching(folder, layers, Matching::Targets)
+    }
+
+    pub(super) fn open_matching(
+        folder: &Path,
+        layers: &[LinearShape],
+        matching: Matching,
+    ) -> Result<Self, Error> {
         let config_path = folder.join(CONFIG_FILE);
         if !config_path.exists() {
             return Err(Error::NotAnAdapter { folder: folder.into() });
         }
         let settings = Settings::open(&config_path)?;
-        let targets = settings.targets();
+        let targets = settings.targets().filter(|_| matching == Matching::Targets);
         let mut config = settings.into_config()?;
         let paths = [WEIGHTS_FILE, PICKLED_WEIGHTS_FILE].map(|file| folder.join(file));
         let file = TensorFile::open(paths.iter().find(|path| path.exists()).unwrap_or(&paths[0]))?;
@@ -57,6 +74,12 @@ impl SavedAdapter {
         if targets == Targets::Names(Vec::new()) && config.target_parameters.is_empty() {
             return Err(mismatch(unused.into_values().next().unwrap_or_default(), "fits no layer"));
         }
+        let targets = match targets {
+            Targets::Names(names) if matching == Matching::Tensors => {
+                Targets::Pattern(names.iter().map(|name| regex::escape(name)).collect::<Vec<_>>().join("|"))
+            }
+            targets => targets,
+        };
         let layout = Layout::new(LoraConfig { targets, ..config }, layers)?;
 
         for Stored { name, shape, .. } in tensors(&layout) {

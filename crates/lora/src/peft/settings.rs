@@ -138,7 +138,7 @@ impl<'a> Settings<'a> {
 }
 
 /// Only settings that old releases of PEFT know too, since those refuse any other, and those in use.
-pub(super) fn describe(layout: &Layout, base_model: &str) -> Value {
+pub(super) fn describe(layout: &Layout, base_model: &str, task: Option<&str>) -> Value {
     let config = &layout.config;
     // Servers such as vLLM read alpha as an integer.
     let number =
@@ -158,7 +158,7 @@ pub(super) fn describe(layout: &Layout, base_model: &str) -> Value {
     };
     let mut settings = json!({
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": task,
         "base_model_name_or_path": base_model,
         "inference_mode": true,
         "r": config.rank,

@@ -6,6 +6,7 @@
 mod decode;
 mod encode;
 mod matvec;
+mod products;
 mod weight;
 
 use std::sync::Arc;

@@ -1,16 +1,12 @@
 //! The packed form on a device: bitsandbytes' bytes as 32-bit words, since WGSL has no bytes.
 
-use burn::tensor::{DType, Shape, Tensor};
+use burn::tensor::{DType, Shape};
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use kernels::PackedWeight;
-use kernels::cube::Gpu;
 use kernels::cube::matrix::Matrix;
-use kernels::cube::switches::enabled;
 
-use super::{decode, matvec};
 use crate::Nf4Matrix;
 use crate::matrix::{BLOCK, LEVELS, NESTED_BLOCK, Scales};
 
@@ -97,7 +93,7 @@ pub(super) fn row_of_words<R: CubeRuntime>(handle: Handle, words: usize, device:
 #[derive(Debug)]
 pub(super) struct DeviceWeight<R: CubeRuntime> {
     pub dims: [usize; 2],
-    codes: Matrix<R>,
+    pub codes: Matrix<R>,
     scale_codes: Matrix<R>,
     floats: Matrix<R>,
     /// Set under double quantisation.
@@ -128,34 +124,5 @@ impl<R: CubeRuntime> DeviceWeight<R> {
     pub fn argument(&self) -> PackedLaunch<R> {
         let [codes, scale_codes, floats] = [&self.codes, &self.scale_codes, &self.floats].map(Matrix::array);
         PackedLaunch::new(codes, scale_codes, floats, self.offset.unwrap_or(0.0), self.offset.is_some())
-    }
-}
-
-impl<R: CubeRuntime> PackedWeight<Gpu<R>> for DeviceWeight<R> {
-    fn dims(&self) -> [usize; 2] {
-        self.dims
-    }
-
-    fn decode(&self, dtype: DType) -> Tensor<Gpu<R>, 2> {
-        let target = self.codes.empty(self.dims, dtype);
-        decode::decode(self, &target, 0);
-        target.into_tensor()
-    }
-
-    fn decode_into(&self, target: &mut Tensor<Gpu<R>, 2>, first_row: usize) {
-        decode::decode(self, &Matrix::new(target.clone()), first_row);
-    }
-
-    fn multiply_few(
-        &self,
-        x: &Tensor<Gpu<R>, 2>,
-        output: &mut Tensor<Gpu<R>, 2>,
-        first_column: usize,
-    ) -> bool {
-        let few = x.dims()[0] <= matvec::MOST_TOKENS && enabled("nf4_matvec");
-        if few {
-            matvec::multiply(self, &Matrix::new(x.clone()), &Matrix::new(output.clone()), first_column);
-        }
-        few
     }
 }

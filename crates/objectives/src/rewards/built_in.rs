@@ -82,8 +82,6 @@ fn reference(columns: &Map<String, Value>) -> Result<Cow<'_, str>, RewardError> 
 
 impl BuiltIn {
     /// Whether it gives marks for the reasoning and answer tags.
-    // For a warning of `trainer`'s. It is not promised to anyone else.
-    #[doc(hidden)]
     pub fn wants_format(&self) -> bool {
         matches!(self, Self::Format | Self::Combined)
     }
