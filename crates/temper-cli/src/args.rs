@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
+use trainer::command_line::{is_config_file, lenient, respell_flags, suggestion};
 use trainer::{DoctorConfig, EvalConfig, Event, Layers};
 
 use crate::data::DataArgs;
@@ -17,6 +18,7 @@ use crate::manual::{CompletionsArgs, ManualArgs};
 use crate::push::PushArgs;
 use crate::synth::SynthArgs;
 use crate::train::{Sources, SweepArgs};
+use crate::with_json::WithJson;
 
 /// LoRA and QLoRA fine-tuning of language models
 #[derive(Parser)]
@@ -61,16 +63,6 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct WithJson<Config: Args> {
-    /// Print the result as a JSON object
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
-    pub json: bool,
-
-    #[command(flatten)]
-    pub config: Config,
-}
-
-#[derive(Args)]
 pub struct ReportArgs {
     /// The runs' output folders
     #[arg(value_name = "RUN", required = true)]
@@ -95,7 +87,7 @@ pub fn command() -> clap::Command {
     Command::command().mut_subcommands(|command| {
         let command =
             if AFTER_TRAINING.contains(&command.get_name()) { command.arg(files.clone()) } else { command };
-        command.mut_args(trainer::lenient).args_override_self(true)
+        command.mut_args(lenient).args_override_self(true)
     })
 }
 
@@ -104,7 +96,7 @@ pub fn parse(mut on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMa
     let (program, mut words) = (command(), Vec::from_iter(std::env::args_os()));
     let own = words.get(1).and_then(|name| program.find_subcommand(name)).cloned();
     if let Some(own) = &own {
-        words = trainer::respell_flags(own, words, &mut on_event)?;
+        words = respell_flags(own, words, &mut on_event)?;
         if AFTER_TRAINING.contains(&own.get_name()) {
             let from_files = settings_in_files(own, &mut words[2..], on_event)?;
             words.splice(2..2, from_files);
@@ -136,9 +128,7 @@ fn settings_in_files(
             values_left = arg.map_or(0, |arg| arg.get_num_args().map_or(1, |range| range.max_values()));
         } else if values_left > 0 {
             values_left -= 1;
-        } else if trainer::is_config_file(word.as_ref())
-            || !takes_text && !word.as_encoded_bytes().starts_with(b"-")
-        {
+        } else if is_config_file(word.as_ref()) || !takes_text && !word.as_encoded_bytes().starts_with(b"-") {
             *word = OsString::from_iter(["--config=".into(), word.clone()]);
         }
     }
@@ -154,7 +144,7 @@ fn exit(mut error: clap::Error, own: Option<&clap::Command>) -> ! {
     if let (Some(_), Some(own)) = (error.remove(ContextKind::SuggestedArg), own) {
         error.remove(ContextKind::Usage);
         let typed = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        if let Some(meant) = trainer::suggestion(own, &typed) {
+        if let Some(meant) = suggestion(own, &typed) {
             error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{meant}")));
         }
     }

@@ -6,10 +6,10 @@ use clap::{ArgAction, ArgMatches, Args, ValueEnum};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 use trainer::chat_data::{
-    ChatTokenizer, DataError, Dataset, Example, Order, Sequence, SpecialTokens, Warning, WarningKind,
+    ChatTokenizer, DataError, Dataset, Example, Order, Sequence, SpecialTokens, Task, Warning, WarningKind,
     printable,
 };
-use trainer::{Method, Prepared, TrainConfig};
+use trainer::{Prepared, TrainConfig};
 
 use crate::Fault;
 use crate::progress::Progress;
@@ -222,7 +222,7 @@ fn write_report(
         ("over-long", format!("{cut} cut to {} tokens, {dropped} left out", HumanCount(limit))),
         ("duplicates", count(&[WarningKind::Duplicate]).to_string()),
     ];
-    if config.method == Method::Sft {
+    if config.method.task() == Task::Supervised {
         let (packs, state) =
             (dataset.pack_count() as u64, if config.data.packing { "" } else { " with --packing" });
         let fill = percent(summary.tokens, packs.saturating_mul(limit));

@@ -3,8 +3,8 @@
 use trainer::ExportConfig;
 
 use crate::Fault;
-use crate::args::WithJson;
 use crate::progress::Progress;
+use crate::with_json::WithJson;
 
 pub type ExportArgs = WithJson<ExportConfig>;
 

@@ -58,7 +58,7 @@ impl GenerateArgs {
 }
 
 pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
-    args.sampling.validate()?;
+    args.sampling.validate().map_err(trainer::Error::from)?;
     let trainer = Trainer::load(&args.model, |event| progress.show(event))?;
     progress.clear();
     if let Some(path) = &args.prompts {

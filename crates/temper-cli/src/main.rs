@@ -1,6 +1,6 @@
 //! The `temper` program: arguments in, results to standard output, progress to standard error.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod data;
@@ -10,8 +10,10 @@ mod init;
 mod manual;
 mod progress;
 mod push;
+mod signals;
 mod synth;
 mod train;
+mod with_json;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -25,7 +27,7 @@ use serde::Serialize;
 /// Why a command failed.
 #[derive(Debug, thiserror::Error)]
 enum Fault {
-    #[error(transparent)]
+    #[error("{}", with_flag(.0))]
     Trainer(#[from] trainer::Error),
     #[error(transparent)]
     Data(#[from] trainer::chat_data::DataError),
@@ -34,6 +36,14 @@ enum Fault {
     /// The plan that was printed has the remedies.
     #[error("the run does not fit in memory")]
     DoesNotFit,
+}
+
+/// The library names a config's field, and here the option is a flag.
+fn with_flag(error: &trainer::Error) -> String {
+    match error {
+        trainer::Error::Option { option, cause } => format!("--{option}: {cause}"),
+        other => other.to_string(),
+    }
 }
 
 impl Fault {
@@ -74,8 +84,8 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         Command::Synth(args) => synth::run(&args, progress),
         Command::Export(args) => export::run(&args, progress),
         Command::Push(args) => push::run(&args, progress),
-        Command::Completions(args) => manual::completions(&args),
-        Command::Manual(args) => manual::run(&args),
+        Command::Completions(args) => manual::completions(&args, args::command()),
+        Command::Manual(args) => manual::run(&args, args::command()),
         Command::Bench(args) => {
             let config = args.config.layers(&matches, progress)?.config()?;
             let benchmark = trainer::bench(&config, |event| progress.show(event))?;

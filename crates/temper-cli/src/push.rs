@@ -3,8 +3,8 @@
 use trainer::PushConfig;
 
 use crate::Fault;
-use crate::args::WithJson;
 use crate::progress::Progress;
+use crate::with_json::WithJson;
 
 pub type PushArgs = WithJson<PushConfig>;
 

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use trainer::SynthConfig;
 
 use crate::Fault;
-use crate::args::WithJson;
 use crate::progress::Progress;
+use crate::with_json::WithJson;
 
 pub type SynthArgs = WithJson<SynthConfig>;
 

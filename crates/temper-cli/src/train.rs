@@ -2,16 +2,13 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{ArgAction, ArgMatches, Args};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
-use trainer::{Axis, Event, Layers, Run, TrainConfig};
+use trainer::{Axis, Layers, Run, TrainConfig};
 
 use crate::Fault;
 use crate::progress::{Progress, harmless};
+use crate::signals::Signals;
 
 /// A run's settings, from every source.
 #[derive(Args)]
@@ -57,43 +54,10 @@ impl Sources {
     }
 }
 
-/// During training SIGINT, SIGTERM and SIGHUP ask for a checkpoint; at any other time they end the program.
-///
-/// So does a SIGINT after any of them. The other two may come twice unasked: `timeout` signals the process
-/// and then its group, and a closed terminal's hangup comes from the shell and from the kernel.
-struct Signals {
-    stop: Arc<AtomicBool>,
-    has_nothing_to_save: Arc<AtomicBool>,
-}
-
-impl Signals {
-    fn catch() -> io::Result<Self> {
-        let signals = Self { stop: Arc::default(), has_nothing_to_save: Arc::new(true.into()) };
-        #[cfg(unix)]
-        let hangup = Some(signal_hook::consts::SIGHUP).filter(|signal| !trainer::is_signal_ignored(*signal));
-        #[cfg(not(unix))]
-        let hangup = None;
-        flag::register_conditional_default(SIGINT, signals.stop.clone())?;
-        for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
-            flag::register_conditional_default(signal, signals.has_nothing_to_save.clone())?;
-            flag::register(signal, signals.stop.clone())?;
-        }
-        Ok(signals)
-    }
-
-    fn show(&self, event: Event, progress: &mut Progress) {
-        match event {
-            Event::Started(_) => self.has_nothing_to_save.store(false, Ordering::SeqCst),
-            Event::Saved(_) => self.has_nothing_to_save.store(true, Ordering::SeqCst),
-            _ => {}
-        }
-        progress.show(event);
-    }
-}
-
 pub fn train(sources: &Sources, matches: &ArgMatches, progress: &mut Progress) -> Result<(), Fault> {
     let (config, signals) = (sources.layers(matches, progress)?.config()?, Signals::catch()?);
-    let report = Run::new(&config).with_stop(&signals.stop).train(|event| signals.show(event, progress))?;
+    let run = Run::new(&config).with_stop(&signals.stop);
+    let report = trainer::train_with(run, |event| signals.show(event, progress))?;
     progress.clear();
     Ok(writeln!(io::stdout(), "{}", report.adapter_dir.display())?)
 }

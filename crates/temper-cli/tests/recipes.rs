@@ -346,8 +346,8 @@ warmup_stpes: 3
         "HF_TOKEN",
         "FP4",
         "lion_8bit",
-        "--lora-r",
-        "--weight-decay",
+        "a.yaml: `lora_r`: ",
+        "a.yaml: `weight_decay`: -1 is not allowed",
         "did you mean `warmup_steps`?",
         "did you mean `per_device_train_batch_size`?",
     ] {

@@ -3,6 +3,8 @@ use std::path::{Path, PathBuf};
 
 use objectives::rewards::RewardError;
 
+use crate::text::size;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -11,7 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("--{option}: {cause}")]
+    /// `option` is spelt as its flag is, without the dashes. The message names the config's field.
+    #[error("`{}`: {cause}", .option.replace('-', "_"))]
     Option { option: &'static str, cause: String },
 
     /// A setting in a file or the environment.
@@ -60,10 +63,11 @@ pub enum Error {
     OtherBase { model: String },
 
     #[error(
-        "this run needs {needed}, and there is {}; try {remedies}; if there is more, say so with --memory",
-        crate::budget::size(*.available)
+        "this run needs {} ({parts}), and there is {}; try {remedies}; if there is more, say so with --memory",
+        size(*.needed),
+        size(*.available)
     )]
-    DoesNotFit { needed: crate::MemoryParts, available: u64, remedies: String },
+    DoesNotFit { needed: u64, parts: String, available: u64, remedies: String },
 
     #[error("stopped after step {step}, which is saved; the same command goes on from there")]
     Stopped { step: u64 },
@@ -84,7 +88,7 @@ pub enum Error {
     Adapter(#[from] lora::Error),
 
     #[error(transparent)]
-    Data(#[from] chat_data::DataError),
+    Data(chat_data::DataError),
 
     #[error(transparent)]
     Export(#[from] export::Error),
@@ -102,15 +106,40 @@ pub enum Error {
     Tensors(#[from] tensor_file::Error),
 }
 
+impl From<chat_data::DataError> for Error {
+    fn from(error: chat_data::DataError) -> Self {
+        match error {
+            chat_data::DataError::Option { option, cause } => Self::Option { option, cause },
+            other => Self::Data(other),
+        }
+    }
+}
+
+impl From<engine::Error> for Error {
+    fn from(error: engine::Error) -> Self {
+        use engine::Error as Engine;
+        match error {
+            Engine::Option { option, cause } => Self::Option { option, cause },
+            Engine::Setting(cause) => Self::Setting(cause),
+            Engine::Device(cause) => Self::Device(cause),
+            Engine::OutOfMemory { cause, remedy } => Self::OutOfMemory { cause, remedy },
+            Engine::File { path, cause } => Self::File { path, cause },
+            Engine::UnknownToken { token, vocabulary } => Self::UnknownToken { token, vocabulary },
+            Engine::NotFinite => Self::NotFinite,
+            Engine::Misuse(cause) => Self::Misuse(cause),
+            Engine::Adapter(error) => error.into(),
+            Engine::Model(error) => error.into(),
+            Engine::Tensors(error) => error.into(),
+        }
+    }
+}
+
 impl Error {
     /// Whether the fault lies in the options, and not in a file or a device.
     pub fn is_usage(&self) -> bool {
         use lora::Error::{Pattern, Setting};
         match self {
-            Self::Option { .. }
-            | Self::Setting(_)
-            | Self::Data(chat_data::DataError::Option { .. })
-            | Self::Adapter(Setting { .. } | Pattern { .. }) => true,
+            Self::Option { .. } | Self::Setting(_) | Self::Adapter(Setting { .. } | Pattern { .. }) => true,
             Self::Export(error) => error.is_usage(),
             Self::Synth(error) => error.is_usage(),
             _ => false,

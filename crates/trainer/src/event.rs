@@ -6,9 +6,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Evaluation;
+use crate::evaluation::Evaluation;
+use crate::text::grouped;
 
-pub(crate) type Events<'a> = &'a mut dyn FnMut(Event);
+/// Where [`Event`]s go.
+pub type Events<'a> = &'a mut dyn FnMut(Event);
 
 /// Something that happened. Its `Display` is a line for a person to read.
 #[derive(Debug, Clone, PartialEq)]
@@ -117,6 +119,18 @@ pub struct StepLog {
     pub metrics: BTreeMap<String, f64>,
 }
 
+impl From<engine::Event> for Event {
+    fn from(event: engine::Event) -> Self {
+        match event {
+            engine::Event::Notice(text) => Self::Notice(text),
+            engine::Event::Warning(text) => Self::Warning(text),
+            engine::Event::Loading { done, total } => {
+                Self::Progress { phase: Phase::Loading, done: done as u64, total: total as u64 }
+            }
+        }
+    }
+}
+
 impl fmt::Display for Phase {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -169,14 +183,5 @@ impl fmt::Display for Event {
             Self::Checkpoint(folder) => write!(formatter, "saved {}", folder.display()),
             Self::Saved(folder) => write!(formatter, "saved the adapter in {}", folder.display()),
         }
-    }
-}
-
-/// `1234567` as `1,234,567`.
-pub(crate) fn grouped(number: u64) -> String {
-    if number < 1000 {
-        number.to_string()
-    } else {
-        format!("{},{:03}", grouped(number / 1000), number % 1000)
     }
 }

@@ -18,67 +18,41 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The lower level is a [`Trainer`] and its three verbs, for a loop or an [`Objective`] of your own.
-//! Neither level shows a burn type: the backend is chosen at run time. Nothing here prints; what
-//! happens arrives as [`Event`]s.
+//! A [`Run`] takes a [`TrainingMethod`] of your own too. The lower level is a [`Trainer`] and its three verbs, which
+//! methods are written on. Neither level shows a burn type: the backend is chosen at run time. Nothing here prints;
+//! what happens arrives as [`Event`]s.
 
-mod batch;
-mod bench;
-mod budget;
+mod commands;
 mod config;
-mod data;
-mod device;
-mod engine;
 mod error;
-mod evaluate;
+mod evaluation;
 mod event;
-mod exporting;
-mod hub_dataset;
-mod layers;
-mod lineage;
+mod inputs;
+mod job;
 mod memory;
 mod methods;
-mod optimizer_state;
-mod output;
-mod page;
-mod plan;
-mod publishing;
-mod record;
 mod run;
-mod sample;
-mod score;
-mod signals;
-mod source;
-mod sweep;
-mod synthesis;
-mod turn_end;
+mod stored;
+mod text;
 mod verbs;
 
-pub use batch::Batch;
-pub use bench::{Benchmark, KernelTime, MatmulRate, bench};
-pub use budget::MemoryParts;
 pub use chat_data::{self, Message, Sequence};
+pub use commands::*;
 pub use config::*;
-pub use data::{Prepared, prepare};
-pub use device::{Diagnosis, DoctorConfig, Finding, KernelVerdict, doctor};
+pub use engine::{
+    self, AdapterInfo, Batch, Diagnosis, Finding, Finish, KernelVerdict, Predictions, Prompt, StepStats,
+};
 pub use error::{Error, Result};
-pub use evaluate::{Evaluation, evaluate};
-pub use event::{Event, Phase, RunPlan, StepLog};
-pub use exporting::*;
-pub use layers::Layers;
-#[doc(hidden)]
-pub use layers::{is_config_file, lenient, respell_flags, suggestion};
+pub use evaluation::{Evaluation, Scores};
+pub use event::{Event, Events, Phase, RunPlan, StepLog};
 pub use lora::{LoraConfig, Targets};
+pub use memory::{MemoryParts, MemoryPlan};
+pub use methods::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, passes};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
-pub use page::write_report;
-pub use plan::{Plan, plan};
-pub use publishing::*;
-pub use run::{Base, Report, Run, train};
-pub use sample::{Completion, Finish, Prompt};
-pub use score::Scores;
-#[cfg(unix)]
-#[doc(hidden)]
-pub use signals::is_signal_ignored;
-pub use sweep::{Axis, Trial, sweep};
-pub use synthesis::*;
-pub use verbs::{StepStats, Trainer};
+pub use run::{Base, Report, Run};
+pub use verbs::{Completion, Trainer};
+
+/// For a program that puts the configs on a `clap` command of its own, and takes flags as `temper` does.
+pub mod command_line {
+    pub use crate::config::sources::{is_config_file, lenient, respell_flags, suggestion};
+}

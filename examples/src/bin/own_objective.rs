@@ -1,21 +1,22 @@
-//! An objective and a reward of your own, in a loop of `sample`, `forward_backward` and `optim_step`.
+//! A method of your own: REINFORCE, with its own objective and reward. `Run` brings the data's order, checkpoints,
+//! evaluation and events. Interrupt it and start it again, and it resumes.
 //!
 //! `cargo run --release --bin own_objective [MODEL]`
 
 use temper_examples::{model_or, show};
-use trainer::chat_data::{DataOptions, Example, Loader, Order, Task};
-use trainer::objectives::{RewardScale, advantages, total_log_prob};
+use trainer::chat_data::{Example, Task};
+use trainer::objectives::{Metrics, RewardScale, advantages, total_log_prob};
+use trainer::{Batch, Completion, Loss, Objective, Prompt, Sampling, Sequence, Trainer, passes};
 use trainer::{
-    Batch, Completion, LoraConfig, Loss, ModelOptions, Objective, Prompt, Sampling, Sequence, Trainer,
+    Evaluation, Events, HeldOut, Result, Run, Step, StepOutcome, TrainConfig, TrainingMethod, Workload,
 };
 
 const GROUP: usize = 8;
-const PROMPTS_A_STEP: usize = 2;
 
 /// Makes each completion likelier by its advantage.
-struct Reinforce(Vec<f64>);
+struct Weighted(Vec<f64>);
 
-impl Objective for Reinforce {
+impl Objective for Weighted {
     fn loss(&self, log_probs: &[&[f32]]) -> Loss {
         let mut loss = Loss::new(0.0, 0.0, Vec::new());
         for (tokens, advantage) in log_probs.iter().zip(&self.0) {
@@ -33,37 +34,79 @@ fn short_and_right(row: &Example, completion: &Completion) -> f64 {
     f64::from(is_right) - 0.001 * completion.text.chars().count() as f64
 }
 
+struct Reinforce(Sampling);
+
+impl Reinforce {
+    /// A group of answers to `row`, each after its prompt, and their rewards.
+    fn answer(&self, trainer: &Trainer, row: &Example, seed: u64) -> Result<(Vec<Sequence>, Vec<f64>)> {
+        let prompt = row.sequence.tokens();
+        let group = trainer.sample(&[Prompt::new(prompt.into(), seed).with_count(GROUP)], &self.0)?.concat();
+        let whole = |answer: &Completion| Sequence::new([prompt, &answer.tokens].concat(), prompt.len());
+        Ok(group.iter().map(|answer| (whole(answer), short_and_right(row, answer))).unzip())
+    }
+}
+
+impl TrainingMethod for Reinforce {
+    fn name(&self) -> &str {
+        "reinforce"
+    }
+
+    fn task(&self) -> Task {
+        Task::Prompts
+    }
+
+    fn learning_rate(&self) -> f64 {
+        3e-4
+    }
+
+    fn workload(&self, config: &TrainConfig) -> Workload {
+        Workload::sampled(config, GROUP, self.0.clone())
+    }
+
+    fn accumulate(&mut self, trainer: &mut Trainer, step: &Step<'_>, _: Events<'_>) -> Result<StepOutcome> {
+        let mut outcome = StepOutcome::default();
+        for index in step.batches.concat() {
+            // From the step and the row alone, so that a resumed run draws the same answers.
+            let seed = step.config.seed ^ (step.done << 32) ^ index as u64;
+            let (answers, rewards) = self.answer(trainer, &step.dataset.example(index), seed)?;
+            rewards.iter().for_each(|reward| outcome.metrics.record("reward", *reward));
+
+            let group: Vec<_> =
+                answers.into_iter().zip(advantages(&rewards, GROUP, RewardScale::None)).collect();
+            for pass in passes(&group, step.pass_tokens, |(answer, _)| answer.tokens().len()) {
+                let (answers, advantages): (Vec<_>, _) = pass.iter().cloned().unzip();
+                // As a group, they compute their prompt once.
+                let mut batch = Batch::default();
+                batch.push_group(&answers);
+                trainer.forward_backward(&batch, &Weighted(advantages))?;
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn evaluate(&mut self, trainer: &Trainer, held_out: HeldOut<'_>, _: Events<'_>) -> Result<Evaluation> {
+        let (mut metrics, mut tokens) = (Metrics::default(), 0);
+        for row in held_out.dataset.examples() {
+            let (answers, rewards) = self.answer(trainer, &row, 0)?;
+            rewards.iter().for_each(|reward| metrics.record("reward", *reward));
+            tokens += answers.iter().map(|answer| answer.tokens().len() - answer.prompt_len()).sum::<usize>();
+        }
+        let metrics = metrics.means();
+        Ok(Evaluation::new(-metrics["reward"], tokens, held_out.dataset, metrics))
+    }
+}
+
 fn main() -> anyhow::Result<()> {
-    let mut trainer =
-        Trainer::load(&ModelOptions::new(model_or("HuggingFaceTB/SmolLM2-135M-Instruct")), show)?;
-    trainer.new_adapter(LoraConfig::new(16), 42)?;
-    let dataset = Loader::new(trainer.tokenizer(), &DataOptions::default())
-        .with_task(Task::Prompts)
-        .for_training(&["examples/data/sums.jsonl"], &[])?
-        .train;
+    let mut config = TrainConfig::default().with_output_dir("runs/own-objective");
+    config.model.model = Some(model_or("HuggingFaceTB/SmolLM2-135M-Instruct"));
+    config.dataset = vec!["examples/data/sums.jsonl".into()];
+    config.data.eval_split = Some(4.0);
+    config.per_device_train_batch_size = 2 * GROUP;
+    config.checkpoints.save_steps = 2.0;
+
     let mut sampling = Sampling::default();
     (sampling.temperature, sampling.max_completion_length) = (Some(1.0), 24);
-
-    for indices in dataset.plan(Order::Shuffled { seed: 42, epoch: 0 }, PROMPTS_A_STEP).iter() {
-        let mut step_reward = 0.0;
-        for &index in indices {
-            let row = dataset.example(index);
-            let prompt = row.sequence.tokens();
-            let group = trainer
-                .sample(&[Prompt::new(prompt.into(), index as u64).with_count(GROUP)], &sampling)?
-                .remove(0);
-            let rewards: Vec<f64> =
-                group.iter().map(|completion| short_and_right(&row, completion)).collect();
-            step_reward += rewards.iter().sum::<f64>() / (GROUP * indices.len()) as f64;
-
-            // As a group, they compute their prompt once.
-            let mut batch = Batch::default();
-            let whole =
-                |completion: &Completion| Sequence::new([prompt, &completion.tokens].concat(), prompt.len());
-            batch.push_group(&group.iter().map(whole).collect::<Vec<_>>());
-            trainer.forward_backward(&batch, &Reinforce(advantages(&rewards, GROUP, RewardScale::None)))?;
-        }
-        println!("reward {step_reward:.3}, gradient norm {:.3}", trainer.optim_step(3e-4)?.grad_norm);
-    }
-    Ok(trainer.save_adapter("runs/own-objective/adapter")?)
+    let report = Run::new(&config).with_method(Reinforce(sampling)).train(show)?;
+    println!("{}", report.adapter_dir.display());
+    Ok(())
 }

@@ -7,9 +7,10 @@ mod teacher;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::program::Evaluation;
@@ -77,6 +78,12 @@ pub fn check(temper: &Path, verdict: &mut Verdict) -> Result<()> {
 
     // These two draw other samples, and a random model never hits on an answer.
     programs.example("own_objective")?;
+    let (killed, weights) =
+        (Desk::new(temper, &url)?, "runs/own-objective/adapter/adapter_model.safetensors");
+    killed.kill_example_at("own_objective", "runs/own-objective/checkpoint-2")?;
+    let has_resumed = killed.example("own_objective")?.stderr.contains("resuming after step");
+    let is_same = killed.read(weights)? == programs.read(weights)?;
+    verdict.check(has_resumed && is_same, "own_objective: killed and resumed, it makes the same adapter");
     configs.temper("train examples/own_objective.toml")?;
     for (desk, form) in [(&programs, "program"), (&configs, "config")] {
         let (before, after) = desk.losses("runs/own-objective/adapter", "sums")?;
@@ -112,19 +119,33 @@ impl<'a> Desk<'a> {
         fs::read(self.path(name)).with_context(|| format!("no {name} was written"))
     }
 
-    fn run(&self, command: &mut Command) -> Result<process::Finished> {
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
         command.env("HF_HUB_CACHE", self.path("hub")).env("HF_HUB_OFFLINE", "1");
         // Only on the CPU do two runs give the same bytes.
         command.env("CUDA_VISIBLE_DEVICES", "").env("XDG_CACHE_HOME", self.path("cache"));
-        process::run(command.env("TEACHER_URL", self.teacher_url).current_dir(&self.folder))
+        command.env("TEACHER_URL", self.teacher_url).current_dir(&self.folder);
+        command
     }
 
     fn example(&self, name: &str) -> Result<process::Finished> {
-        self.run(&mut Command::new(self.temper.with_file_name(workspace::executable(name))))
+        process::run(&mut self.command(&self.temper.with_file_name(workspace::executable(name))))
+    }
+
+    /// Starts an example, and kills it as soon as it has written `file`.
+    fn kill_example_at(&self, name: &str, file: &str) -> Result<()> {
+        let program = self.temper.with_file_name(workspace::executable(name));
+        let mut child = self.command(&program).stderr(Stdio::null()).spawn()?;
+        while !self.path(file).exists() {
+            ensure!(child.try_wait()?.is_none(), "{name} ended before it wrote {file}");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        child.kill()?;
+        Ok(child.wait().map(drop)?)
     }
 
     fn temper(&self, words: &str) -> Result<process::Finished> {
-        self.run(Command::new(self.temper).args(words.split(' ')))
+        process::run(self.command(self.temper).args(words.split(' ')))
     }
 
     /// The loss of an adapter's base model, held as it was in training, and then with the adapter.

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use clap::Args;
 use clap_complete::Shell;
 
-use crate::{Fault, args};
+use crate::Fault;
 
 #[derive(Args)]
 pub struct CompletionsArgs {
@@ -24,19 +24,19 @@ pub struct ManualArgs {
     output_dir: Option<PathBuf>,
 }
 
-pub fn completions(args: &CompletionsArgs) -> Result<(), Fault> {
+pub fn completions(args: &CompletionsArgs, mut program: clap::Command) -> Result<(), Fault> {
     // The generator panics if a write fails, as one to a closed pipe does.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut args::command(), "temper", &mut script);
+    clap_complete::generate(args.shell, &mut program, "temper", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }
 
-pub fn run(args: &ManualArgs) -> Result<(), Fault> {
+pub fn run(args: &ManualArgs, program: clap::Command) -> Result<(), Fault> {
     let Some(folder) = &args.output_dir else {
-        return Ok(io::stdout().write_all(markdown::reference(args::command()).as_bytes())?);
+        return Ok(io::stdout().write_all(markdown::reference(program).as_bytes())?);
     };
     fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(args::command(), folder))
+        .and_then(|()| clap_mangen::generate_to(program, folder))
         .map_err(|cause| Fault::file(folder, cause))?;
     Ok(writeln!(io::stdout(), "{}", folder.join("temper.1").display())?)
 }

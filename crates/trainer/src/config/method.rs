@@ -1,15 +1,11 @@
-//! The three methods, and the settings of DPO and GRPO.
+//! The choice of a method, and the settings of DPO and GRPO. What they mean is in `methods`.
 
-use chat_data::Task;
 use clap::{ArgAction, Args, ValueEnum};
 use objectives::rewards::BuiltIn;
-use objectives::{Dpo, DpoLoss, Grpo, GrpoLoss, RewardScale};
 use serde::{Deserialize, Serialize};
 
-use super::{Sampling, changed_options, require, require_count, require_not_negative, spelling};
+use super::Sampling;
 use crate::{Error, Result};
-
-const DPO_BETA: f64 = 0.1;
 
 /// What is learnt, and from what.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -171,138 +167,13 @@ pub struct GrpoOptions {
     pub mask_truncated_completions: bool,
 }
 
-impl Method {
-    /// What it takes from a row of data.
-    pub fn task(self) -> Task {
-        match self {
-            Self::Sft => Task::Supervised,
-            Self::Dpo => Task::Preference,
-            Self::Grpo => Task::Prompts,
-        }
-    }
-}
-
-fn foreign(loss: LossType, method: &str, own: &str) -> Error {
-    Error::option("loss-type", format!("{} is not a loss of {method}, which has {own}", spelling(&loss)))
-}
-
-impl MethodOptions {
-    pub(crate) fn validate(&self, method: Method) -> Result<()> {
-        match method {
-            Method::Sft => Ok(()),
-            Method::Dpo => self.dpo_objective().map(drop),
-            Method::Grpo => self
-                .grpo_objective()
-                .and_then(|_| self.grpo.validate())
-                .and_then(|()| self.grpo_sampling().validate()),
-        }
-    }
-
-    /// Fills in the defaults that depend on the method.
-    pub(crate) fn spell_out(&mut self, method: Method) {
-        let (beta, loss_type) = match method {
-            Method::Sft => return,
-            Method::Dpo => (DPO_BETA, LossType::Sigmoid),
-            Method::Grpo => {
-                self.sampling = self.grpo_sampling();
-                (0.0, LossType::Dapo)
-            }
-        };
-        (self.beta, self.loss_type) = (self.beta.or(Some(beta)), self.loss_type.or(Some(loss_type)));
-    }
-
-    /// The options that were given and that `method` has no use for.
-    pub(crate) fn idle_options(&self, method: Method) -> Vec<String> {
-        match method {
-            Method::Sft => changed_options(self),
-            Method::Dpo => [changed_options(&self.grpo), changed_options(&self.sampling)].concat(),
-            Method::Grpo => changed_options(&self.dpo),
-        }
-    }
-
-    pub(crate) fn dpo_objective(&self) -> Result<Dpo> {
-        let loss = match self.loss_type {
-            None | Some(LossType::Sigmoid) => DpoLoss::Sigmoid,
-            Some(LossType::Ipo) => DpoLoss::Ipo,
-            Some(LossType::Hinge) => DpoLoss::Hinge,
-            Some(LossType::Robust) => DpoLoss::Robust,
-            Some(LossType::ApoZero) => DpoLoss::ApoZero,
-            Some(other) => return Err(foreign(other, "DPO", "sigmoid, ipo, hinge, robust and apo_zero")),
-        };
-        let mut dpo = Dpo::new(loss, self.beta.unwrap_or(DPO_BETA));
-        (dpo.label_smoothing, dpo.sft_weight) = (self.dpo.label_smoothing, self.dpo.sft_weight);
-        require(dpo.beta > 0.0 && dpo.beta.is_finite(), "beta", dpo.beta, "a positive number")?;
-        require_not_negative("sft-weight", dpo.sft_weight)?;
-        let (smoothing, smooths) = (dpo.label_smoothing, matches!(loss, DpoLoss::Sigmoid | DpoLoss::Robust));
-        require((0.0..0.5).contains(&smoothing), "label-smoothing", smoothing, "at least 0 and below 0.5")?;
-        require(
-            smooths || smoothing == 0.0,
-            "label-smoothing",
-            smoothing,
-            "0 unless the loss is sigmoid or robust",
-        )?;
-        Ok(dpo)
-    }
-
-    pub(crate) fn grpo_objective(&self) -> Result<(Grpo, GrpoLoss)> {
-        let loss = match self.loss_type {
-            None | Some(LossType::Dapo) => GrpoLoss::Dapo,
-            Some(LossType::Grpo) => GrpoLoss::Grpo,
-            Some(LossType::DrGrpo) => GrpoLoss::DrGrpo,
-            Some(LossType::Bnpo) => GrpoLoss::Bnpo,
-            Some(other) => return Err(foreign(other, "GRPO", "dapo, grpo, dr_grpo and bnpo")),
-        };
-        let mut grpo = Grpo::default();
-        grpo.beta = self.beta.unwrap_or(0.0);
-        grpo.epsilon = [self.grpo.epsilon, self.grpo.epsilon_high.unwrap_or(self.grpo.epsilon)];
-        grpo.sequence_ratios = self.grpo.importance_sampling_level == RatioLevel::Sequence;
-        require_not_negative("beta", grpo.beta)?;
-        require_not_negative("epsilon", grpo.epsilon[0])?;
-        require_not_negative("epsilon-high", grpo.epsilon[1])?;
-        Ok((grpo, loss))
-    }
-
-    pub(crate) fn grpo_sampling(&self) -> Sampling {
-        Sampling { temperature: self.sampling.temperature.or(Some(1.0)), ..self.sampling.clone() }
-    }
-}
-
-impl GrpoOptions {
-    fn validate(&self) -> Result<()> {
-        require_count("num-generations", self.num_generations)?;
-        require_count("num-iterations", self.num_iterations)?;
-        let (timeout, prompt) = (self.reward_timeout, self.max_prompt_length.unwrap_or(2));
-        require(timeout > 0.0 && timeout <= 1e7, "reward-timeout", timeout, "a positive number of seconds")?;
-        require(prompt >= 2, "max-prompt-length", prompt, "at least 2")?;
-        let (weights, rewards) =
-            (&self.reward_weights, self.built_in_rewards()?.len() + self.reward_command.len());
-        if !weights.is_empty() && weights.len() != rewards {
-            return Err(Error::option(
-                "reward-weights",
-                format!("there are {} for {rewards} reward(s)", weights.len()),
-            ));
-        }
-        weights
-            .iter()
-            .try_for_each(|weight| require(weight.is_finite(), "reward-weights", weight, "a number"))
-    }
-
-    pub(crate) fn built_in_rewards(&self) -> Result<Vec<BuiltIn>> {
-        // A pattern may have commas of its own.
-        let names = self
-            .reward
-            .iter()
-            .flat_map(|word| word.splitn(if word.starts_with("regex:") { 1 } else { usize::MAX }, ','));
-        names
-            .map(|name| name.parse::<BuiltIn>().map_err(|cause| Error::option("reward", cause.to_string())))
-            .collect()
-    }
-
-    pub(crate) fn reward_scale(&self) -> RewardScale {
-        match self.scale_rewards {
-            ScaleRewards::Group => RewardScale::Group,
-            ScaleRewards::Batch => RewardScale::Batch,
-            ScaleRewards::None => RewardScale::None,
-        }
-    }
+/// The rewards that `words`, the values of `option`, name.
+pub(crate) fn built_in_rewards(option: &'static str, words: &[String]) -> Result<Vec<BuiltIn>> {
+    // A pattern may have commas of its own.
+    let names = words
+        .iter()
+        .flat_map(|word| word.splitn(if word.starts_with("regex:") { 1 } else { usize::MAX }, ','));
+    names
+        .map(|name| name.parse::<BuiltIn>().map_err(|cause| Error::option(option, cause.to_string())))
+        .collect()
 }

@@ -2,23 +2,30 @@
 
 mod adapter;
 mod bytes;
+mod export;
 mod method;
 mod model;
 mod monitor;
-mod optimizer;
-mod sampling;
+mod push;
 mod schedule;
+pub(crate) mod sources;
+mod synth;
 mod train;
 
 pub use adapter::{AdapterKeys, LoraInit, LoraOptions};
 pub use bytes::Bytes;
+pub use engine::{DeviceChoice, DoctorConfig, Optimizer, OptimizerOptions, Precision, Sampling};
+pub use export::{ExportConfig, ExportFormat, GgufType, MergeBase};
+pub(crate) use method::built_in_rewards;
 pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
-pub use model::{DeviceChoice, ModelOptions, Precision, Quantization};
+pub use model::{ModelOptions, Quantization};
 pub(crate) use monitor::Every;
 pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};
-pub use optimizer::{Optimizer, OptimizerOptions};
-pub use sampling::Sampling;
+pub use push::{PushConfig, PushOptions, RepositoryOptions};
 pub use schedule::{Ramp, ScheduleOptions, Scheduler, SchedulerKwargs};
+pub use sources::Layers;
+pub use synth::{SynthConfig, SyntheticOptions, TeacherOptions};
+pub(crate) use train::require_dataset;
 pub use train::{EvalConfig, TrainConfig};
 
 use crate::{Error, Result};
@@ -35,7 +42,6 @@ macro_rules! default_from_flags {
         }
     )*};
 }
-pub(crate) use default_from_flags;
 default_from_flags!(
     CheckpointOptions,
     DpoOptions,
@@ -46,9 +52,12 @@ default_from_flags!(
     EvalConfig,
     LoraOptions,
     ModelOptions,
-    OptimizerOptions,
-    Sampling,
+    PushOptions,
+    RepositoryOptions,
     ScheduleOptions,
+    SynthConfig,
+    SyntheticOptions,
+    TeacherOptions,
     TrainConfig
 );
 
@@ -85,4 +94,9 @@ pub(crate) fn changed_options<T: Default + serde::Serialize>(options: &T) -> Vec
     let (given, defaults) = (serde_json::json!(options), serde_json::json!(T::default()));
     let changed = given.as_object().into_iter().flatten().filter(|(name, value)| defaults[name] != **value);
     changed.map(|(name, _)| name.replace('_', "-")).collect()
+}
+
+/// Whether `name` is the flag of one of the options in `T`.
+pub(crate) fn has_option<T: Default + serde::Serialize>(name: &str) -> bool {
+    serde_json::json!(T::default()).get(name.replace('-', "_")).is_some()
 }

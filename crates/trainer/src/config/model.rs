@@ -1,14 +1,13 @@
 //! Which model, and how it is held.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::str::FromStr;
 
-use burn::tensor::DType;
 use chat_data::TemplateOptions;
 use clap::{ArgAction, Args, ValueEnum};
+use engine::{DeviceChoice, Precision};
+use models::LoadOptions;
 use serde::{Deserialize, Serialize};
 
 /// Which model to load, and how. Every command that loads one takes these.
@@ -44,7 +43,6 @@ pub struct ModelOptions {
 
     /// The command's options that were given, as flags spell them. These are never inherited, even where
     /// they were given their default.
-    #[doc(hidden)]
     #[arg(skip)]
     #[serde(skip)]
     pub given: BTreeSet<String>,
@@ -80,6 +78,13 @@ impl ModelOptions {
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: Some(model.into()), ..Self::default() }
     }
+
+    pub(crate) fn load_options(&self, quantization: Quantization, precision: Precision) -> LoadOptions {
+        let mut options = LoadOptions::new(quantization.for_loader(), precision.dtype());
+        (options.offload_embedding, options.mlp_chunk_tokens) =
+            (self.offload_embeddings, self.mlp_chunk_tokens);
+        options
+    }
 }
 
 /// How the frozen weights are held.
@@ -96,85 +101,12 @@ pub enum Quantization {
     None,
 }
 
-/// The type of activations. Adapters, gradients and optimiser state are f32 whatever it is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Precision {
-    #[value(alias = "bfloat16")]
-    Bf16,
-    #[value(alias = "float16", alias = "fp16")]
-    F16,
-    #[value(alias = "float32")]
-    F32,
-}
-
-impl Precision {
-    pub(crate) fn dtype(self) -> DType {
+impl Quantization {
+    pub(crate) fn for_loader(self) -> models::Quantization {
         match self {
-            Self::Bf16 => DType::BF16,
-            Self::F16 => DType::F16,
-            Self::F32 => DType::F32,
+            Self::Nf4 => models::Quantization::Nf4,
+            Self::Int8 => models::Quantization::Int8,
+            Self::None => models::Quantization::None,
         }
-    }
-}
-
-/// Where to compute.
-///
-/// Choosing CUDA sets `CUDA_PATH` if the headers lie elsewhere than it says. A program in which C code
-/// may read the environment at that moment should set it first.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-#[non_exhaustive]
-pub enum DeviceChoice {
-    /// The first CUDA device if there is one, else the CPU.
-    #[default]
-    Auto,
-    /// The processor.
-    Cpu,
-    /// The CUDA device with this number.
-    Cuda(usize),
-    /// Vulkan or Metal.
-    Wgpu,
-}
-
-impl FromStr for DeviceChoice {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            "wgpu" => Ok(Self::Wgpu),
-            _ => (text.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| "the devices are auto, cpu, cuda, cuda:N and wgpu".into()),
-        }
-    }
-}
-
-impl fmt::Display for DeviceChoice {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => formatter.write_str("auto"),
-            Self::Cpu => formatter.write_str("cpu"),
-            Self::Cuda(number) => write!(formatter, "cuda:{number}"),
-            Self::Wgpu => formatter.write_str("wgpu"),
-        }
-    }
-}
-
-impl TryFrom<String> for DeviceChoice {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<DeviceChoice> for String {
-    fn from(device: DeviceChoice) -> Self {
-        device.to_string()
     }
 }

@@ -171,7 +171,7 @@ impl LoggingOptions {
 
 impl EvaluationOptions {
     pub(crate) fn validate(&self) -> Result<()> {
-        crate::score::validate(&self.score)?;
+        super::method::built_in_rewards("score", &self.score)?;
         require_interval("eval-steps", self.eval_steps.unwrap_or(1.0))?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size.unwrap_or(1))?;
         require_count("early-stopping-patience", self.early_stopping_patience.unwrap_or(1))?;

@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 
-use chat_data::DataOptions;
+use chat_data::{DataOptions, Task};
 use clap::{ArgAction, Args};
 use lora::LoraConfig;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Bytes, CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions,
-    ModelOptions, OptimizerOptions, Quantization, ScheduleOptions, require, require_count,
+    ModelOptions, OptimizerOptions, PushOptions, Quantization, ScheduleOptions, SyntheticOptions,
+    built_in_rewards, require_count, require_not_negative,
 };
-use crate::{Error, PushOptions, Result, SyntheticOptions};
+use crate::{Error, Result};
 
 /// Everything about a training run.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
@@ -173,32 +174,16 @@ impl TrainConfig {
         Self { output_dir: output_dir.into(), ..self }
     }
 
-    /// Refuses all that can be refused without reading a file.
-    pub fn validate(&self) -> Result<()> {
-        self.validate_settings()?;
-        if self.synthetic.use_agentic { Ok(()) } else { require_dataset(&self.dataset) }
-    }
-
-    /// The same, but the data may be yet to come.
-    pub(crate) fn validate_settings(&self) -> Result<()> {
-        self.synthetic.validate(self)?;
-        self.publishing.validate(self)?;
+    /// Refuses what is wrong whatever the method.
+    pub(crate) fn validate_groups(&self, task: Task) -> Result<()> {
         self.lora.validate()?;
         self.schedule.validate(self.learning_rate())?;
         self.optimizer.validate()?;
-        self.data.validate(self.method.task())?;
+        self.data.validate(task)?;
         self.checkpoints.validate()?;
         self.evaluation.validate()?;
         self.logging.validate()?;
-        self.objective.validate(self.method)?;
-        let noise = self.neftune_noise_alpha.unwrap_or(0.0);
-        super::require_not_negative("neftune-noise-alpha", noise)?;
-        require(
-            noise == 0.0 || self.method == Method::Sft,
-            "neftune-noise-alpha",
-            noise,
-            "0 unless the method is sft",
-        )?;
+        require_not_negative("neftune-noise-alpha", self.neftune_noise_alpha.unwrap_or(0.0))?;
         require_count("per-device-train-batch-size", self.per_device_train_batch_size)?;
         require_count("gradient-accumulation-steps", self.gradient_accumulation_steps)?;
         require_count("micro-batch-tokens", self.micro_batch_tokens.unwrap_or(1))?;
@@ -207,17 +192,6 @@ impl TrainConfig {
                 option,
                 "needs recomputation; leave out --gradient-checkpointing false",
             ));
-        }
-        if self.method == Method::Grpo {
-            let (group, temperature) =
-                (self.objective.grpo.num_generations, self.objective.sampling.temperature);
-            require(group >= 2, "num-generations", group, "at least 2, so that completions can be compared")?;
-            require(
-                temperature != Some(0.0),
-                "temperature",
-                0,
-                "positive, or a group's completions are all the same",
-            )?;
         }
         Ok(())
     }
@@ -232,8 +206,9 @@ impl TrainConfig {
         self.gradient_checkpointing.or(self.option_that_recomputes().map(|_| true))
     }
 
+    /// For a config whose method has filled in its default.
     pub(crate) fn learning_rate(&self) -> f64 {
-        self.schedule.learning_rate.unwrap_or(if self.method == Method::Sft { 2e-4 } else { 1e-5 })
+        self.schedule.learning_rate.expect("the method has a default")
     }
 
     pub(crate) fn data_seed(&self) -> u64 {
@@ -297,11 +272,27 @@ impl EvalConfig {
         Self { model, dataset: vec![dataset.into()], ..Self::default() }
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
-        self.data.validate(self.method.task())?;
-        self.objective.validate(self.method)?;
+    /// The run whose evaluation this would be, which is what a method reads its settings from.
+    pub(crate) fn as_run(&self) -> TrainConfig {
+        let Self { method, dataset, seed, data_seed, model, data, objective, .. } = self.clone();
+        let mut run = TrainConfig {
+            method,
+            dataset,
+            seed,
+            data_seed,
+            model,
+            data,
+            objective,
+            ..TrainConfig::default()
+        };
+        run.evaluation.score.clone_from(&self.score);
+        run
+    }
+
+    pub(crate) fn validate(&self, task: Task) -> Result<()> {
+        self.data.validate(task)?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size)?;
-        crate::score::validate(&self.score)?;
+        built_in_rewards("score", &self.score)?;
         if self.wrong_rows.is_some() && self.score.is_empty() {
             return Err(Error::option("wrong-rows", "needs --score"));
         }
@@ -309,6 +300,6 @@ impl EvalConfig {
     }
 }
 
-fn require_dataset(paths: &[PathBuf]) -> Result<()> {
+pub(crate) fn require_dataset(paths: &[PathBuf]) -> Result<()> {
     if paths.is_empty() { Err(Error::option("dataset", "is needed; name a file of chats")) } else { Ok(()) }
 }

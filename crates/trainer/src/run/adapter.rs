@@ -3,9 +3,8 @@
 use chat_data::{ChatTokenizer, LossOn, Message, SpecialTokens};
 use lora::{KeyStyle, LoraConfig, Targets};
 
-use super::job::Job;
-use crate::event::Events;
-use crate::{Error, Event, LoraInit, Method, Result, TrainConfig, Trainer};
+use crate::job::Job;
+use crate::{Error, Event, Events, LoraInit, Result, TrainConfig, Trainer};
 
 pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
     let config = &job.config;
@@ -24,9 +23,9 @@ pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> R
     if asked.key_style != KeyStyle::Text && !trainer.source.config.has_multimodal_class() {
         return Err(Error::option("adapter-keys", "this architecture has no multimodal class; use text"));
     }
-    // GRPO learns from the tokens that the model chose, so none may stand for another.
+    // Where the model chose the tokens that it learns from, none may stand for another.
     let trained = &own.as_ref().unwrap_or(&asked).embedding_tokens;
-    let needed = trainer.needed_turn_end(trained, own.is_some()).filter(|_| config.method != Method::Grpo);
+    let needed = trainer.needed_turn_end(trained, own.is_some()).filter(|_| job.workload.sampling.is_none());
     let turn_end = own.as_ref().and(trainer.source.turn_end.clone()).or(needed);
     trainer.source.turn_end.clone_from(&turn_end);
     match own {
@@ -39,7 +38,7 @@ pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> R
     }
     trainer.source.turn_end = turn_end;
     // The reference is the policy as it starts, which is the bare model only for a plain new adapter.
-    if config.method != Method::Sft
+    if job.workload.uses_reference
         && (config.model.adapter.is_some() || config.lora.init_lora_weights == Some(LoraInit::Loftq))
     {
         trainer.fix_reference();
@@ -90,7 +89,7 @@ fn go_on(
             "--{option} has no effect: training goes on from --adapter, which has its own"
         )));
     }
-    trainer.engine.adjust_adapter(asked.dropout, asked.key_style)
+    Ok(trainer.engine.adjust_adapter(asked.dropout, asked.key_style)?)
 }
 
 /// Each word is a token's number, or its text.

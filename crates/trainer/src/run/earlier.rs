@@ -4,15 +4,13 @@ use std::path::PathBuf;
 
 use chat_data::ChatTokenizer;
 
-use crate::event::Events;
-use crate::output::{Settings, newest_record};
-use crate::record::Record;
-use crate::source::Source;
-use crate::{ModelOptions, Quantization, Result, TrainConfig};
+use super::output::{Settings, newest_record};
+use crate::inputs::{ModelSource, Record};
+use crate::{Events, ModelOptions, Quantization, Result, TrainConfig};
 
 /// The run in the output folder, as far as it can be read. Faults are reported later, with the folder locked.
 #[derive(Default)]
-pub(super) struct Earlier {
+pub(super) struct EarlierRun {
     settings: Option<Settings>,
     /// That of its newest checkpoint or adapter, if it saved any.
     record: Option<Record>,
@@ -20,7 +18,7 @@ pub(super) struct Earlier {
     saved: Option<PathBuf>,
 }
 
-impl Earlier {
+impl EarlierRun {
     pub fn of(config: &TrainConfig) -> Self {
         if config.checkpoints.overwrite {
             return Self::default();
@@ -40,7 +38,7 @@ impl Earlier {
     }
 
     /// Opens the model as that run had it: on the same day, and at the same commit, wherever its branch is now.
-    pub fn open(&self, options: &mut ModelOptions, events: Events<'_>) -> Result<Source> {
+    pub fn open(&self, options: &mut ModelOptions, events: Events<'_>) -> Result<ModelSource> {
         let time = &mut options.template.template_time;
         *time = time.take().or(self.text("template_time").map(String::from));
         if options.adapter.is_some() {
@@ -56,7 +54,7 @@ impl Earlier {
         let commit = self.record.as_ref().and_then(|record| record.revision.as_deref());
         let pin =
             self.text("model").zip(commit).filter(|_| self.text("revision") == options.revision.as_deref());
-        let mut source = Source::open_pinned(options, pin, events)?;
+        let mut source = ModelSource::open_pinned(options, pin, events)?;
         // Such runs overruled a Mistral model's `tokenizer.json`, as the tokenizer that they saved still does.
         if let Some(saved) = &self.saved
             && self.has_legacy_rows()
@@ -74,7 +72,7 @@ impl Earlier {
     /// Whether `source` may stand for that run's model. `None` leaves it to their names.
     pub fn accepts(
         &self,
-        source: &Source,
+        source: &ModelSource,
         options: &ModelOptions,
         events: Events<'_>,
     ) -> Result<Option<bool>> {

@@ -1,24 +1,28 @@
 //! Readying a loaded model for a run, and saying what the run will be.
 
+use chat_data::Dataset;
+use engine::Device;
 use models::TrainingPass;
 use serde_json::{Value, json};
 
-use super::job::Job;
-use crate::budget::recomputation;
+use super::output::{OWN_METHOD, Settings};
 use crate::config::spelling;
-use crate::device::Device;
-use crate::event::{Events, grouped};
-use crate::{Event, Result, RunPlan, Trainer};
+use crate::job::Job;
+use crate::memory::recomputation;
+use crate::methods::{TrainingMethod, script_checksums};
+use crate::stored::checksum;
+use crate::text::grouped;
+use crate::{Event, Events, Result, RunPlan, Trainer};
 
 /// Puts the trainer where the run starts, whatever it did before.
 pub(super) fn configure(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
     let config = &job.config;
-    trainer.restart(config.seed);
+    trainer.engine.restart(config.seed);
     trainer.set_optimizer(config.optimizer.clone())?;
-    trainer.pass = TrainingPass::new(config.seed, 0);
-    trainer.pass.noise_alpha = config.neftune_noise_alpha.unwrap_or(0.0) as f32;
-    trainer.pass.offload_inputs = config.offload_activations;
-    if config.offload_activations && trainer.device == Device::Cpu {
+    trainer.engine.pass = TrainingPass::new(config.seed, 0);
+    trainer.engine.pass.noise_alpha = config.neftune_noise_alpha.unwrap_or(0.0) as f32;
+    trainer.engine.pass.offload_inputs = config.offload_activations;
+    if config.offload_activations && trainer.engine.device() == Device::Cpu {
         events(Event::Warning("--offload-activations saves nothing on the CPU".into()));
     }
     config.schedule.idle_option().into_iter().for_each(|idle| events(Event::Warning(idle.into())));
@@ -26,6 +30,37 @@ pub(super) fn configure(trainer: &mut Trainer, job: &Job, events: Events<'_>) ->
     let router_weight = config.router_aux_loss_coef.or(trainer.source.config.router_loss_weight());
     trainer.set_router_loss_weight(router_weight.unwrap_or(0.0))?;
     super::adapter::prepare(trainer, job, events)
+}
+
+/// What a later command knows this run by. A user's own method is not in the config, so it is added.
+pub(super) fn settings(job: &Job, method: &dyn TrainingMethod, is_users_own: bool) -> Result<Settings> {
+    let mut weights =
+        job.config.model.adapter.iter().flat_map(|folder| {
+            ["safetensors", "bin"].map(|kind| folder.join(format!("adapter_model.{kind}")))
+        });
+    let (train, held_out) = (job.train.summary(), job.held_out.as_ref().map(Dataset::summary));
+    let rewards = if method.uses_option("reward-command") {
+        &job.config.objective.grpo.reward_command[..]
+    } else {
+        &[]
+    };
+    let mut resolved = json!({
+        "temper_version": env!("CARGO_PKG_VERSION"),
+        "steps": job.steps,
+        "train_rows": train.rows,
+        "train_examples": train.examples,
+        "train_packs": train.packs,
+        "train_tokens": train.tokens,
+        "train_data_hash": train.fingerprint,
+        "eval_rows": held_out.map(|data| data.rows),
+        "eval_data_hash": held_out.map(|data| &data.fingerprint),
+        "starting_adapter_hash": weights.find(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
+        "reward_script_hashes": script_checksums(rewards)?,
+    });
+    if is_users_own {
+        resolved[OWN_METHOD] = json!({"name": method.name(), "settings": method.loss_settings(&job.config)});
+    }
+    Ok(Settings::new(&job.config, resolved))
 }
 
 /// What `training_config.json` records about choices that were made with the model loaded.
@@ -39,13 +74,13 @@ pub(super) fn facts(trainer: &Trainer, pass_tokens: usize) -> Value {
         "lora_dropout": adapter.config.dropout,
         "lora_target_modules": adapter.kinds,
         "trainable_parameters": adapter.parameters,
-        "gradient_checkpointing": trainer.pass.recomputed_layers > 0,
-        "recomputed_layers": trainer.pass.recomputed_layers,
+        "gradient_checkpointing": trainer.engine.pass.recomputed_layers > 0,
+        "recomputed_layers": trainer.engine.pass.recomputed_layers,
         "micro_batch_tokens": pass_tokens,
     })
 }
 
-pub(super) fn describe(trainer: &Trainer, job: &Job, resumed_at: u64) -> RunPlan {
+pub(super) fn describe(trainer: &Trainer, job: &Job, method: &str, resumed_at: u64) -> RunPlan {
     let (adapter, data) = (trainer.engine.adapter().expect("the run has an adapter"), job.train.summary());
     let (config, steps, steps_per_epoch) = (&job.config, job.steps, job.epochs.steps_per_epoch());
     let on_off = |is_on| if is_on { "on" } else { "off" };
@@ -68,14 +103,13 @@ pub(super) fn describe(trainer: &Trainer, job: &Job, resumed_at: u64) -> RunPlan
         adapter.kinds.join(" ")
     );
     let training = format!(
-        "{}, {steps} steps ({:.2} epochs) of {} x {}; learning rate {:e}, {}; recomputation {}",
-        spelling(&config.method),
+        "{method}, {steps} steps ({:.2} epochs) of {} x {}; learning rate {:e}, {}; recomputation {}",
         steps as f64 / steps_per_epoch as f64,
         config.gradient_accumulation_steps,
         config.per_device_train_batch_size,
         config.learning_rate(),
         spelling(&config.schedule.lr_scheduler_type),
-        recomputation(trainer.pass.recomputed_layers, trainer.source.config.layers),
+        recomputation(trainer.engine.pass.recomputed_layers, trainer.source.config.layers),
     );
     RunPlan {
         steps,

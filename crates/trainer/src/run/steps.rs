@@ -5,13 +5,12 @@ use std::time::Instant;
 
 use chat_data::SpecialTokens;
 
-use super::Report;
-use super::job::Job;
+use super::output::{Best, Checkpoints, Logs, Progress, RunFolder};
+use super::report::Report;
 use crate::config::Every;
-use crate::event::Events;
-use crate::methods::{HeldOut, Learner, Step};
-use crate::output::{Best, Checkpoints, Logs, Progress, RunFolder};
-use crate::{Error, Evaluation, Event, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
+use crate::job::Job;
+use crate::methods::{HeldOut, Step, TrainingMethod};
+use crate::{Error, Evaluation, Event, Events, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
 
 /// One bad batch is passed over. This many in a row mean that the run has diverged.
 const MAX_SKIPPED_STEPS: u64 = 3;
@@ -20,7 +19,7 @@ const SAMPLE_ANSWER_TOKENS: usize = 64;
 pub(super) struct Steps<'a> {
     pub job: &'a mut Job,
     pub trainer: &'a mut Trainer,
-    pub learner: &'a mut dyn Learner,
+    pub method: &'a mut dyn TrainingMethod,
     pub folder: &'a RunFolder,
     pub logs: Logs,
     pub progress: Progress,
@@ -118,18 +117,20 @@ impl Steps<'_> {
         let (Job { config, train, epochs, steps, .. }, progress) = (&mut *self.job, &mut self.progress);
         let (start, done) = (Instant::now(), progress.step);
         let (dataset, pass_tokens) = (&*train, self.pass_tokens);
-        let step = Step { done, dataset, batches: epochs.batches(done), pass_tokens };
-        let mut work = self.learner.accumulate(self.trainer, &step, self.events)?;
+        let step = Step { config, done, dataset, batches: epochs.batches(done), pass_tokens };
+        let mut outcome = self.method.accumulate(self.trainer, &step, self.events)?;
         if done + 1 < *steps {
-            let next = Step { done: done + 1, dataset, batches: epochs.batches(done + 1), pass_tokens };
-            self.learner.look_ahead(self.trainer, &next);
+            let next =
+                Step { config, done: done + 1, dataset, batches: epochs.batches(done + 1), pass_tokens };
+            self.method.look_ahead(self.trainer, &next);
         }
         let learning_rate = config.schedule.rate(config.learning_rate(), done, *steps);
         let stats = self.trainer.optim_step(learning_rate)?;
-        self.logs.completions(&work.completions)?;
+        self.logs.completions(&outcome.completions)?;
 
-        let (step, tokens) = (done + 1, stats.tokens + work.skipped_tokens);
-        (progress.step, progress.updates, progress.elapsed_s) = (step, self.trainer.updates, elapsed_s());
+        let (step, tokens) = (done + 1, stats.tokens + outcome.skipped_tokens);
+        (progress.step, progress.updates, progress.elapsed_s) =
+            (step, self.trainer.engine.updates(), elapsed_s());
         progress.num_tokens += tokens as u64;
         if stats.overflowed {
             let notice = format!("step {step} was skipped, and the loss scale lowered: f16 overflowed");
@@ -146,7 +147,7 @@ impl Steps<'_> {
             return Ok(None);
         }
         progress.loss_sum += stats.loss;
-        work.metrics.merge(&stats.metrics);
+        outcome.metrics.merge(&stats.metrics);
         Ok(Some(StepLog {
             step,
             loss: stats.loss,
@@ -156,8 +157,8 @@ impl Steps<'_> {
             num_tokens: progress.num_tokens,
             elapsed_s: progress.elapsed_s,
             tokens_per_s: tokens as f64 / start.elapsed().as_secs_f64(),
-            memory_bytes: self.trainer.device.memory_in_use(),
-            metrics: work.metrics.means(),
+            memory_bytes: self.trainer.engine.device().memory_in_use(),
+            metrics: outcome.metrics.means(),
         }))
     }
 
@@ -181,8 +182,11 @@ impl Steps<'_> {
         let Some(dataset) = &self.job.held_out else { return Ok(None) };
         let (options, pass_tokens) = (&config.evaluation, self.pass_tokens);
         let batch_size = options.per_device_eval_batch_size.unwrap_or(config.per_device_train_batch_size);
-        let mut evaluation =
-            self.learner.evaluate(self.trainer, HeldOut { dataset, batch_size, pass_tokens }, self.events)?;
+        let mut evaluation = self.method.evaluate(
+            self.trainer,
+            HeldOut { config, dataset, batch_size, pass_tokens },
+            self.events,
+        )?;
         if let Some(scorer) = &mut self.job.scorer {
             let (scores, wrong) = scorer.run(self.trainer, self.events)?;
             self.logs.wrong_rows(progress.step, wrong)?;
@@ -217,8 +221,8 @@ impl Steps<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        (self.progress.log_bytes, self.progress.method) = (self.logs.sync()?, self.learner.state());
-        self.progress.loss_scale = Some(self.trainer.loss_scale.clone());
+        (self.progress.log_bytes, self.progress.method) = (self.logs.sync()?, self.method.state());
+        self.progress.loss_scale = Some(self.trainer.engine.loss_scale().clone());
         let checkpoints = Checkpoints(self.folder);
         (self.events)(Event::Checkpoint(checkpoints.save(self.trainer, &self.progress)?));
         checkpoints.prune(
@@ -239,7 +243,7 @@ impl Steps<'_> {
             ))
         });
         let prompts: Vec<_> = prompts.collect();
-        let sampling = Sampling { max_completion_length: SAMPLE_ANSWER_TOKENS, ..Sampling::default() };
+        let sampling = Sampling::greedy(SAMPLE_ANSWER_TOKENS);
         // A preview is no reason to lose a run.
         let answers = match self.trainer.sample(&prompts, &sampling) {
             Ok(answers) => answers,

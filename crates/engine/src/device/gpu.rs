@@ -1,0 +1,192 @@
+//! What the GPU backends share.
+
+use burn::tensor::backend::Backend;
+use cubecl::{MemoryAllocationMode, Runtime};
+use kernels::check::{Depth, Outcome};
+use kernels::cube::pool;
+
+use super::guarded::{Guarded, Watched};
+use super::{Check, Load, OnBackend, caches, faults, self_check};
+use crate::executor::Executor;
+use crate::{Error, Precision, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Api {
+    #[cfg(feature = "cuda")]
+    Cuda(usize),
+    #[cfg(feature = "wgpu")]
+    Wgpu,
+}
+
+/// A GPU that has started.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gpu {
+    api: Api,
+    /// Tells its caches from those of any other card, driver or version of the kernels.
+    fingerprint: u64,
+    pub(super) total_bytes: Option<u64>,
+    has_bf16: bool,
+    has_f16: bool,
+}
+
+/// Evaluates `$body` with the backend's runtime as `$runtime`, and its device as `$device`.
+macro_rules! on_runtime {
+    ($gpu:expr, |$runtime:ident, $device:ident| $body:expr) => {
+        match $gpu.api {
+            #[cfg(feature = "cuda")]
+            Api::Cuda(index) => {
+                type $runtime = cubecl::cuda::CudaRuntime;
+                let $device = &cubecl::cuda::CudaDevice { index };
+                $body
+            }
+            #[cfg(feature = "wgpu")]
+            Api::Wgpu => {
+                type $runtime = cubecl::wgpu::WgpuRuntime;
+                let $device = &cubecl::wgpu::WgpuDevice::DefaultDevice;
+                $body
+            }
+        }
+    };
+}
+
+impl Gpu {
+    /// `identity` names the card and all that compiles for it. cubecl claims bf16 on cards that only
+    /// emulate it, so `may_have_bf16` has the last word.
+    pub(super) fn start(
+        api: Api,
+        identity: &str,
+        total_bytes: Option<u64>,
+        may_have_bf16: bool,
+    ) -> Result<Self, String> {
+        let fingerprint = caches::fingerprint(identity);
+        caches::activate(fingerprint)?;
+        let mut gpu = Self { api, fingerprint, total_bytes, has_bf16: false, has_f16: false };
+        let has = |precision: Precision| {
+            on_runtime!(gpu, |R, device| kernels::cube::Gpu::<R>::supports_dtype(device, precision.dtype()))
+        };
+        let types = faults::catch(|| (has(Precision::Bf16) && may_have_bf16, has(Precision::F16)));
+        (gpu.has_bf16, gpu.has_f16) = types.map_err(|fault| format!("the device did not start: {fault}"))?;
+        Ok(gpu)
+    }
+
+    pub(super) fn precision(self, asked: Option<Precision>) -> Result<Precision> {
+        let all = [(Precision::Bf16, self.has_bf16), (Precision::F16, self.has_f16), (Precision::F32, true)];
+        let had: Vec<_> = all.into_iter().filter_map(|(precision, has)| has.then_some(precision)).collect();
+        match asked {
+            Some(asked) if !had.contains(&asked) => {
+                let cause = format!("this device has no {asked}; use {}", had[0]);
+                Err(Error::Option { option: "dtype", cause })
+            }
+            _ => Ok(asked.unwrap_or(had[0])),
+        }
+    }
+
+    fn run_unguarded<T: OnBackend>(self, task: T) -> T::Output {
+        on_runtime!(self, |R, device| task.run::<kernels::cube::Gpu<R>>(device))
+    }
+
+    pub(super) fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
+        faults::catch(|| self.run_unguarded(task))
+            .map_err(|fault| self.describe(&fault, "close other programs that use it"))
+    }
+
+    /// The suite's outcomes, and the first fault that it met. Faults fail their own cases only.
+    pub(super) fn check(self, check: Check) -> (Vec<Outcome>, Option<String>) {
+        let mut outcomes = Vec::new();
+        let fault = faults::catch(|| outcomes = self.run_unguarded(check)).err();
+        (outcomes, fault)
+    }
+
+    pub(super) fn tensor_cores(self, dtype: burn::tensor::DType) -> Option<&'static str> {
+        on_runtime!(self, |R, device| kernels::cube::tensor_cores::<R>(device, dtype))
+    }
+
+    pub(super) fn load(self, load: Load<'_>) -> Result<Box<dyn Executor>> {
+        let check = Check { depth: Depth::Quick, dtype: load.options.dtype };
+        let record = caches::folder(self.fingerprint).join(format!("check-{}.json", check.dtype.name()));
+        self_check::run(&record, || self.check(check), load.events)?;
+
+        let events = &mut |event| faults::let_through(|| (load.events)(event));
+        self.release();
+        self.allocate_exactly(true);
+        let loaded = faults::catch(|| {
+            let executor = self.run_unguarded(Load { path: load.path, options: load.options, events });
+            self.wait();
+            executor
+        });
+        let remedy = match load.options.quantization {
+            models::Quantization::Nf4 => "use a smaller model, or close other programs that use the card",
+            _ => "use --quantization nf4, or a smaller model",
+        };
+        let executor = loaded.map_err(|fault| self.describe(&fault, remedy));
+        self.allocate_exactly(false);
+        Ok(Box::new(Guarded::new(executor??, Box::new(self))))
+    }
+
+    pub(super) fn most_reserved(self) -> u64 {
+        on_runtime!(self, |R, device| pool::most_reserved::<R>(device))
+    }
+
+    fn reserved_bytes(self) -> Option<u64> {
+        Some(on_runtime!(self, |R, device| R::client(device).memory_usage()).ok()?.bytes_reserved)
+    }
+
+    pub(super) fn mark_capture(self, is_open: bool) -> Result<()> {
+        let mark = || match self.api {
+            #[cfg(feature = "cuda")]
+            Api::Cuda(index) => super::cuda_context::mark_capture(index, is_open),
+            #[cfg(feature = "wgpu")]
+            Api::Wgpu => _ = is_open,
+        };
+        faults::catch(mark).map_err(|fault| self.explain(&fault))
+    }
+
+    /// `remedy` is for a lack of memory.
+    fn describe(self, fault: &str, remedy: &str) -> Error {
+        let Some(needed) = faults::refused_bytes(fault) else {
+            return Error::Device(format!(
+                "the GPU failed: {fault}; `temper doctor` checks it and its kernels"
+            ));
+        };
+        let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
+        let mut cause = needed
+            .map_or("more was needed".into(), |bytes| format!("{} MiB more was needed", mebibytes(bytes)));
+        // Asking runs what was still queued, whose own faults only follow from this one.
+        let mut reserved = None;
+        drop(faults::catch(|| reserved = self.reserved_bytes()));
+        if let Some(reserved) = reserved {
+            cause += &format!(" with {} MiB in use", mebibytes(reserved));
+        }
+        if let Some(total) = self.total_bytes {
+            cause += &format!(", on a card of {} MiB", mebibytes(total));
+        }
+        Error::OutOfMemory { cause, remedy: remedy.into() }
+    }
+}
+
+impl Watched for Gpu {
+    fn wait(&self) {
+        on_runtime!(self, |R, device| cubecl::future::block_on(R::client(device).sync()))
+            .expect("the device failed");
+    }
+
+    fn allocate_exactly(&self, is_exact: bool) {
+        let mode = if is_exact { MemoryAllocationMode::Persistent } else { MemoryAllocationMode::Auto };
+        on_runtime!(self, |R, device| {
+            let client = R::client(device);
+            client.memory_cleanup();
+            // SAFETY: the mode belongs to this thread's stream, and every caller sets it back.
+            unsafe { client.allocation_mode(mode) };
+        });
+    }
+
+    fn release(&self) {
+        on_runtime!(self, |R, device| pool::release::<R>(device));
+    }
+
+    fn explain(&self, fault: &str) -> Error {
+        let remedy = "lower --max-length or --micro-batch-tokens (for `bench`, --per-device-train-batch-size), \
+                      and use --gradient-checkpointing true and --quantization nf4";
+        self.describe(fault, remedy)
+    }
+}

@@ -1,0 +1,207 @@
+//! Choosing a device. Each backend is instantiated here, and nowhere else.
+
+#[cfg(feature = "gpu")]
+mod caches;
+mod choice;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_context;
+mod doctor;
+// These two are always compiled, so that any build holds `Guarded` to the `Executor` trait.
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod faults;
+mod finding;
+#[cfg(feature = "gpu")]
+mod gpu;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod guarded;
+pub mod host_memory;
+mod matmul;
+#[cfg(feature = "gpu")]
+mod self_check;
+#[cfg(feature = "cuda")]
+mod toolkit;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+use std::path::Path;
+
+use kernels::check::{Depth, Outcome};
+use models::LoadOptions;
+use nf4_quant::Nf4Backend;
+
+use crate::event::Events;
+use crate::executor::{BurnExecutor, Executor};
+use crate::{Error, Precision, Result};
+pub use choice::DeviceChoice;
+pub use doctor::{Diagnosis, DoctorConfig, KernelVerdict, doctor};
+pub use finding::Finding;
+
+/// A device that is there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The processor.
+    Cpu,
+    /// A card that has started.
+    #[cfg(feature = "gpu")]
+    Gpu(gpu::Gpu),
+}
+
+/// Work that any backend can do.
+trait OnBackend {
+    type Output;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Self::Output;
+}
+
+impl Device {
+    /// The device, and a line that says what was chosen.
+    pub fn choose(choice: DeviceChoice) -> Result<(Self, String)> {
+        let refused = |why| Error::Device(format!("--device {choice}: {why}; --device cpu needs no GPU"));
+        match choice {
+            DeviceChoice::Cpu => Ok((Self::Cpu, cpu::open()?)),
+            DeviceChoice::Auto => {
+                Self::cuda(0).or_else(|why| Ok((Self::Cpu, format!("{}, because {why}", cpu::open()?))))
+            }
+            DeviceChoice::Cuda(number) => Self::cuda(number).map_err(refused),
+            DeviceChoice::Wgpu => Self::wgpu().map_err(refused),
+        }
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn cuda(_number: usize) -> Result<(Self, String), String> {
+        Err("this build has no CUDA backend".into())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda(number: usize) -> Result<(Self, String), String> {
+        cuda::open(number).map(|(gpu, description)| (Self::Gpu(gpu), description))
+    }
+
+    #[cfg(not(feature = "wgpu"))]
+    fn wgpu() -> Result<(Self, String), String> {
+        Err("this build has no wgpu backend (build with `--features wgpu`)".into())
+    }
+
+    #[cfg(feature = "wgpu")]
+    fn wgpu() -> Result<(Self, String), String> {
+        wgpu::open().map(|(gpu, description)| (Self::Gpu(gpu), description))
+    }
+
+    /// The type that was asked for, if the device has it, or else the best that it has.
+    pub fn precision(self, asked: Option<Precision>) -> Result<Precision> {
+        match self {
+            Self::Cpu => Ok(asked.unwrap_or(Precision::Bf16)),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.precision(asked),
+        }
+    }
+
+    /// Does `task` here. A GPU's faults become errors.
+    fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
+        match self {
+            Self::Cpu => Ok(task.run::<kernels::Cpu>(&Default::default())),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.run(task),
+        }
+    }
+
+    /// Loads the model at `path`. A GPU's kernels are checked first, once for each device and version.
+    pub(crate) fn load(
+        self,
+        path: &Path,
+        options: &LoadOptions,
+        events: Events<'_>,
+    ) -> Result<Box<dyn Executor>> {
+        match self {
+            Self::Cpu => {
+                host_memory::keep_freed_memory();
+                self.run(Load { path, options, events })?
+            }
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.load(Load { path, options, events }),
+        }
+    }
+
+    /// All that a run may use: what is free and what this process has, or a GPU's whole memory.
+    pub fn memory_available(self) -> Option<u64> {
+        match self {
+            Self::Cpu => host_memory::available_bytes(),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.total_bytes,
+        }
+    }
+
+    /// The process's resident memory, or the most that it has reserved on a GPU.
+    pub fn memory_in_use(self) -> Option<u64> {
+        match self {
+            Self::Cpu => host_memory::resident_bytes(),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => Some(gpu.most_reserved()),
+        }
+    }
+
+    /// The most that has been in use at once.
+    pub fn peak_memory(self) -> Option<u64> {
+        if self == Self::Cpu { host_memory::peak_bytes() } else { self.memory_in_use() }
+    }
+
+    /// Times `[rows, inputs]·[outputs, inputs]ᵀ`, and gives its operations a second.
+    pub fn matmul_rate(
+        self,
+        rows: usize,
+        [outputs, inputs]: [usize; 2],
+        precision: Precision,
+    ) -> Result<f64> {
+        #[cfg(feature = "gpu")]
+        if let Self::Gpu(gpu) = self {
+            guarded::Watched::release(&gpu);
+        }
+        self.run(matmul::Rate { rows, inputs, outputs, dtype: precision.dtype() })
+    }
+
+    /// Does `work` as the range that a profiler captures, on devices that have such ranges.
+    pub fn captured<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        #[cfg(feature = "gpu")]
+        if let Self::Gpu(gpu) = self {
+            gpu.mark_capture(true)?;
+            let result = work()?;
+            return gpu.mark_capture(false).map(|()| result);
+        }
+        work()
+    }
+}
+
+struct Load<'a> {
+    path: &'a Path,
+    options: &'a LoadOptions,
+    events: Events<'a>,
+}
+
+impl OnBackend for Load<'_> {
+    type Output = Result<Box<dyn Executor>>;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Self::Output {
+        BurnExecutor::<B>::load(self.path, self.options, device, self.events)
+    }
+}
+
+/// Every kernel against its reference.
+#[derive(Clone, Copy)]
+struct Check {
+    depth: Depth,
+    dtype: burn::tensor::DType,
+}
+
+impl OnBackend for Check {
+    type Output = Vec<Outcome>;
+
+    fn run<B: Nf4Backend>(self, device: &B::Device) -> Vec<Outcome> {
+        let mut outcomes = kernels::check::kernels_to::<B>(self.depth, device, self.dtype);
+        outcomes.extend(nf4_quant::check::<B>(self.depth, device, self.dtype));
+        outcomes
+    }
+}

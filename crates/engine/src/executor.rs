@@ -1,0 +1,309 @@
+//! All work on a device, behind a trait that names no backend.
+
+use std::any::TypeId;
+use std::ops::Range;
+use std::path::Path;
+
+use burn::tensor::{DType, Tensor, TensorData};
+use kernels::{AdamW, floats, to_floats};
+use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
+use models::{Cache, LoadOptions, Model, ModelConfig, Tokens, TrainingPass, WeightSummary};
+use nf4_quant::Nf4Backend;
+use tensor_file::TensorFile;
+
+use crate::event::Events;
+use crate::optimizer::{MomentStorage, OptimizerState};
+use crate::{Error, Event, Result};
+
+/// How a micro-batch's loss depends on its log-probabilities.
+pub(crate) enum LossGradient<'a> {
+    /// The same for each. The device keeps the loss until the step ends, so nothing waits for it.
+    Constant(f32),
+    /// Worked out on the host, from their values, with the batch's count.
+    Computed(&'a mut ComputeGradient<'a>),
+}
+
+type ComputeGradient<'a> = dyn FnMut(&[f32]) -> Result<(Vec<f32>, f64)> + 'a;
+
+/// Whose log-probabilities are wanted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Policy {
+    /// The adapter as it is now.
+    Live,
+    /// The bare model, or the copy that [`Engine::fix_reference`](crate::Engine::fix_reference) made.
+    Reference,
+}
+
+/// What a step has added up on the device.
+pub(crate) struct Totals {
+    /// The loss of the micro-batches with a constant gradient.
+    pub loss: f64,
+    /// The norm of the gradient, which is not yet divided by a count.
+    pub gradient_norm: f64,
+}
+
+/// An adapter's description.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct AdapterInfo {
+    /// Its settings.
+    pub config: LoraConfig,
+    /// The values that are trained.
+    pub parameters: usize,
+    /// The kinds of layer that it adapts, such as `q_proj`.
+    pub kinds: Vec<String>,
+}
+
+pub(crate) trait Executor {
+    fn config(&self) -> &ModelConfig;
+    fn linear_layers(&self) -> &[LinearShape];
+    fn weights(&self) -> WeightSummary;
+
+    fn adapter(&self) -> Option<AdapterInfo>;
+    /// Each of these two replaces the adapter, and forgets its gradients and optimiser state.
+    fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()>;
+    fn load_adapter(&mut self, folder: &Path) -> Result<()>;
+    /// Changes the settings that the adapter's values do not depend on.
+    fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()>;
+    fn fit_quantization_errors(&mut self) -> Result<()>;
+    fn untrained_tokens(&self, special: &[u32]) -> Vec<u32>;
+    fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()>;
+
+    /// Makes the reference policy a copy of the present adapter, or else the bare model.
+    fn set_reference(&mut self, is_adapted: bool);
+    /// Forgets the moments if they were kept another way.
+    fn set_moment_storage(&mut self, storage: MomentStorage);
+    fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>>;
+    fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()>;
+
+    /// Each target's, and each likeliest token's.
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]>;
+    /// Returns a mixture's router loss, which joins the gradient times `router_weight` and the batch's count.
+    fn forward_backward(
+        &mut self,
+        tokens: &Tokens,
+        pass: TrainingPass,
+        gradient: LossGradient<'_>,
+        router_weight: f64,
+    ) -> Result<Option<f64>>;
+    fn totals(&mut self) -> Result<Totals>;
+    /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
+    fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
+
+    fn cache_bytes_per_token(&self) -> usize;
+    fn cache_bytes_per_sequence(&self) -> usize;
+    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>>;
+}
+
+/// A model and a cache.
+pub(crate) trait Decoder {
+    /// Reads `tokens`, and returns a row of logits for each span.
+    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>>;
+    /// Says that the sequences in these rows of the cache have ended.
+    fn release(&mut self, rows: &Range<usize>);
+}
+
+pub(crate) struct BurnExecutor<B: Nf4Backend> {
+    model: Model<B>,
+    adapter: Option<Adapter<B>>,
+    reference: Option<Adapter<B>>,
+    /// Made by the first backward pass, so that evaluation and generation do without it.
+    training: Option<TrainingState<B>>,
+    storage: MomentStorage,
+}
+
+struct TrainingState<B: Nf4Backend> {
+    gradients: Tensor<B, 1>,
+    moments: OptimizerState<B>,
+    loss: Tensor<B, 1>,
+}
+
+fn no_adapter() -> Error {
+    Error::Misuse("there is no adapter; load one with the model, or call `new_adapter`".into())
+}
+
+impl<B: Nf4Backend> BurnExecutor<B> {
+    pub fn load(
+        folder: &Path,
+        options: &LoadOptions,
+        device: &B::Device,
+        events: Events<'_>,
+    ) -> Result<Box<dyn Executor>> {
+        let progress = |done, total| events(Event::Loading { done, total });
+        let model = Model::<B>::load(folder, options, device, progress)?;
+        Ok(Box::new(Self {
+            model,
+            adapter: None,
+            reference: None,
+            training: None,
+            storage: MomentStorage::default(),
+        }))
+    }
+
+    /// The parts that a step works on.
+    fn for_training(&mut self) -> Result<(&Model<B>, &mut Adapter<B>, &mut TrainingState<B>)> {
+        let adapter = self.adapter.as_mut().ok_or_else(no_adapter)?;
+        let zeros = |count| Tensor::zeros([count], (&self.model.device(), DType::F32));
+        let state = self.training.get_or_insert_with(|| {
+            let moments = OptimizerState::zeros(self.storage, adapter.parameters(), &self.model.device());
+            TrainingState { gradients: zeros(adapter.parameters()), moments, loss: zeros(1) }
+        });
+        Ok((&self.model, adapter, state))
+    }
+}
+
+impl<B: Nf4Backend> Executor for BurnExecutor<B> {
+    fn config(&self) -> &ModelConfig {
+        self.model.config()
+    }
+
+    fn linear_layers(&self) -> &[LinearShape] {
+        self.model.linear_layers()
+    }
+
+    fn weights(&self) -> WeightSummary {
+        self.model.weights()
+    }
+
+    fn adapter(&self) -> Option<AdapterInfo> {
+        let adapter = self.adapter.as_ref()?;
+        Some(AdapterInfo {
+            config: adapter.config().clone(),
+            parameters: adapter.parameters(),
+            kinds: adapter.adapted_kinds(),
+        })
+    }
+
+    fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.adapter = Some(self.model.new_adapter(config, seed)?);
+        self.training = None;
+        Ok(())
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.adapter = Some(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
+        self.training = None;
+        Ok(())
+    }
+
+    fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
+        let (adapter, layers) = (self.adapter.clone().ok_or_else(no_adapter)?, self.model.linear_layers());
+        self.adapter = Some(adapter.with_dropout(dropout, layers)?.with_key_style(key_style, layers)?);
+        Ok(())
+    }
+
+    fn fit_quantization_errors(&mut self) -> Result<()> {
+        Ok(self.model.fit_quantization_errors(self.adapter.as_mut().ok_or_else(no_adapter)?)?)
+    }
+
+    fn untrained_tokens(&self, special: &[u32]) -> Vec<u32> {
+        self.model.untrained_tokens(special)
+    }
+
+    fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
+        Ok(self.adapter.as_ref().ok_or_else(no_adapter)?.save(folder, base_model)?)
+    }
+
+    fn set_reference(&mut self, is_adapted: bool) {
+        // A product makes a real copy, which updates in place cannot reach.
+        let copy = |adapter: &Adapter<B>| adapter.with_factors(adapter.factors().clone() * 1.0);
+        self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(copy);
+    }
+
+    fn set_moment_storage(&mut self, storage: MomentStorage) {
+        if std::mem::replace(&mut self.storage, storage) != storage {
+            self.training = None;
+        }
+    }
+
+    fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>> {
+        Ok(self.training.as_ref().map(|state| state.moments.tensors()).unwrap_or_default())
+    }
+
+    fn restore_optimizer(&mut self, file: &mut TensorFile) -> Result<()> {
+        let storage = self.storage;
+        let (model, adapter, state) = self.for_training()?;
+        state.moments = OptimizerState::read(storage, adapter.parameters(), file, &model.device())?;
+        Ok(())
+    }
+
+    fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
+        let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
+        Ok(self.model.predict(tokens, adapter.as_ref(), temperature).map(to_floats))
+    }
+
+    fn forward_backward(
+        &mut self,
+        tokens: &Tokens,
+        pass: TrainingPass,
+        gradient: LossGradient<'_>,
+        router_weight: f64,
+    ) -> Result<Option<f64>> {
+        let (model, adapter, state) = self.for_training()?;
+        let (log_probs, mut tape) = model.forward(tokens, adapter, pass);
+        let (gradient, count) = match gradient {
+            LossGradient::Constant(each) => {
+                state.loss = state.loss.clone() + log_probs.sum() * each;
+                (vec![each; tokens.predictions()], tokens.predictions() as f64)
+            }
+            LossGradient::Computed(compute) => compute(&to_floats(log_probs))?,
+        };
+        let router_loss = tape.add_router_loss(router_weight * count);
+        model.backward(
+            tape,
+            floats(gradient, [tokens.predictions()], DType::F32, &model.device()),
+            &mut state.gradients,
+        );
+        Ok(router_loss)
+    }
+
+    fn totals(&mut self) -> Result<Totals> {
+        let (_, _, state) = self.for_training()?;
+        let both = to_floats(Tensor::cat(vec![state.loss.clone(), B::sum_of_squares(&state.gradients)], 0));
+        Ok(Totals { loss: both[0].into(), gradient_norm: f64::from(both[1]).sqrt() })
+    }
+
+    fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {
+        let (_, adapter, state) = self.for_training()?;
+        match settings {
+            Some(settings) => state.moments.update(adapter.factors_mut(), &mut state.gradients, settings),
+            None => state.gradients = state.gradients.zeros_like(),
+        }
+        state.loss = state.loss.zeros_like();
+        Ok(())
+    }
+
+    fn cache_bytes_per_token(&self) -> usize {
+        self.model.cache_bytes_per_token()
+    }
+
+    fn cache_bytes_per_sequence(&self) -> usize {
+        self.model.cache_bytes_per_sequence()
+    }
+
+    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
+        Ok(Box::new(BurnDecoder { executor: self, cache: self.model.cache(cache_rows) }))
+    }
+}
+
+struct BurnDecoder<'a, B: Nf4Backend> {
+    executor: &'a BurnExecutor<B>,
+    cache: Cache<B>,
+}
+
+impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
+    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
+        let (model, adapter, cache) = (&self.executor.model, self.executor.adapter.as_ref(), &mut self.cache);
+        let mut read = || Ok(to_floats(model.next_logits(tokens, adapter, cache)));
+        if TypeId::of::<B>() != TypeId::of::<kernels::Cpu>() {
+            return read();
+        }
+        // A token takes hundreds of short CPU kernels. From inside the pool, none has to wake a thread.
+        let tracer = tracing::dispatcher::get_default(Clone::clone);
+        rayon::scope(|_| tracing::dispatcher::with_default(&tracer, read))
+    }
+
+    fn release(&mut self, rows: &Range<usize>) {
+        self.cache.release(rows);
+    }
+}

@@ -1,0 +1,376 @@
+//! A loaded model, and what can be done with it.
+
+use std::path::Path;
+
+use chat_data::Sequence;
+use kernels::AdamW;
+use lora::{KeyStyle, LinearShape, LoraConfig};
+use models::{LoadOptions, ModelConfig, TrainingPass, WeightSummary};
+use objectives::{Metrics, Objective};
+use tensor_file::TensorFile;
+
+use crate::error::{require, require_not_negative};
+use crate::executor::{AdapterInfo, Executor, LossGradient, Policy};
+use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions};
+use crate::sampling::{self, Generated, Prompt, Sampling};
+use crate::{Batch, Device, Error, Event, Result};
+
+/// The shortest opening that examples share, on a CPU and on a GPU, where attention's tiles are wider.
+const LEAST_SHARED_TOKENS: [usize; 2] = [8, 64];
+
+/// A model on a device, with three verbs: [`forward_backward`](Self::forward_backward),
+/// [`optim_step`](Self::optim_step) and [`sample`](Self::sample).
+pub struct Engine {
+    /// How the next batch goes through the model. Its `step` counts the calls of `optim_step`.
+    pub pass: TrainingPass,
+    executor: Box<dyn Executor>,
+    device: Device,
+    optimizer: OptimizerOptions,
+    updates: u64,
+    pending: Pending,
+    loss_scale: LossScale,
+    router_loss_weight: f64,
+}
+
+/// What the host has added up since the last step.
+#[derive(Default)]
+struct Pending {
+    loss: f64,
+    count: f64,
+    tokens: usize,
+    metrics: Metrics,
+}
+
+/// The result of [`Engine::optim_step`].
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct StepStats {
+    /// The step's summed loss over its summed count.
+    pub loss: f64,
+    /// That loss's gradient norm, before clipping.
+    pub grad_norm: f64,
+    /// Whether the adapter was updated. It is not if the loss or the gradient is not finite.
+    pub updated: bool,
+    /// Whether the only reason for no update is that the gradient overflowed f16. The loss scale is lower now.
+    pub overflowed: bool,
+    /// The tokens in the step's batches.
+    pub tokens: usize,
+    /// What the objective logged.
+    pub metrics: Metrics,
+}
+
+/// What the model makes of a batch's supervised tokens, in their order.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Predictions {
+    /// Each one's log-probability.
+    pub log_probs: Vec<f32>,
+    /// That of the likeliest token in its place.
+    pub best_log_probs: Vec<f32>,
+}
+
+/// The three verbs, and passes with no gradient.
+impl Engine {
+    /// Adds the gradient of `objective` on `batch` to the step.
+    pub fn forward_backward(&mut self, batch: &Batch, objective: &dyn Objective) -> Result<()> {
+        self.check_token(batch.largest_token())?;
+        let tokens = batch.for_model();
+        let tokens = tokens.ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
+        let (pending, predictions) = (&mut self.pending, tokens.predictions());
+        let mut scale = [1.0];
+        self.loss_scale.apply(&mut scale);
+        let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale[0]));
+        let router_loss = if let Some(each) = objective.constant_slope() {
+            pending.count += predictions as f64;
+            self.executor.forward_backward(
+                &tokens,
+                self.pass,
+                LossGradient::Constant(each * scale[0]),
+                router_weight,
+            )?
+        } else {
+            let mut compute = |log_probs: &[f32]| {
+                let mut loss = objective.loss(&batch.by_sequence(log_probs));
+                if loss.gradient.len() != predictions {
+                    let found = loss.gradient.len();
+                    return Err(Error::Misuse(format!(
+                        "the objective gave {found} gradients for {predictions} tokens"
+                    )));
+                }
+                pending.loss += loss.sum;
+                pending.count += loss.count;
+                pending.metrics.merge(&loss.metrics);
+                self.loss_scale.apply(&mut loss.gradient);
+                Ok((loss.gradient, loss.count))
+            };
+            self.executor.forward_backward(
+                &tokens,
+                self.pass,
+                LossGradient::Computed(&mut compute),
+                router_weight,
+            )?
+        };
+        if let Some(loss) = router_loss {
+            pending.loss += self.router_loss_weight * loss * (pending.count - count_before);
+            pending.metrics.record("aux_loss", loss);
+        }
+        pending.tokens += batch.tokens();
+        self.pass.first_token += tokens.count();
+        Ok(())
+    }
+
+    /// Divides the step's gradient by its whole count, clips it, and updates the adapter.
+    pub fn optim_step(&mut self, learning_rate: f64) -> Result<StepStats> {
+        require_not_negative("learning-rate", learning_rate)?;
+        let totals = self.executor.totals()?;
+        let Pending { loss, count, tokens, metrics } = std::mem::take(&mut self.pending);
+        let count = if count == 0.0 { 1.0 } else { count };
+        let (scale, overflowed) = self.loss_scale.finish(loss + totals.loss, totals.gradient_norm);
+        let (loss, grad_norm) = ((loss + totals.loss / scale) / count, totals.gradient_norm / scale / count);
+        let updated = loss.is_finite() && grad_norm.is_finite();
+
+        let options = &self.optimizer;
+        let clip = if options.max_grad_norm > 0.0 {
+            (options.max_grad_norm / (grad_norm + 1e-6)).min(1.0)
+        } else {
+            1.0
+        };
+        let mut settings = AdamW::new(self.updates + 1, learning_rate);
+        (settings.betas, settings.epsilon) = ([options.adam_beta1, options.adam_beta2], options.adam_epsilon);
+        (settings.weight_decay, settings.gradient_scale) = (options.weight_decay, clip / scale / count);
+        self.executor.finish_step(updated.then_some(&settings))?;
+
+        self.updates += u64::from(updated);
+        (self.pass.step, self.pass.first_token) = (self.pass.step + 1, 0);
+        Ok(StepStats { loss, grad_norm, updated, overflowed, tokens, metrics })
+    }
+
+    /// Completes each prompt, as many times as it asks, from the live adapter. `on_token` gets a prompt's index,
+    /// its completion's, and each token as it comes.
+    pub fn sample(
+        &self,
+        prompts: &[Prompt],
+        sampling: &Sampling,
+        stop_tokens: &[u32],
+        on_token: &mut dyn FnMut(usize, usize, u32),
+    ) -> Result<Vec<Vec<Generated>>> {
+        prompts.iter().flat_map(|prompt| &prompt.tokens).try_for_each(|token| self.check_token(*token))?;
+        sampling::complete(&*self.executor, prompts, sampling, stop_tokens, on_token)
+    }
+
+    /// One pass with no dropout and no gradient.
+    pub fn predict(&self, policy: Policy, batch: &Batch) -> Result<Predictions> {
+        self.check_token(batch.largest_token())?;
+        let Some(tokens) = batch.for_model() else { return Ok(Predictions::default()) };
+        let [log_probs, best_log_probs] = self.executor.log_probs(&tokens, policy, self.pass.temperature)?;
+        if !log_probs.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite);
+        }
+        Ok(Predictions { log_probs, best_log_probs })
+    }
+
+    /// The same pass's log-probabilities, by sequence.
+    pub fn log_probs(&self, policy: Policy, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        Ok(batch.by_sequence(&self.predict(policy, batch)?.log_probs).into_iter().map(Vec::from).collect())
+    }
+
+    /// `sequences` in any order. Those that open alike share their opening, where that changes no result.
+    pub fn batch_in_any_order(&self, sequences: &[Sequence]) -> Batch {
+        // Each example must get dropout masks and noise of its own, and recurrent layers work on a group in turn.
+        let shares = self.adapter().is_none_or(|adapter| adapter.config.dropout == 0.0)
+            && self.pass.noise_alpha == 0.0
+            && self.executor.cache_bytes_per_sequence() == 0;
+        let least = LEAST_SHARED_TOKENS[usize::from(self.device != Device::Cpu)];
+        if shares { Batch::sharing_openings(sequences, least) } else { sequences.iter().cloned().collect() }
+    }
+
+    fn check_token(&self, token: u32) -> Result<()> {
+        let vocabulary = self.config().vocabulary;
+        if (token as usize) < vocabulary { Ok(()) } else { Err(Error::UnknownToken { token, vocabulary }) }
+    }
+}
+
+/// The model.
+impl Engine {
+    /// Loads the checkpoint in `folder`. A GPU's kernels are checked first, once for each device and version.
+    pub fn load(
+        folder: &Path,
+        options: &LoadOptions,
+        device: Device,
+        on_event: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        let executor = device.load(folder, options, on_event)?;
+        Ok(Self {
+            pass: TrainingPass::new(0, 0),
+            device,
+            optimizer: OptimizerOptions::default(),
+            updates: 0,
+            pending: Pending::default(),
+            loss_scale: LossScale::new(options.dtype),
+            router_loss_weight: executor.config().router_loss_weight().unwrap_or(0.0),
+            executor,
+        })
+    }
+
+    /// Where the model is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Its architecture and sizes.
+    pub fn config(&self) -> &ModelConfig {
+        self.executor.config()
+    }
+
+    /// The layers that an adapter can go on.
+    pub fn linear_layers(&self) -> &[LinearShape] {
+        self.executor.linear_layers()
+    }
+
+    /// The frozen weights' count and size.
+    pub fn weights(&self) -> WeightSummary {
+        self.executor.weights()
+    }
+
+    /// The tokens whose rows show that the model was never trained on them, in order. `special` are the
+    /// tokenizer's added tokens.
+    pub fn untrained_tokens(&self, special: &[u32]) -> Vec<u32> {
+        self.executor.untrained_tokens(special)
+    }
+
+    /// The KV cache that sampling needs for `sequences` with `tokens` in all.
+    pub fn cache_bytes(&self, tokens: usize, sequences: usize) -> usize {
+        tokens * self.executor.cache_bytes_per_token() + sequences * self.executor.cache_bytes_per_sequence()
+    }
+}
+
+/// The adapter.
+impl Engine {
+    /// The adapter, if there is one.
+    pub fn adapter(&self) -> Option<AdapterInfo> {
+        self.executor.adapter()
+    }
+
+    /// Starts afresh with an untrained adapter. `seed` fixes its values and its dropout.
+    pub fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.executor.new_adapter(config, seed)?;
+        self.restart(seed);
+        Ok(())
+    }
+
+    /// Sets the adapter to make up for part of the quantisation's error: LoftQ.
+    pub fn fit_quantization_errors(&mut self) -> Result<()> {
+        self.executor.fit_quantization_errors()
+    }
+
+    /// Takes the adapter in `folder`, and forgets the optimiser's moments. The reference and the counts of steps
+    /// stay, unless [`restart`](Self::restart) follows.
+    pub fn load_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.executor.load_adapter(folder)
+    }
+
+    /// Changes the settings that the adapter's values do not depend on.
+    pub fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
+        self.executor.adjust_adapter(dropout, key_style)
+    }
+
+    /// Writes PEFT's two files.
+    pub fn save_adapter(&self, folder: &Path, base_model: &str) -> Result<()> {
+        self.executor.save_adapter(folder, base_model)
+    }
+
+    /// Makes the reference policy a copy of the adapter as it is now. The model is never copied.
+    pub fn fix_reference(&mut self) {
+        self.executor.set_reference(true);
+    }
+}
+
+/// How steps are taken.
+impl Engine {
+    /// Counts steps from 0 again, with the bare model as the reference. `seed` fixes dropout.
+    pub fn restart(&mut self, seed: u64) {
+        self.executor.set_reference(false);
+        self.loss_scale.restart();
+        (self.pass.seed, self.pass.step, self.pass.first_token) = (seed, 0, 0);
+        (self.updates, self.pending) = (0, Pending::default());
+    }
+
+    /// Sets clipping and AdamW. The kind of state can change only before an adapter's first batch.
+    pub fn set_optimizer(&mut self, options: OptimizerOptions) -> Result<()> {
+        options.validate()?;
+        if options.optim != self.optimizer.optim {
+            if self.pass.step > 0 || self.pending.tokens > 0 {
+                return Err(Error::Misuse("the optimiser cannot change once training has begun".into()));
+            }
+            self.executor.set_moment_storage(options.optim.storage());
+        }
+        self.optimizer = options;
+        Ok(())
+    }
+
+    /// Overrules the optimiser's own way to hold its moments, which are forgotten if that is a change.
+    pub fn set_moment_storage(&mut self, storage: MomentStorage) {
+        self.executor.set_moment_storage(storage);
+    }
+
+    /// The weight of a mixture of experts' load-balancing loss, which starts as in its config.
+    pub fn router_loss_weight(&self) -> f64 {
+        self.router_loss_weight
+    }
+
+    /// Sets that weight.
+    pub fn set_router_loss_weight(&mut self, weight: f64) -> Result<()> {
+        let option = "router-aux-loss-coef";
+        require_not_negative(option, weight)?;
+        if weight > 0.0 && self.config().router_loss_weight().is_none() {
+            let cause = "this model is not a mixture of experts; leave it out".into();
+            return Err(Error::Option { option, cause });
+        }
+        self.router_loss_weight = weight;
+        Ok(())
+    }
+
+    /// Sets what logits are divided by in all log-probabilities, as GRPO does. It is 1 at first.
+    pub fn set_temperature(&mut self, temperature: f32) -> Result<()> {
+        require(
+            temperature > 0.0 && temperature.is_normal(),
+            "temperature",
+            temperature,
+            "a positive number",
+        )?;
+        self.pass.temperature = temperature;
+        Ok(())
+    }
+
+    /// The calls of `optim_step` that changed the adapter.
+    pub fn updates(&self) -> u64 {
+        self.updates
+    }
+
+    /// The state of f16's loss scaling, for a checkpoint.
+    pub fn loss_scale(&self) -> &LossScale {
+        &self.loss_scale
+    }
+
+    /// Writes the optimiser's moments as a safetensors file.
+    pub fn save_moments(&self, file: &Path) -> Result<()> {
+        Ok(tensor_file::write(file, &self.executor.optimizer_state()?)?)
+    }
+
+    /// Goes on from a checkpoint whose adapter is loaded: with its `moments`, after `steps` of which `updates`
+    /// changed the adapter.
+    pub fn resume(
+        &mut self,
+        moments: &Path,
+        steps: u64,
+        updates: u64,
+        loss_scale: Option<LossScale>,
+    ) -> Result<()> {
+        self.executor.restore_optimizer(&mut TensorFile::open(moments)?)?;
+        (self.pass.step, self.updates) = (steps, updates);
+        if let Some(scale) = loss_scale {
+            self.loss_scale = scale;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Stopping at a checkpoint when a signal asks.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use trainer::Event;
+
+use crate::progress::Progress;
+
+/// During training SIGINT, SIGTERM and SIGHUP ask for a checkpoint; at any other time they end the program.
+///
+/// So does a SIGINT after any of them. The other two may come twice unasked: `timeout` signals the process
+/// and then its group, and a closed terminal's hangup comes from the shell and from the kernel.
+pub struct Signals {
+    pub stop: Arc<AtomicBool>,
+    has_nothing_to_save: Arc<AtomicBool>,
+}
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        let signals = Self { stop: Arc::default(), has_nothing_to_save: Arc::new(true.into()) };
+        #[cfg(unix)]
+        let hangup = Some(signal_hook::consts::SIGHUP).filter(|signal| !is_ignored(*signal));
+        #[cfg(not(unix))]
+        let hangup = None;
+        flag::register_conditional_default(SIGINT, signals.stop.clone())?;
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
+            flag::register_conditional_default(signal, signals.has_nothing_to_save.clone())?;
+            flag::register(signal, signals.stop.clone())?;
+        }
+        Ok(signals)
+    }
+
+    pub fn show(&self, event: Event, progress: &mut Progress) {
+        match event {
+            Event::Started(_) => self.has_nothing_to_save.store(false, Ordering::SeqCst),
+            Event::Saved(_) => self.has_nothing_to_save.store(true, Ordering::SeqCst),
+            _ => {}
+        }
+        progress.show(event);
+    }
+}
+
+/// Whether `signal` is ignored, as SIGHUP is under `nohup`.
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn is_ignored(signal: i32) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action, `sigaction` only writes the present one to `action`, and all zeros are a
+    // valid value of that plain C struct if it fails.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}

@@ -1,0 +1,227 @@
+//! Real training steps on random tokens, timed.
+
+mod profile;
+mod report;
+mod steps;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use engine::{Device, Engine};
+use hub::{HubOptions, Needs};
+use serde_json::Value;
+
+use super::validate::validate_steps;
+use crate::inputs::fetch;
+use crate::job::with_defaults;
+use crate::methods::{TrainingMethod, Workload};
+use crate::{Error, Event, Events, Precision, Result, TrainConfig};
+use profile::Tally;
+pub use report::{Benchmark, KernelTime, MatmulRate};
+use steps::{Shape, Steps};
+
+const DEFAULT_STEPS: usize = 5;
+
+/// The options that bear on a benchmark, besides the adapter's. Sequences are full, packed or not.
+const USED: [&str; 22] = [
+    "max_grad_norm",
+    "method",
+    "optim",
+    "model",
+    "revision",
+    "local_files_only",
+    "adapter",
+    "device",
+    "quantization",
+    "dtype",
+    "seed",
+    "smoke",
+    "max_length",
+    "packing",
+    "max_steps",
+    "learning_rate",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+    "mlp_chunk_tokens",
+    "offload_activations",
+    "offload_embeddings",
+];
+
+/// Those that bear on it too, if the method reads them.
+const SHAPING: [&str; 9] = [
+    "beta",
+    "num_generations",
+    "max_prompt_length",
+    "max_completion_length",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "cache_memory",
+];
+
+/// Times `--max-steps` steps of `--method`, on sequences of `--max-length` random tokens.
+///
+/// DPO pays for its reference pass, as in a first epoch. GRPO samples every completion to its full length.
+///
+/// The model may be just a `config.json`, or a folder with no weights, which are then random.
+/// With `--smoke` it takes only the first step, which shows the memory that is needed.
+pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Benchmark> {
+    let events: Events<'_> = &mut on_event;
+    validate_steps(config)?;
+    let method = config.method.implementation();
+    // Here `--smoke` means one step, at the full size.
+    let (given, config) =
+        (config, &with_defaults(&TrainConfig { smoke: false, ..config.clone() }, &*method, events)?);
+    warn_of_idle_options(given, &*method, events);
+    let (device, description) = Device::choose(config.model.device)?;
+    let dtype = device.precision(config.model.dtype)?;
+    let quantization = config.model.quantization.unwrap_or_default();
+    let (path, random_weights) = locate(config, events)?;
+    let options = config.model.load_options(quantization, dtype).with_random_weights(random_weights);
+    let mut engine = Engine::load(&path, &options, device, &mut |event| events(event.into()))?;
+    match &config.model.adapter {
+        Some(folder) => engine.load_adapter(folder)?,
+        None => engine.new_adapter(config.lora.config()?, config.seed)?,
+    }
+    let workload = method.workload(config);
+    let shape = Shape::of(config, &workload);
+    let (parameters, flops_per_token) =
+        (engine.weights().parameters, flops_per_token(&engine, &workload, shape));
+    let layers: BTreeSet<[usize; 2]> = engine.config().footprint().products.into_iter().collect();
+
+    let mut steps = Steps::new(engine, config, workload)?;
+    events(Event::Notice("warming up".into()));
+    let first_step_s = steps.take()?;
+    let count =
+        config.schedule.max_steps.filter(|steps| *steps > 0).map_or(DEFAULT_STEPS, |steps| steps as usize);
+    let step_s = if given.smoke {
+        vec![first_step_s]
+    } else {
+        events(Event::Notice(format!("timing {count} steps")));
+        device.captured(|| (0..count).map(|_| steps.take()).collect())?
+    };
+    let peak_memory_bytes = device.peak_memory();
+    let untimed = if given.smoke { 0 } else { config.gradient_accumulation_steps };
+    let generated_per_s = steps.generated_per_s.get(untimed..).filter(|rates| !rates.is_empty()).map(median);
+    let kernels = if given.smoke {
+        Vec::new()
+    } else {
+        let (profiled, times) = profile::profile(|| steps.take());
+        kernel_times(times, profiled?)
+    };
+    let gradient_checkpointing = config.recomputes() != Some(false);
+    drop(steps);
+
+    events(Event::Notice("timing the device's products".into()));
+    let matmuls = matmul_rates(device, dtype, shape.rows(), layers)?;
+    let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
+    let tokens_per_step = shape.tokens() * config.gradient_accumulation_steps;
+    let tokens_per_s = tokens_per_step as f64 / median(&step_s);
+    let tflops = tokens_per_s * flops_per_token / 1e12;
+    Ok(Benchmark {
+        device: description,
+        random_weights,
+        parameters,
+        quantization,
+        dtype,
+        gradient_checkpointing,
+        method: config.method,
+        sequence_length: shape.length(),
+        generated_per_s,
+        tokens_per_step,
+        first_step_s,
+        step_s,
+        tokens_per_s,
+        peak_memory_bytes,
+        tflops,
+        matmul_peak_tflops,
+        share_of_peak: tflops / matmul_peak_tflops,
+        matmuls,
+        kernels,
+    })
+}
+
+fn warn_of_idle_options(config: &TrainConfig, method: &dyn TrainingMethod, events: Events<'_>) {
+    let [Value::Object(given), defaults] =
+        [config, &TrainConfig::default()].map(|config| serde_json::json!(config))
+    else {
+        return;
+    };
+    for (name, value) in given {
+        let shapes_adapter = name.contains("lora") && config.model.adapter.is_none();
+        let shapes_method = SHAPING.contains(&name.as_str()) && method.uses_option(&name.replace('_', "-"));
+        if value != defaults[&name] && !shapes_adapter && !shapes_method && !USED.contains(&name.as_str()) {
+            events(Event::Warning(format!("--{} has no effect on a benchmark", name.replace('_', "-"))));
+        }
+    }
+}
+
+/// The model's folder or config, and whether it lacks weights.
+fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
+    let missing = || Error::option("model", "is needed; give a folder, a config.json or a Hub name");
+    let name = config.model.model.as_ref().ok_or_else(missing)?;
+    let path = Path::new(name);
+    if path.exists() {
+        let is_weights =
+            |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|it| it == "safetensors");
+        return Ok((path.into(), !path.read_dir().into_iter().flatten().flatten().any(is_weights)));
+    }
+    let mut hub = HubOptions::from_env()?;
+    hub.local_files_only |= config.model.local_files_only;
+    hub.revision = config.model.revision.clone();
+    Ok((fetch(name, Needs::Weights, &hub, events)?, false))
+}
+
+/// A frozen weight takes part in two products and a trained one in three. Attention has two forward
+/// and four backward, over half of all pairs of tokens.
+fn flops_per_token(engine: &Engine, workload: &Workload, shape: Shape) -> f64 {
+    let (model, footprint) = (engine.config(), engine.config().footprint());
+    let layers: usize = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).sum();
+    let frozen = layers + model.vocabulary * model.hidden;
+    let trained = engine.adapter().map_or(0, |adapter| adapter.parameters);
+    let training = (4 * frozen + 6 * trained + 6 * shape.length() * footprint.query_width) as f64;
+    // The reference's pass, or generation, is one more forward pass. A shared prompt is computed once.
+    let passes = if workload.uses_reference || workload.sampling.is_some() { 1.5 } else { 1.0 };
+    training * passes * shape.rows() as f64 / shape.tokens() as f64
+}
+
+fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+}
+
+fn kernel_times(mut times: profile::Times, step_s: f64) -> Vec<KernelTime> {
+    let seconds = step_s - times.values().map(|tally| tally.seconds).sum::<f64>();
+    times.insert("other", Tally { calls: 1, seconds, operand_bytes: None });
+    let time = |(name, Tally { calls, seconds, operand_bytes })| KernelTime {
+        name,
+        calls,
+        seconds,
+        share: seconds / step_s,
+        operand_bytes,
+    };
+    let mut kernels: Vec<_> = times.into_iter().map(time).collect();
+    kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    kernels
+}
+
+/// The model's own products, and then a square one that takes the device a few milliseconds or more.
+fn matmul_rates(
+    device: Device,
+    dtype: Precision,
+    rows: usize,
+    layers: BTreeSet<[usize; 2]>,
+) -> Result<Vec<MatmulRate>> {
+    let time = |rows, [outputs, inputs]: [usize; 2]| {
+        let flops = device.matmul_rate(rows, [outputs, inputs], dtype)?;
+        Ok(MatmulRate { rows, inputs, outputs, tflops: flops / 1e12 })
+    };
+    let mut rates = layers.into_iter().map(|shape| time(rows, shape)).collect::<Result<Vec<_>>>()?;
+    let best = rates.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
+    let side = ((best * 1e12 * 0.02).cbrt() as usize).next_power_of_two().clamp(256, 8192);
+    rates.push(time(side, [side, side])?);
+    Ok(rates)
+}

@@ -1,0 +1,21 @@
+//! What a command reads: a model's files, datasets, and what an adapter says about its own training.
+
+mod base;
+mod datasets;
+mod download;
+mod fingerprint;
+mod foreign;
+mod hub_dataset;
+mod inherit;
+mod merged;
+mod model;
+mod record;
+mod rows;
+pub(crate) mod run_files;
+
+pub(crate) use datasets::{Reader, UNLIMITED_TOKENS};
+pub(crate) use download::{fetch, hub_event};
+pub(crate) use merged::MergedRecord;
+pub(crate) use model::ModelSource;
+pub(crate) use record::{Record, TurnEnd};
+pub(crate) use rows::RowSettings;

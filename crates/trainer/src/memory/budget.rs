@@ -1,0 +1,257 @@
+//! The estimate of a run's memory, and the search for the fastest way that fits.
+
+use std::num::NonZeroUsize;
+
+use engine::{Device, MomentStorage};
+use models::{Footprint, ModelConfig};
+use tensor_file::TensorFile;
+
+use super::adapter::AdapterSize;
+use super::load::Load;
+use super::parts::MemoryParts;
+use crate::methods::Workload;
+use crate::{Error, Precision, Quantization, Result, TrainConfig};
+
+const MIB: f64 = (1 << 20) as f64;
+/// Longer passes are no faster, on a CPU and on a GPU, so they are not chosen even if they fit.
+const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
+/// Below this, short passes cost more than recomputation does.
+const EFFICIENT_PASS_TOKENS: usize = 512;
+/// No shorter `--max-length` is worth suggesting.
+const SHORTEST_CONTEXT: usize = 16;
+/// The `--mlp-chunk-tokens` to suggest. Each chunk decodes the weights again, which this many tokens repay.
+const SUGGESTED_CHUNK_TOKENS: Option<NonZeroUsize> = NonZeroUsize::new(2048);
+
+pub(crate) fn recomputation(recomputed: usize, layers: usize) -> String {
+    match recomputed {
+        0 => "off".into(),
+        some if some < layers => format!("on, for {some} of {layers} layers"),
+        _ => "on".into(),
+    }
+}
+
+/// How a run uses its memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fit {
+    pub load: Load,
+    pub recomputed_layers: usize,
+    pub pass_tokens: usize,
+    pub storage: MomentStorage,
+    pub parts: MemoryParts,
+}
+
+#[derive(Clone)]
+pub(crate) struct Budget<'a> {
+    pub config: &'a TrainConfig,
+    pub workload: &'a Workload,
+    pub model: &'a ModelConfig,
+    pub footprint: Footprint,
+    pub precision: Precision,
+    pub adapter: AdapterSize,
+    pub is_gpu: bool,
+    /// Unknown on some systems, where anything is taken to fit.
+    pub available: Option<u64>,
+}
+
+impl<'a> Budget<'a> {
+    /// `None` stands for a GPU that is not there.
+    pub fn new(
+        config: &'a TrainConfig,
+        workload: &'a Workload,
+        model: &'a ModelConfig,
+        device: Option<Device>,
+    ) -> Result<Self> {
+        let (footprint, asked) = (model.footprint(), config.model.dtype);
+        let stored = config
+            .model
+            .adapter
+            .as_ref()
+            .and_then(|folder| TensorFile::open(&folder.join("adapter_model.safetensors")).ok());
+        let adapter = match stored {
+            Some(file) => AdapterSize::of_stored(&file),
+            None => AdapterSize::of_new(&config.lora.config()?, &footprint),
+        };
+        Ok(Self {
+            precision: device
+                .map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?,
+            is_gpu: device != Some(Device::Cpu),
+            available: config.memory.map(|memory| memory.0).or_else(|| device?.memory_available()),
+            config,
+            workload,
+            model,
+            footprint,
+            adapter,
+        })
+    }
+
+    /// The activations and their gradients at a pass's peak, in values.
+    fn pass_values(&self, tokens: usize, recomputed: usize) -> usize {
+        let (config, footprint) = (self.config, &self.footprint);
+        let (again, kept) = footprint.kept.split_at(recomputed);
+        // The last layer's input is counted with the rest of what it keeps.
+        let waiting = if config.offload_activations && self.is_gpu { 0 } else { recomputed };
+        let inputs = waiting.min(self.model.layers - 1) * self.model.hidden;
+        // Layers that are computed again take their turns after the others have been dropped.
+        let adapted = self.adapter.kept.div_ceil(self.model.layers);
+        let widest = again.iter().max().map_or(0, |values| values + adapted);
+        let all_kept = kept.iter().sum::<usize>() + kept.len() * adapted;
+        let whole = tokens * (inputs + widest.max(all_kept) + footprint.passing);
+        let chunk = config.model.mlp_chunk_tokens.map(NonZeroUsize::get).filter(|chunk| *chunk < tokens);
+        let mixer = widest.saturating_sub(footprint.mlp_kept);
+        // A mixer's gradients are about as wide as its activations.
+        chunk.map_or(whole, |chunk| {
+            whole.min(tokens * (inputs + 2 * mixer) + chunk * (footprint.mlp_kept + footprint.passing))
+        })
+    }
+
+    fn parts(&self, tokens: usize, recomputed: usize, storage: MomentStorage) -> MemoryParts {
+        let (config, footprint, hidden) = (self.config, &self.footprint, self.model.hidden);
+        let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter.parameters as f64);
+        let packed = match config.model.quantization.unwrap_or_default() {
+            Quantization::Nf4 => 4.127 / 8.0,
+            Quantization::Int8 => 1.0,
+            Quantization::None => value,
+        };
+        // The head's slopes and their scaled copy are f32.
+        let training = self.pass_values(tokens, recomputed) as f64 * value + (8 * tokens * hidden) as f64;
+        let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
+            let rows =
+                self.workload.examples * self.workload.sequences * sampling.max_completion_length + tokens;
+            ((rows * footprint.cached) as f64 * value).min(sampling.cache_memory as f64 * MIB)
+        });
+        // A save copies the adapter twice, and then the moments, into memory that activations have left.
+        let saving = if self.is_gpu { 0.0 } else { 8.0 * parameters };
+        let activations = training.max(sampling).max(saving);
+        let overhead = if self.is_gpu {
+            // The driver's context, one decoded weight or a chunk of logits, and the pool's slack.
+            let largest = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).max();
+            let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;
+            let scratch = logits.min(self.available.map_or(f64::MAX, |bytes| bytes as f64 / 32.0));
+            // cubecl's pool answers a tensor of over a thirty-second of the card with a page of a quarter.
+            let page =
+                self.available.filter(|bytes| (4 * tokens * hidden) as u64 > bytes / 32).unwrap_or(0) / 4;
+            500.0 * MIB + scratch.max(largest.unwrap_or(0) as f64 * value) + 0.25 * activations + page as f64
+        } else {
+            // The program, a tokenizer's tables, and the gaps that glibc leaves.
+            40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations
+        };
+        let has_reference = self.workload.uses_reference && config.model.adapter.is_some();
+        let moments = match storage {
+            MomentStorage::Full => 8.0,
+            MomentStorage::Packed => 2.016,
+            MomentStorage::Paged => 0.0,
+        };
+        let dense = footprint.dense
+            - if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
+        MemoryParts {
+            weights: (footprint.packable as f64 * packed + dense as f64 * value) as u64,
+            adapter: (parameters * if has_reference { 12.0 } else { 8.0 }) as u64,
+            optimizer: (parameters * moments) as u64,
+            activations: activations as u64,
+            overhead: overhead as u64,
+        }
+    }
+
+    fn holds(&self, parts: MemoryParts) -> bool {
+        self.available.is_none_or(|bytes| parts.total() <= bytes)
+    }
+
+    /// The most tokens that fit in one pass.
+    fn capacity(&self, recomputed: usize, storage: MomentStorage) -> usize {
+        const MOST: usize = 1 << 24;
+        let fits = |tokens| self.holds(self.parts(tokens, recomputed, storage));
+        (0..=MOST.ilog2())
+            .rev()
+            .fold(0, |found, bit| if fits(found | 1 << bit) { found | 1 << bit } else { found })
+            .min(MOST)
+    }
+
+    /// The ways to keep the optimiser's state, the fastest first.
+    fn storages(&self) -> &'static [MomentStorage] {
+        match self.config.optimizer.optim.storage() {
+            MomentStorage::Full => &[MomentStorage::Full],
+            MomentStorage::Paged if self.is_gpu => &[MomentStorage::Packed, MomentStorage::Paged],
+            MomentStorage::Packed | MomentStorage::Paged => &[MomentStorage::Packed],
+        }
+    }
+
+    /// Each count of recomputed layers that the config allows, with each storage: the fastest first.
+    fn ways(&self) -> Vec<(usize, MomentStorage)> {
+        let counts = match self.config.recomputes() {
+            Some(false) => 0..=0,
+            Some(true) => self.model.layers..=self.model.layers,
+            None => 0..=self.model.layers,
+        };
+        counts.flat_map(|count| self.storages().iter().map(move |storage| (count, *storage))).collect()
+    }
+
+    /// The longest example that fits, with every saving that the config allows.
+    pub fn longest_context(&self) -> Option<usize> {
+        let (recomputed, storage) = self.ways().pop()?;
+        self.available.map(|_| self.capacity(recomputed, storage))
+    }
+
+    /// The fastest way that fits, or else the leanest. What the config gives is never changed.
+    pub fn fit(&self, load: Load) -> Fit {
+        let (given_tokens, ways) = (self.config.micro_batch_tokens, self.ways());
+        let wanted = given_tokens.unwrap_or(EFFICIENT_PASS_TOKENS).min(load.batch).max(load.longest);
+        let fitting = ways.iter().find(|(count, storage)| self.holds(self.parts(wanted, *count, *storage)));
+        let (recomputed_layers, storage) = *fitting.unwrap_or(&ways[ways.len() - 1]);
+        let chosen_tokens =
+            self.capacity(recomputed_layers, storage).min(USEFUL_PASS_TOKENS[usize::from(self.is_gpu)]);
+        let pass_tokens = given_tokens.unwrap_or(chosen_tokens.max(load.longest));
+        let parts = self.parts(pass_tokens.min(load.batch).max(load.longest), recomputed_layers, storage);
+        Fit { load, recomputed_layers, pass_tokens, storage, parts }
+    }
+
+    /// The fewest of the savings that change no result with which `load` fits, the cheapest first.
+    /// If all of them fall short, they come with the length that they allow.
+    fn savings_for(&self, load: Load) -> Option<String> {
+        let (mut config, mut flags) = (self.config.clone(), Vec::new());
+        type Apply = fn(&mut TrainConfig);
+        let chunks = format!("--mlp-chunk-tokens {}", SUGGESTED_CHUNK_TOKENS?);
+        let savings: [(&str, Apply); 4] = [
+            ("--gradient-checkpointing true", |config| config.gradient_checkpointing = Some(true)),
+            ("--offload-embeddings", |config| config.model.offload_embeddings = true),
+            (&chunks, |config| config.model.mlp_chunk_tokens = SUGGESTED_CHUNK_TOKENS),
+            ("--offload-activations", |config| config.offload_activations = true),
+        ];
+        let mut least = self.fit(load).parts;
+        for (flag, apply) in savings {
+            let mut leaner = config.clone();
+            apply(&mut leaner);
+            let parts = Budget { config: &leaner, ..self.clone() }.fit(load).parts;
+            if parts.total() < least.total() {
+                (config, least) = (leaner, parts);
+                flags.push(flag);
+            }
+            if self.holds(least) {
+                return Some(format!("{} (with which it fits)", flags.join(" ")));
+            }
+        }
+        let context = Budget { config: &config, ..self.clone() }.longest_context()?;
+        (!flags.is_empty() && (SHORTEST_CONTEXT..load.longest).contains(&context))
+            .then(|| format!("{} --max-length {context} (with which it fits)", flags.join(" ")))
+    }
+
+    /// Refuses a run that does not fit.
+    pub fn require(&self, fit: &Fit) -> Result<()> {
+        let Some(available) = self.available.filter(|_| !self.holds(fit.parts)) else {
+            return Ok(());
+        };
+        let config = self.config;
+        let context = self.longest_context().filter(|tokens| *tokens >= SHORTEST_CONTEXT);
+        let remedies = [
+            self.savings_for(fit.load)
+                .or((fit.recomputed_layers == 0).then(|| "--gradient-checkpointing true".into())),
+            config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
+            context.map(|tokens| format!("--max-length {tokens}")),
+            (config.model.quantization.unwrap_or_default() != Quantization::Nf4)
+                .then(|| "--quantization nf4".into()),
+            (fit.storage == MomentStorage::Full).then(|| "--optim paged_adamw_8bit".into()),
+            Some("a lower --lora-r or a smaller model".to_owned()),
+        ];
+        let remedies = remedies.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        Err(Error::DoesNotFit { needed: fit.parts.total(), parts: fit.parts.listed(), available, remedies })
+    }
+}

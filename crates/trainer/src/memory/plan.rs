@@ -1,0 +1,75 @@
+//! A run's memory and length, worked out without loading any weights.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::budget::{Budget, recomputation};
+use super::load::Load;
+use super::parts::MemoryParts;
+use crate::text::{grouped, size};
+
+/// What a run would need.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// The memory at its peak, by part.
+    pub memory: MemoryParts,
+    /// Those parts together.
+    pub peak_bytes: u64,
+    /// The memory that there is, where that is known.
+    pub available_bytes: Option<u64>,
+    /// Why it would be refused, if it would.
+    pub refusal: Option<String>,
+    /// Whether layers would be computed again.
+    pub gradient_checkpointing: bool,
+    /// How many of them.
+    pub recomputed_layers: usize,
+    /// The model's layers.
+    pub layers: usize,
+    /// The most tokens in one pass.
+    pub micro_batch_tokens: usize,
+    /// The longest example that would fit.
+    pub longest_context: Option<usize>,
+    /// The adapter's parameters.
+    pub trainable_parameters: usize,
+    /// The optimiser steps, if there is data.
+    pub steps: Option<u64>,
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or_unknown = |text: Option<String>| text.unwrap_or("unknown".into());
+        writeln!(formatter, "peak memory: {}", self.memory)?;
+        writeln!(formatter, "available: {}", or_unknown(self.available_bytes.map(size)))?;
+        writeln!(formatter, "recomputation: {}", recomputation(self.recomputed_layers, self.layers))?;
+        writeln!(formatter, "tokens in a pass: up to {}", grouped(self.micro_batch_tokens as u64))?;
+        writeln!(
+            formatter,
+            "longest context that fits: {}",
+            or_unknown(self.longest_context.map(|tokens| grouped(tokens as u64)))
+        )?;
+        writeln!(formatter, "trainable parameters: {}", grouped(self.trainable_parameters as u64))?;
+        write!(formatter, "steps: {}", or_unknown(self.steps.map(grouped)))?;
+        self.refusal.iter().try_for_each(|refusal| write!(formatter, "\n{refusal}"))
+    }
+}
+
+impl MemoryPlan {
+    pub(crate) fn new(budget: &Budget<'_>, load: Load, steps: Option<u64>) -> Self {
+        let fit = budget.fit(load);
+        Self {
+            memory: fit.parts,
+            peak_bytes: fit.parts.total(),
+            available_bytes: budget.available,
+            refusal: budget.require(&fit).err().map(|refusal| refusal.to_string()),
+            gradient_checkpointing: fit.recomputed_layers > 0,
+            recomputed_layers: fit.recomputed_layers,
+            layers: budget.model.layers,
+            micro_batch_tokens: fit.pass_tokens,
+            longest_context: budget.longest_context(),
+            trainable_parameters: budget.adapter.parameters,
+            steps,
+        }
+    }
+}

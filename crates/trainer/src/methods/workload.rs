@@ -1,0 +1,55 @@
+//! What a method's step holds.
+
+use crate::{Sampling, TrainConfig};
+
+/// What a step holds. The order of the data, the memory plan and the benchmark all follow from it.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Workload {
+    /// The examples in a batch.
+    pub examples: usize,
+    /// The batches in a step.
+    pub batches: usize,
+    /// The steps in a row that take the same examples.
+    pub repeats: u64,
+    /// The sequences that an example becomes. They share its prompt.
+    pub sequences: usize,
+    /// How those are drawn, if the model writes them itself.
+    pub sampling: Option<Sampling>,
+    /// A limit on examples, which then are prompts, in place of `--max-length`.
+    pub max_prompt_length: Option<usize>,
+    /// Whether it calls [`reference_log_probs`](crate::Trainer::reference_log_probs). The reference is then the
+    /// policy as the run starts.
+    pub uses_reference: bool,
+}
+
+impl Workload {
+    /// The config's batches, with one sequence for each example.
+    pub fn new(config: &TrainConfig) -> Self {
+        Self {
+            examples: config.per_device_train_batch_size,
+            batches: config.gradient_accumulation_steps,
+            repeats: 1,
+            sequences: 1,
+            sampling: None,
+            max_prompt_length: None,
+            uses_reference: false,
+        }
+    }
+
+    /// `group` completions of each prompt. As in TRL, the config's batch size counts completions, and a step's
+    /// prompts are sampled together.
+    pub fn sampled(config: &TrainConfig, group: usize, sampling: Sampling) -> Self {
+        let completions = config.per_device_train_batch_size * config.gradient_accumulation_steps;
+        let examples = completions.div_ceil(group.max(1));
+        Self { examples, batches: 1, sequences: group, sampling: Some(sampling), ..Self::new(config) }
+    }
+
+    /// The tokens that an example of `length` adds to a batch, and the part of those that no pass can split.
+    pub(crate) fn tokens(&self, length: usize) -> [usize; 2] {
+        match self.sampling.as_ref().map(|sampling| sampling.max_completion_length) {
+            Some(completion) => [length + self.sequences * completion, length + completion],
+            None => [self.sequences * length; 2],
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! `training_config.json`: every setting of a run, which is how a later command knows the same run.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use crate::inputs::run_files::{SETTINGS, SETTINGS_VERSION};
+use crate::stored::{read_versioned, write_versioned};
+use crate::{PushOptions, Result, SyntheticOptions, TrainConfig};
+
+/// Under `resolved`: the name and the settings of a method that the user wrote.
+pub(crate) const OWN_METHOD: &str = "own_method";
+
+/// Settings that may change between one part of a run and the next. Any other counts as a
+/// difference, so a new option is safe until it is listed here. Data and the starting adapter are
+/// compared by content, and the length by its steps.
+const FREE: &[&str] = &[
+    "adapter",
+    "allow_edited_reward",
+    "allow_other_base",
+    "cache_memory",
+    "dataset",
+    "dataset_cache_dir",
+    "dataset_config",
+    "dataset_test_split",
+    "dataset_train_split",
+    "device",
+    "early_stopping_patience",
+    "early_stopping_threshold",
+    "encoding",
+    "eval_dataset",
+    "eval_on_start",
+    "eval_steps",
+    "eval_strategy",
+    "gradient_checkpointing",
+    "ignore_columns",
+    "inherit",
+    "legacy_rows",
+    "local_files_only",
+    "logging_dir",
+    "logging_steps",
+    "max_retries",
+    "max_steps",
+    "memory",
+    "micro_batch_tokens",
+    "mlp_chunk_tokens",
+    "num_train_epochs",
+    "offload_activations",
+    "offload_embeddings",
+    "output_dir",
+    "overwrite",
+    "per_device_eval_batch_size",
+    "report_to",
+    "reward_timeout",
+    "sample_answers",
+    "save_steps",
+    "save_strategy",
+    "save_total_limit",
+    "score",
+    "truncation",
+    "resolved",
+];
+
+/// The settings that say where the model's weights are.
+const BASE: [&str; 2] = ["model", "revision"];
+
+/// The facts under `resolved` that are part of a run's identity, each as messages name it.
+const CONTENTS: [(&str, &str); 4] = [
+    (OWN_METHOD, "the method, or one of its settings,"),
+    ("train_data_hash", "the training data"),
+    ("eval_data_hash", "the held-out data"),
+    ("starting_adapter_hash", "the starting adapter"),
+];
+
+/// A config under its options' names, and under `resolved` what was found out about the run.
+pub(crate) struct Settings(Map<String, Value>);
+
+fn fields(config: &TrainConfig) -> Map<String, Value> {
+    match serde_json::to_value(config) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("a config whose paths are text is a JSON object"),
+    }
+}
+
+impl Settings {
+    /// `resolved` has `steps` and the [`CONTENTS`].
+    pub fn new(config: &TrainConfig, resolved: Value) -> Self {
+        let mut fields = fields(config);
+        fields.insert("resolved".into(), resolved);
+        // Repeating the run from this file must not move it aside, nor upload over its result.
+        fields.insert("overwrite".into(), json!(false));
+        fields.insert("push".into(), json!(false));
+        Self(fields)
+    }
+
+    /// The config that they describe, unless the file was edited out of shape.
+    pub fn config(self) -> Option<TrainConfig> {
+        serde_json::from_value(self.0.into()).ok()
+    }
+
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(SETTINGS);
+        path.exists().then(|| read_versioned(&path, SETTINGS_VERSION).map(Self)).transpose()
+    }
+
+    /// Writes them with `more` facts, which are for people to read.
+    pub fn write(&self, folder: &Path, more: Value) -> Result<()> {
+        let mut fields = self.0.clone();
+        // It is leave for one edit, and not for the next.
+        fields.insert("allow_edited_reward".into(), json!(false));
+        if let (Some(Value::Object(resolved)), Value::Object(more)) = (fields.get_mut("resolved"), more) {
+            resolved.extend(more);
+        }
+        write_versioned(&folder.join(SETTINGS), SETTINGS_VERSION, &fields)
+    }
+
+    /// Null if there is no such option.
+    pub fn get(&self, option: &str) -> &Value {
+        self.0.get(option).unwrap_or(&Value::Null)
+    }
+
+    fn resolved(&self, name: &str) -> &Value {
+        self.0.get("resolved").map_or(&Value::Null, |resolved| &resolved[name])
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.resolved("steps").as_u64().unwrap_or(0)
+    }
+
+    pub fn stops_early_as(&self, other: &Self) -> bool {
+        ["early_stopping_patience", "early_stopping_threshold"]
+            .iter()
+            .all(|name| self.0.get(*name) == other.0.get(*name))
+    }
+
+    /// A run from before `legacy_rows` has hashes of tokens that some files no longer give, since they were
+    /// misread then. If `files` are the same rows, untouched since that run began, it takes `new`'s hashes.
+    pub fn accept_new_reading(&mut self, new: &Self, folder: &Path, files: &[&Path]) -> bool {
+        const HASHES: [&str; 2] = ["train_data_hash", "eval_data_hash"];
+        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+        let began = modified(&folder.join(SETTINGS));
+        let is_accepted = self.get("legacy_rows").is_null()
+            && HASHES.iter().any(|name| self.resolved(name) != new.resolved(name))
+            && ["dataset", "eval_dataset"].iter().all(|name| self.get(name) == new.get(name))
+            && ["train_rows", "eval_rows"].iter().all(|name| self.resolved(name) == new.resolved(name))
+            && files.iter().all(|file| modified(file).is_some_and(|time| Some(time) < began));
+        if let Some(resolved) = self.0.get_mut("resolved").filter(|_| is_accepted) {
+            HASHES.iter().for_each(|name| resolved[name] = new.resolved(name).clone());
+        }
+        is_accepted
+    }
+
+    /// What makes `new` another run than this one. More steps do not. Where `is_same_base` is unknown, the
+    /// models are compared by name.
+    pub fn differences(&self, new: &Self, is_same_base: Option<bool>) -> Vec<String> {
+        // An option that is newer than the stored run had its default then.
+        let (defaults, mut differences) = (fields(&TrainConfig::default()), Vec::new());
+        let shown = |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
+        // How the data was made, and where the result goes, are no part of the training.
+        let around = [json!(SyntheticOptions::default()), json!(PushOptions::default())];
+        let is_free = |name: &str| {
+            FREE.contains(&name)
+                || around.iter().any(|group| group.get(name).is_some())
+                || is_same_base == Some(true) && BASE.contains(&name)
+        };
+        for (name, value) in new.0.iter().filter(|(name, _)| !is_free(name)) {
+            let old = self.0.get(name).or(defaults.get(name)).unwrap_or(&Value::Null);
+            if old != value {
+                differences.push(format!(
+                    "--{} was {}, and is now {}",
+                    name.replace('_', "-"),
+                    shown(old),
+                    shown(value)
+                ));
+            }
+        }
+        let changed = CONTENTS.iter().filter(|(name, _)| self.resolved(name) != new.resolved(name));
+        differences.extend(changed.map(|(_, what)| format!("{what} has changed")));
+        if is_same_base == Some(false) {
+            differences
+                .push("the model's weights have changed; if that is meant, add --allow-other-base".into());
+        } else if is_same_base.is_none() && BASE.iter().any(|name| self.get(name) != new.get(name)) {
+            differences.push("if the same weights have only moved, add --allow-other-base".into());
+        }
+        // Earlier runs have no such hashes.
+        let [old, now] = [self, new].map(|settings| settings.resolved("reward_script_hashes"));
+        let is_edited =
+            self.get("reward_command") == new.get("reward_command") && !old.is_null() && old != now;
+        if is_edited && *new.get("allow_edited_reward") != true {
+            differences.push(
+                "a script of --reward-command has changed; if the run should go on with it, add --allow-edited-reward".into(),
+            );
+        }
+        if new.steps() < self.steps() {
+            differences.push(format!("it had {} steps, and now has only {}", self.steps(), new.steps()));
+        }
+        differences
+    }
+}
