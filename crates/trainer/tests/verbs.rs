@@ -91,7 +91,7 @@ fn a_completion_does_not_depend_on_its_batch() {
     sampling.cache_memory = 1;
     assert_eq!(trainer.sample(&prompts, &sampling).unwrap(), alone);
     prompts.push(prompt(5));
-    assert!(trainer.sample(&prompts, &sampling).unwrap_err().to_string().contains("--cache-memory"));
+    assert!(trainer.sample(&prompts, &sampling).unwrap_err().to_string().contains("`cache_memory`"));
 }
 
 #[test]

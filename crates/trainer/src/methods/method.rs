@@ -81,6 +81,11 @@ pub trait TrainingMethod {
         events: Events<'_>,
     ) -> Result<Evaluation>;
 
+    /// What a model card calls it.
+    fn description(&self) -> &str {
+        self.name()
+    }
+
     /// The metrics that an evaluation has besides its loss.
     fn metric_names(&self) -> Vec<String> {
         Vec::new()

@@ -28,6 +28,10 @@ impl TrainingMethod for Sft {
         "sft"
     }
 
+    fn description(&self) -> &str {
+        "supervised fine-tuning"
+    }
+
     fn task(&self) -> Task {
         Task::Supervised
     }

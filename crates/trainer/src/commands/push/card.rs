@@ -11,7 +11,7 @@ use super::origin::{RunFiles, Stage};
 use crate::config::has_option;
 use crate::run::output::OWN_METHOD;
 use crate::text::grouped;
-use crate::{Error, Method, MethodOptions, Result};
+use crate::{Error, Method, MethodOptions, Result, TrainingMethod};
 
 const MARK: &str =
     "<!-- temper rewrites this card at each upload. Delete this line to keep your changes. -->";
@@ -90,7 +90,9 @@ impl Card<'_> {
 
         let mut summary = what.to_owned();
         summary.extend(base.as_ref().map(|base| format!(" based on {}", mention(base))));
-        summary.extend(method.map(|name| format!(", trained with temper by {}", code(&name.to_uppercase()))));
+        let how =
+            built_in_method(settings).map(|method| method.description().to_owned()).or(method.map(code));
+        summary.extend(how.map(|how| format!(", trained with temper by {how}")));
         let title = self.name.rsplit('/').next().unwrap_or_default().replace('_', "\\_");
         let mut parts = vec![format!("---\n{metadata}---"), MARK.into(), format!("# {title}"), summary + "."];
         let system_prompt = settings["system_prompt"].as_str().or(record["system_prompt"].as_str());
@@ -212,9 +214,12 @@ fn method_of(settings: &Value) -> Option<&str> {
     settings["resolved"][OWN_METHOD]["name"].as_str().or(settings["method"].as_str())
 }
 
+fn built_in_method(settings: &Value) -> Option<Box<dyn TrainingMethod>> {
+    Method::from_str(method_of(settings)?, false).ok().map(Method::implementation)
+}
+
 fn settings_list(settings: &Value) -> String {
-    let method =
-        method_of(settings).and_then(|name| Method::from_str(name, false).ok()).map(Method::implementation);
+    let method = built_in_method(settings);
     let applies = |option: String| {
         !has_option::<MethodOptions>(&option)
             || method.as_ref().is_some_and(|method| method.uses_option(&option))

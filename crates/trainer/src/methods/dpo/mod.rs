@@ -23,6 +23,10 @@ impl TrainingMethod for Dpo {
         "dpo"
     }
 
+    fn description(&self) -> &str {
+        "direct preference optimisation (DPO)"
+    }
+
     fn task(&self) -> Task {
         Task::Preference
     }

@@ -61,6 +61,10 @@ impl TrainingMethod for Grpo<'_> {
         "grpo"
     }
 
+    fn description(&self) -> &str {
+        "group relative policy optimisation (GRPO)"
+    }
+
     fn task(&self) -> Task {
         Task::Prompts
     }
