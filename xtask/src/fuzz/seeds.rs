@@ -31,8 +31,8 @@ const PICKLE: &[u8] =
     ctorch\nFloatStorage\nX\x01\0\0\x000X\x03\0\0\0cpuK\x06tQK\0K\x02K\x03\x86K\x01K\x02\x86\x89\
     ccollections\nOrderedDict\n)RtRq\x02X\x01\0\0\0vh\x02u.";
 
-fn fixture(krate: &str, name: &str) -> Result<Vec<u8>> {
-    let path = workspace::path(&format!("crates/{krate}/tests/fixtures/{name}"));
+fn fixture(folder: &str, name: &str) -> Result<Vec<u8>> {
+    let path = workspace::path(&format!("crates/{folder}/fixtures/{name}"));
     fs::read(&path).with_context(|| path.display().to_string())
 }
 
@@ -41,7 +41,7 @@ pub fn of(target: Target) -> Result<Vec<Vec<u8>>> {
     let mut add = |choices: &[u8], content: &[u8]| seeds.push([choices, content].concat());
     match target {
         Target::Dataset => {
-            let chats = fixture("chat-data", "chats.jsonl")?;
+            let chats = fixture("chat-data/tests", "chats.jsonl")?;
             let rows = chats.split(|byte| *byte == b'\n').chain(ROWS.map(str::as_bytes));
             for (number, row) in (0..).zip(rows) {
                 (0..3).for_each(|task| add(&[1, task, number, 0], row));
@@ -54,7 +54,7 @@ pub fn of(target: Target) -> Result<Vec<Vec<u8>>> {
                 (4, "exported.parquet"),
                 (6, "formats/typed.feather"),
             ] {
-                add(&[ending, 0, 0, 0], &fixture("chat-data", name)?);
+                add(&[ending, 0, 0, 0], &fixture("chat-data/tests", name)?);
             }
         }
         Target::Dotenv => add(b"", SETTINGS.as_bytes()),
@@ -64,14 +64,14 @@ pub fn of(target: Target) -> Result<Vec<Vec<u8>>> {
             }
         }
         Target::Checkpoint => {
-            add(b"s", &fixture("trainer", "mistral-bin/views.safetensors")?);
-            add(b"z", &fixture("trainer", "mistral-bin/views.bin")?);
+            add(b"s", &fixture("test-support", "mistral-bin/views.safetensors")?);
+            add(b"z", &fixture("test-support", "mistral-bin/views.bin")?);
             add(b"h", HEADER.as_bytes());
             add(b"p", PICKLE);
             for model in
                 ["llama", "mistral-int8", "qwen2-yarn", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
             {
-                add(b"c", &fixture("trainer", &format!("{model}/config.json"))?);
+                add(b"c", &fixture("test-support", &format!("{model}/config.json"))?);
             }
         }
     }
