@@ -29,6 +29,10 @@ fn with_kernels<K: Kernels, B: Backend>(
     device: &B::Device,
     weight: impl FnOnce(&K::Device) -> Weight<K>,
 ) -> Option<FrozenLinear<B>> {
+    // Known while compiling, so that a user of one backend does not wait for another's kernels to be built.
+    if const { size_of::<B::IntTensorPrimitive>() != size_of::<K::IntTensorPrimitive>() } {
+        return None;
+    }
     let device: &K::Device = (device as &dyn Any).downcast_ref()?;
     let product: Box<dyn Any> = if TypeId::of::<B>() == TypeId::of::<K>() {
         Box::new(FrozenLinear::<K>::new(weight(device), device))

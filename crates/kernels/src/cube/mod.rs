@@ -127,231 +127,202 @@ fn flat<R: CubeRuntime>(row: Matrix<R>) -> Tensor<Gpu<R>, 1> {
     Tensor::from_primitive(TensorPrimitive::Float(row.into_flat()))
 }
 
-/// One `impl` for each runtime, and not a generic one, so that the kernels and burn's products are
-/// compiled here once, and not again in every crate that names a GPU backend.
-macro_rules! impl_kernels {
-    ($backend:ty) => {
-        impl Kernels for $backend {
-            fn project(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Projected<Self> {
-                enter!(x, "project", reference::project(x, projection));
-                let (output, reduced) = linear::forward(&Matrix::new(x), projection);
-                Projected { output: output.into_tensor(), reduced: reduced.map(Matrix::into_tensor) }
-            }
+/// Generic, so that the kernels and burn's products are compiled only in the crate that names a runtime. That crate
+/// need not be optimised as far as this one, whose CPU kernels must be.
+impl<R: CubeRuntime> Kernels for Gpu<R> {
+    fn project(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Projected<Self> {
+        enter!(x, "project", reference::project(x, projection));
+        let (output, reduced) = linear::forward(&Matrix::new(x), projection);
+        Projected { output: output.into_tensor(), reduced: reduced.map(Matrix::into_tensor) }
+    }
 
-            fn reduce(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Option<Tensor<Self, 2>> {
-                enter!(x, "project", reference::project(x, projection).reduced);
-                linear::reduce(&Matrix::new(x), projection).map(Matrix::into_tensor)
-            }
+    fn reduce(x: Tensor<Self, 2>, projection: &Projection<Self>) -> Option<Tensor<Self, 2>> {
+        enter!(x, "project", reference::project(x, projection).reduced);
+        linear::reduce(&Matrix::new(x), projection).map(Matrix::into_tensor)
+    }
 
-            fn project_backward(
-                x: Tensor<Self, 2>,
-                projection: &Projection<Self>,
-                reduced: Option<Tensor<Self, 2>>,
-                d_output: Tensor<Self, 2>,
-                gradients: &mut Tensor<Self, 1>,
-                wants_input: bool,
-            ) -> Option<Tensor<Self, 2>> {
-                enter!(
-                    x,
-                    "project_backward",
-                    reference::project_backward(x, projection, reduced, d_output, gradients, wants_input)
-                );
-                let (x, reduced, d_output) =
-                    (Matrix::new(x), reduced.map(Matrix::new), Matrix::new(d_output));
-                linear::backward(&x, projection, reduced, d_output, &in_place(gradients), wants_input)
-                    .map(Matrix::into_tensor)
-            }
+    fn project_backward(
+        x: Tensor<Self, 2>,
+        projection: &Projection<Self>,
+        reduced: Option<Tensor<Self, 2>>,
+        d_output: Tensor<Self, 2>,
+        gradients: &mut Tensor<Self, 1>,
+        wants_input: bool,
+    ) -> Option<Tensor<Self, 2>> {
+        enter!(
+            x,
+            "project_backward",
+            reference::project_backward(x, projection, reduced, d_output, gradients, wants_input)
+        );
+        let (x, reduced, d_output) = (Matrix::new(x), reduced.map(Matrix::new), Matrix::new(d_output));
+        linear::backward(&x, projection, reduced, d_output, &in_place(gradients), wants_input)
+            .map(Matrix::into_tensor)
+    }
 
-            fn rms_norm(
-                x: Tensor<Self, 2>,
-                addend: Option<Tensor<Self, 2>>,
-                norm: &Norm<Self>,
-            ) -> [Tensor<Self, 2>; 2] {
-                enter!(x, "rms_norm", reference::rms_norm(x, addend, norm));
-                norm::forward(Matrix::new(x), addend.map(Matrix::new), norm).map(Matrix::into_tensor)
-            }
+    fn rms_norm(
+        x: Tensor<Self, 2>,
+        addend: Option<Tensor<Self, 2>>,
+        norm: &Norm<Self>,
+    ) -> [Tensor<Self, 2>; 2] {
+        enter!(x, "rms_norm", reference::rms_norm(x, addend, norm));
+        norm::forward(Matrix::new(x), addend.map(Matrix::new), norm).map(Matrix::into_tensor)
+    }
 
-            fn rms_norm_backward(
-                sum: Tensor<Self, 2>,
-                norm: &Norm<Self>,
-                d_normed: Tensor<Self, 2>,
-                d_sum: Option<Tensor<Self, 2>>,
-            ) -> Tensor<Self, 2> {
-                enter!(sum, "rms_norm_backward", reference::rms_norm_backward(sum, norm, d_normed, d_sum));
-                norm::backward(&Matrix::new(sum), norm, Matrix::new(d_normed), d_sum.map(Matrix::new))
-                    .into_tensor()
-            }
+    fn rms_norm_backward(
+        sum: Tensor<Self, 2>,
+        norm: &Norm<Self>,
+        d_normed: Tensor<Self, 2>,
+        d_sum: Option<Tensor<Self, 2>>,
+    ) -> Tensor<Self, 2> {
+        enter!(sum, "rms_norm_backward", reference::rms_norm_backward(sum, norm, d_normed, d_sum));
+        norm::backward(&Matrix::new(sum), norm, Matrix::new(d_normed), d_sum.map(Matrix::new)).into_tensor()
+    }
 
-            fn rope(qkv: Tensor<Self, 2>, heads: Heads, rotary: &Rotary<Self>) -> Tensor<Self, 2> {
-                enter!(qkv, "rope", reference::rope(qkv, heads, rotary));
-                rope::forward(Matrix::new(qkv), heads, rotary).into_tensor()
-            }
+    fn rope(qkv: Tensor<Self, 2>, heads: Heads, rotary: &Rotary<Self>) -> Tensor<Self, 2> {
+        enter!(qkv, "rope", reference::rope(qkv, heads, rotary));
+        rope::forward(Matrix::new(qkv), heads, rotary).into_tensor()
+    }
 
-            fn rope_backward(
-                input: Option<Tensor<Self, 2>>,
-                heads: Heads,
-                rotary: &Rotary<Self>,
-                d_output: Tensor<Self, 2>,
-            ) -> Tensor<Self, 2> {
-                enter!(d_output, "rope_backward", reference::rope_backward(input, heads, rotary, d_output));
-                rope::backward(input.map(Matrix::new), heads, rotary, Matrix::new(d_output)).into_tensor()
-            }
+    fn rope_backward(
+        input: Option<Tensor<Self, 2>>,
+        heads: Heads,
+        rotary: &Rotary<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        enter!(d_output, "rope_backward", reference::rope_backward(input, heads, rotary, d_output));
+        rope::backward(input.map(Matrix::new), heads, rotary, Matrix::new(d_output)).into_tensor()
+    }
 
-            fn attend(
-                qkv: Tensor<Self, 2>,
-                cache: Option<&Tensor<Self, 2>>,
-                heads: Heads,
-                spans: &Spans,
-            ) -> Attended<Self> {
-                enter!(qkv, "attend", reference::attend(qkv, cache, heads, spans));
-                let keys = cache.cloned().map(Matrix::new);
-                match attention::forward(&Matrix::new(qkv.clone()), keys.as_ref(), heads, spans) {
-                    Some([output, totals]) => {
-                        Attended { output: output.into_tensor(), log_sum_exp: totals.into_tensor() }
-                    }
-                    None => reference::attend(qkv, cache, heads, spans),
-                }
+    fn attend(
+        qkv: Tensor<Self, 2>,
+        cache: Option<&Tensor<Self, 2>>,
+        heads: Heads,
+        spans: &Spans,
+    ) -> Attended<Self> {
+        enter!(qkv, "attend", reference::attend(qkv, cache, heads, spans));
+        let keys = cache.cloned().map(Matrix::new);
+        match attention::forward(&Matrix::new(qkv.clone()), keys.as_ref(), heads, spans) {
+            Some([output, totals]) => {
+                Attended { output: output.into_tensor(), log_sum_exp: totals.into_tensor() }
             }
-
-            fn attend_backward(
-                qkv: Tensor<Self, 2>,
-                heads: Heads,
-                spans: &Spans,
-                attended: Attended<Self>,
-                d_output: Tensor<Self, 2>,
-            ) -> Tensor<Self, 2> {
-                enter!(
-                    qkv,
-                    "attend_backward",
-                    reference::attend_backward(qkv, heads, spans, attended, d_output)
-                );
-                let [input, output, totals, upstream] =
-                    [&qkv, &attended.output, &attended.log_sum_exp, &d_output]
-                        .map(|it| Matrix::new(it.clone()));
-                match attention::backward(&input, heads, spans, [output, totals], upstream) {
-                    Some(d_qkv) => d_qkv.into_tensor(),
-                    None => reference::attend_backward(qkv, heads, spans, attended, d_output),
-                }
-            }
-
-            fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
-                enter!(qkv, "cache_keys", reference::cache_keys(cache, qkv, heads, spans));
-                attention::cache_keys(&in_place(cache), &Matrix::new(qkv), heads, spans);
-            }
-
-            fn delta_net(x: Tensor<Self, 2>, net: &DeltaNet<Self>, spans: &Spans) -> Tensor<Self, 2> {
-                enter!(x, "delta_net", reference::delta_net(x, net, spans));
-                delta::Layer::new(Matrix::new(x), net, spans).forward(spans).into_tensor()
-            }
-
-            fn delta_net_backward(
-                x: Tensor<Self, 2>,
-                net: &DeltaNet<Self>,
-                spans: &Spans,
-                d_output: Tensor<Self, 2>,
-            ) -> Tensor<Self, 2> {
-                enter!(x, "delta_net_backward", reference::delta_net_backward(x, net, spans, d_output));
-                let layer = delta::Layer::new(Matrix::new(x), net, spans);
-                layer.backward(spans, Matrix::new(d_output)).into_tensor()
-            }
-
-            fn delta_net_cached(
-                x: Tensor<Self, 2>,
-                net: &DeltaNet<Self>,
-                spans: &Spans,
-                state: &mut DeltaState<Self>,
-                slots: &[usize],
-            ) -> Tensor<Self, 2> {
-                enter!(x, "delta_net_cached", reference::delta_net_cached(x, net, spans, state, slots));
-                let (layer, state) =
-                    (delta::Layer::new(Matrix::new(x), net, spans), [&mut state.memory, &mut state.recent]);
-                layer.forward_cached(spans, state.map(in_place), slots).into_tensor()
-            }
-
-            fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
-                enter!(rows, "blend", reference::blend(rows, blend));
-                blend::forward(&Matrix::new(rows), blend).into_tensor()
-            }
-
-            fn blend_backward(
-                rows: Tensor<Self, 2>,
-                blend: &Blend,
-                d_output: Tensor<Self, 2>,
-            ) -> [Tensor<Self, 2>; 2] {
-                enter!(rows, "blend_backward", reference::blend_backward(rows, blend, d_output));
-                blend::backward(&Matrix::new(rows), blend, Matrix::new(d_output)).map(Matrix::into_tensor)
-            }
-
-            fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
-                enter!(gate_up, "swiglu", reference::swiglu(gate_up));
-                swiglu::forward(&Matrix::new(gate_up)).into_tensor()
-            }
-
-            fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
-                enter!(gate_up, "swiglu_backward", reference::swiglu_backward(gate_up, d_output));
-                swiglu::backward(Matrix::new(gate_up), Matrix::new(d_output)).into_tensor()
-            }
-
-            fn log_probs(
-                hidden: Tensor<Self, 2>,
-                head: &Weight<Self>,
-                targets: Tensor<Self, 1, Int>,
-                temperature: f32,
-                wants_gradient: bool,
-            ) -> LogProbs<Self> {
-                enter!(
-                    hidden,
-                    "log_probs",
-                    reference::log_probs(hidden, head, targets, temperature, wants_gradient)
-                );
-                let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
-                let targets = Matrix::from_primitive(targets.into_primitive());
-                let ([values, best], gradients) =
-                    log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
-                LogProbs {
-                    values: flat(values),
-                    best: flat(best),
-                    slopes: gradients.map(Matrix::into_tensor),
-                }
-            }
-
-            fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
-                enter!(values, "sum_of_squares", reference::sum_of_squares(values));
-                flat(adamw::sum_of_squares(Matrix::new(values.clone())))
-            }
-
-            fn adamw(
-                parameters: &mut Tensor<Self, 1>,
-                gradients: &mut Tensor<Self, 1>,
-                moments: &mut Moments<Self>,
-                settings: &AdamW,
-            ) {
-                enter!(parameters, "adamw", reference::adamw(parameters, gradients, moments, settings));
-                let buffers = [parameters, gradients, &mut moments.first, &mut moments.second].map(in_place);
-                adamw::update(buffers.each_ref(), settings);
-            }
-
-            fn adamw_8bit(
-                parameters: &mut Tensor<Self, 1>,
-                gradients: &mut Tensor<Self, 1>,
-                moments: &mut crate::PackedMoments<Self>,
-                settings: &AdamW,
-            ) {
-                enter!(
-                    parameters,
-                    "adamw_8bit",
-                    reference::adamw_8bit(parameters, gradients, moments, settings)
-                );
-                let codes = codes_in_place(&mut moments.codes);
-                let [parameters, gradients, scales] =
-                    [parameters, gradients, &mut moments.scales].map(in_place);
-                adamw::update_8bit([parameters, gradients, codes, scales], settings);
-            }
+            None => reference::attend(qkv, cache, heads, spans),
         }
-    };
-}
+    }
 
-#[cfg(feature = "cuda")]
-impl_kernels!(crate::Cuda);
-#[cfg(feature = "wgpu")]
-impl_kernels!(crate::Wgpu);
+    fn attend_backward(
+        qkv: Tensor<Self, 2>,
+        heads: Heads,
+        spans: &Spans,
+        attended: Attended<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        enter!(qkv, "attend_backward", reference::attend_backward(qkv, heads, spans, attended, d_output));
+        let [input, output, totals, upstream] =
+            [&qkv, &attended.output, &attended.log_sum_exp, &d_output].map(|it| Matrix::new(it.clone()));
+        match attention::backward(&input, heads, spans, [output, totals], upstream) {
+            Some(d_qkv) => d_qkv.into_tensor(),
+            None => reference::attend_backward(qkv, heads, spans, attended, d_output),
+        }
+    }
+
+    fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
+        enter!(qkv, "cache_keys", reference::cache_keys(cache, qkv, heads, spans));
+        attention::cache_keys(&in_place(cache), &Matrix::new(qkv), heads, spans);
+    }
+
+    fn delta_net(x: Tensor<Self, 2>, net: &DeltaNet<Self>, spans: &Spans) -> Tensor<Self, 2> {
+        enter!(x, "delta_net", reference::delta_net(x, net, spans));
+        delta::Layer::new(Matrix::new(x), net, spans).forward(spans).into_tensor()
+    }
+
+    fn delta_net_backward(
+        x: Tensor<Self, 2>,
+        net: &DeltaNet<Self>,
+        spans: &Spans,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        enter!(x, "delta_net_backward", reference::delta_net_backward(x, net, spans, d_output));
+        let layer = delta::Layer::new(Matrix::new(x), net, spans);
+        layer.backward(spans, Matrix::new(d_output)).into_tensor()
+    }
+
+    fn delta_net_cached(
+        x: Tensor<Self, 2>,
+        net: &DeltaNet<Self>,
+        spans: &Spans,
+        state: &mut DeltaState<Self>,
+        slots: &[usize],
+    ) -> Tensor<Self, 2> {
+        enter!(x, "delta_net_cached", reference::delta_net_cached(x, net, spans, state, slots));
+        let (layer, state) =
+            (delta::Layer::new(Matrix::new(x), net, spans), [&mut state.memory, &mut state.recent]);
+        layer.forward_cached(spans, state.map(in_place), slots).into_tensor()
+    }
+
+    fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
+        enter!(rows, "blend", reference::blend(rows, blend));
+        blend::forward(&Matrix::new(rows), blend).into_tensor()
+    }
+
+    fn blend_backward(
+        rows: Tensor<Self, 2>,
+        blend: &Blend,
+        d_output: Tensor<Self, 2>,
+    ) -> [Tensor<Self, 2>; 2] {
+        enter!(rows, "blend_backward", reference::blend_backward(rows, blend, d_output));
+        blend::backward(&Matrix::new(rows), blend, Matrix::new(d_output)).map(Matrix::into_tensor)
+    }
+
+    fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        enter!(gate_up, "swiglu", reference::swiglu(gate_up));
+        swiglu::forward(&Matrix::new(gate_up)).into_tensor()
+    }
+
+    fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        enter!(gate_up, "swiglu_backward", reference::swiglu_backward(gate_up, d_output));
+        swiglu::backward(Matrix::new(gate_up), Matrix::new(d_output)).into_tensor()
+    }
+
+    fn log_probs(
+        hidden: Tensor<Self, 2>,
+        head: &Weight<Self>,
+        targets: Tensor<Self, 1, Int>,
+        temperature: f32,
+        wants_gradient: bool,
+    ) -> LogProbs<Self> {
+        enter!(hidden, "log_probs", reference::log_probs(hidden, head, targets, temperature, wants_gradient));
+        let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
+        let targets = Matrix::from_primitive(targets.into_primitive());
+        let ([values, best], gradients) =
+            log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
+        LogProbs { values: flat(values), best: flat(best), slopes: gradients.map(Matrix::into_tensor) }
+    }
+
+    fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
+        enter!(values, "sum_of_squares", reference::sum_of_squares(values));
+        flat(adamw::sum_of_squares(Matrix::new(values.clone())))
+    }
+
+    fn adamw(
+        parameters: &mut Tensor<Self, 1>,
+        gradients: &mut Tensor<Self, 1>,
+        moments: &mut Moments<Self>,
+        settings: &AdamW,
+    ) {
+        enter!(parameters, "adamw", reference::adamw(parameters, gradients, moments, settings));
+        let buffers = [parameters, gradients, &mut moments.first, &mut moments.second].map(in_place);
+        adamw::update(buffers.each_ref(), settings);
+    }
+
+    fn adamw_8bit(
+        parameters: &mut Tensor<Self, 1>,
+        gradients: &mut Tensor<Self, 1>,
+        moments: &mut crate::PackedMoments<Self>,
+        settings: &AdamW,
+    ) {
+        enter!(parameters, "adamw_8bit", reference::adamw_8bit(parameters, gradients, moments, settings));
+        let codes = codes_in_place(&mut moments.codes);
+        let [parameters, gradients, scales] = [parameters, gradients, &mut moments.scales].map(in_place);
+        adamw::update_8bit([parameters, gradients, codes, scales], settings);
+    }
+}

@@ -12,7 +12,9 @@ mod weight;
 use std::sync::Arc;
 
 use burn::tensor::TensorData;
+use burn_cubecl::CubeRuntime;
 use kernels::Weight;
+use kernels::cube::Gpu;
 use kernels::cube::switches::enabled;
 
 use crate::reference::ReferenceWeight;
@@ -30,25 +32,16 @@ pub const GPU_SOURCES: [&str; 4] = [
     include_str!("weight.rs"),
 ];
 
-macro_rules! impl_nf4_backend {
-    ($backend:ty, $runtime:ty) => {
-        impl Nf4Backend for $backend {
-            fn nf4_quantize(data: &TensorData, device: &Self::Device) -> Result<Nf4Matrix, Error> {
-                let encoded = enabled("nf4_encode").then(|| encode::encode::<$runtime>(data, device));
-                encoded.flatten().unwrap_or_else(|| Nf4Matrix::quantize(data))
-            }
+impl<R: CubeRuntime> Nf4Backend for Gpu<R> {
+    fn nf4_quantize(data: &TensorData, device: &Self::Device) -> Result<Nf4Matrix, Error> {
+        let encoded = enabled("nf4_encode").then(|| encode::encode::<R>(data, device));
+        encoded.flatten().unwrap_or_else(|| Nf4Matrix::quantize(data))
+    }
 
-            fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {
-                match DeviceWeight::<$runtime>::new(&matrix, device).filter(|_| enabled("nf4_decode")) {
-                    Some(weight) => Weight::Packed(Arc::new(weight)),
-                    None => Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device))),
-                }
-            }
+    fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {
+        match DeviceWeight::<R>::new(&matrix, device).filter(|_| enabled("nf4_decode")) {
+            Some(weight) => Weight::Packed(Arc::new(weight)),
+            None => Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device))),
         }
-    };
+    }
 }
-
-#[cfg(feature = "cuda")]
-impl_nf4_backend!(kernels::Cuda, cubecl::cuda::CudaRuntime);
-#[cfg(feature = "wgpu")]
-impl_nf4_backend!(kernels::Wgpu, cubecl::wgpu::WgpuRuntime);
