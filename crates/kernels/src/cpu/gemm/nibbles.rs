@@ -37,37 +37,51 @@ impl<'a> Blocks<'a> {
         scales
     }
 
-    /// Writes at most [`MAX_LANES`] `rows` as they lie, `stride` apart.
+    /// Calls `write` for each block of at most [`MAX_LANES`] `rows`, with its row and its first column
+    /// as counted from the first of each, its codes and its scale.
     #[inline(always)]
-    pub fn expand<S: Simd>(&self, simd: S, rows: Range<usize>, out: &mut [bf16], stride: usize) {
-        let (codes, levels) = (self.source.codes().as_chunks::<32>().0, self.source.levels());
+    fn for_each(&self, rows: Range<usize>, mut write: impl FnMut([usize; 2], &[u8; BLOCK / 2], f32)) {
+        let codes = self.source.codes().as_chunks().0;
         for (index, block) in self.own.clone().enumerate() {
             for ((place, row), scale) in rows.clone().enumerate().zip(self.scales(&rows, block)) {
                 let (own, ahead) = (row * self.per_row + block, 2 * rows.len() * self.per_row);
                 self.isa.prefetch(codes, own + ahead..own + ahead + 1);
-                let out = out[place * stride + index * BLOCK..].first_chunk_mut().expect("room for a block");
-                simd.expand_to_bf16(&codes[own], levels, scale, out);
+                write([place, index * BLOCK], &codes[own], scale);
             }
         }
+    }
+
+    /// Writes at most [`MAX_LANES`] `rows` as they lie, `stride` apart.
+    #[inline(always)]
+    pub fn expand<S: Simd>(&self, simd: S, rows: Range<usize>, out: &mut [bf16], stride: usize) {
+        let levels = self.source.levels();
+        self.for_each(
+            rows,
+            #[inline(always)]
+            |[row, column], codes, scale| {
+                let out = out[row * stride + column..].first_chunk_mut().expect("room for a block");
+                simd.expand_to_bf16(codes, levels, scale, out);
+            },
+        );
     }
 
     /// Writes at most [`MAX_LANES`] `rows` as f32 into panels one tile wide, which start `stride` apart.
     #[inline(always)]
     pub fn expand_to_panels<S: Simd>(&self, simd: S, rows: Range<usize>, words: &mut [f32], stride: usize) {
-        let (codes, levels) = (self.source.codes().as_chunks::<32>().0, self.source.levels());
-        let width = S::TILE_VECTORS * S::LANES;
-        for (index, block) in self.own.clone().enumerate() {
-            for ((place, row), scale) in rows.clone().enumerate().zip(self.scales(&rows, block)) {
-                let (own, ahead) = (row * self.per_row + block, 2 * rows.len() * self.per_row);
-                self.isa.prefetch(codes, own + ahead..own + ahead + 1);
-                for (panel, codes) in (index * BLOCK / width..).zip(codes[own].chunks_exact(width / 2)) {
-                    let out = &mut words[panel * stride + place * width..][..width];
+        let levels = self.source.levels();
+        self.for_each(
+            rows,
+            #[inline(always)]
+            |[row, column], codes, scale| {
+                let width = S::TILE_VECTORS * S::LANES;
+                for (panel, codes) in (column / width..).zip(codes.chunks_exact(width / 2)) {
+                    let out = &mut words[panel * stride + row * width..][..width];
                     for (codes, out) in codes.chunks_exact(S::LANES / 2).zip(out.chunks_exact_mut(S::LANES)) {
                         simd.store(simd.look_up_nibbles(codes, levels) * simd.splat(scale), out);
                     }
                 }
-            }
-        }
+            },
+        );
     }
 
     /// Writes at most a vector of `rows` as the columns of `words`, whose rows lie `stride` apart.
