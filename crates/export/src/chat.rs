@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Job, Result};
+use crate::job::Job;
+use crate::{Error, Result};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";

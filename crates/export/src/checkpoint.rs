@@ -1,6 +1,6 @@
 //! Every tensor of a checkpoint, those that training skips included.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
@@ -8,7 +8,6 @@ use lora::KeyStyle;
 use nf4_quant::{Int8Matrix, Nf4Matrix};
 use tensor_file::{Outline, TensorFile};
 
-use crate::config::read_json;
 use crate::matrix::Form;
 use crate::{Error, Result};
 
@@ -20,40 +19,15 @@ pub(crate) struct Checkpoint {
     tensors: BTreeMap<String, (usize, Outline)>,
 }
 
-/// Whether the text model does without it: it is part of the vision tower, or of multi-token prediction.
-pub(crate) fn is_aside(name: &str) -> bool {
-    ["model.visual.", "mtp."].iter().any(|prefix| name.starts_with(prefix))
-}
-
 /// What bitsandbytes stores beside the int8 weight `name`.
 fn int8_parts(name: &str) -> [String; 2] {
     ["SCB", "weight_format"].map(|part| name.trim_end_matches("weight").to_owned() + part)
 }
 
-fn files(folder: &Path) -> Result<BTreeSet<String>> {
-    for whole in ["model.safetensors", "pytorch_model.bin"] {
-        let index = folder.join(format!("{whole}.index.json"));
-        if folder.join(whole).exists() {
-            return Ok([whole.into()].into());
-        } else if index.exists() {
-            let beside = |file: &serde_json::Value| {
-                file.as_str()
-                    .filter(|file| Path::new(file).file_name() == Some(file.as_ref()))
-                    .map(String::from)
-            };
-            let listed = read_json(&index)?["weight_map"]
-                .as_object()
-                .and_then(|map| map.values().map(beside).collect());
-            return listed.ok_or("`weight_map` must name files beside it").map_err(Error::at(&index));
-        }
-    }
-    Err(models::Error::NoWeights { folder: folder.into() }.into())
-}
-
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut checkpoint = Self { folder: folder.into(), shards: Vec::new(), tensors: BTreeMap::new() };
-        for (index, file) in files(folder)?.iter().enumerate() {
+        for (index, file) in models::shard_names(folder)?.iter().enumerate() {
             let shard = TensorFile::open(&folder.join(file))?;
             // Old checkpoints store rotary frequencies, which every reader works out again.
             for name in shard.names().into_iter().filter(|name| !name.ends_with(".rotary_emb.inv_freq")) {

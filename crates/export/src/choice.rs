@@ -4,10 +4,11 @@ use std::cell::Cell;
 
 use crate::encoding::Encoding;
 use crate::fidelity::shift_kept;
+use crate::job::Job;
 use crate::matrix::{Matrix, Order};
 use crate::probe::{Probe, Prober, Version};
 use crate::weights::{Recipe, Rounding};
-use crate::{Base, Error, Fidelity, Format, Job, Progress, Result, gguf, transformers};
+use crate::{Base, Error, Fidelity, Format, Progress, Result, nf4};
 
 /// A candidate that keeps every answer within this divergence leaves nothing for another to gain.
 const CLOSE_ENOUGH: f64 = 1e-3;
@@ -29,7 +30,7 @@ impl Target {
                 matrix.rounded(&Order { rows: rows.to_vec(), columns: columns.clone() }, *encoding)
             }
             Self::Nf4 => {
-                let all = transformers::nf4::quantize(matrix)?.dequantize();
+                let all = nf4::quantize(matrix)?.dequantize();
                 Ok(Order::of_rows(rows.iter().copied()).select(&all, matrix.dims()[1]))
             }
         }
@@ -59,13 +60,9 @@ impl Job<'_> {
     }
 
     /// Leaves the best recipe in the weights, and returns how it did. Without samples nothing is chosen.
-    pub(crate) fn choose(&mut self) -> Result<Option<Fidelity>> {
+    /// There is one of `targets` for each of the weights' layers.
+    pub(crate) fn choose(&mut self, targets: &[Target]) -> Result<Option<Fidelity>> {
         let (export, candidates) = (self.export, self.candidates());
-        let targets = match export.format {
-            Format::Merged | Format::Nf4 => transformers::targets(self)?,
-            Format::Gguf(kind) => gguf::targets(&self.weights, kind)?,
-            Format::GgufAdapter(_) => return Ok(None),
-        };
         let Some(test) = Probe::new(export.test) else { return Ok(None) };
         let calibration = Probe::new(export.calibration).filter(|_| export.format.is_quantized());
         let vocabulary = self.weights.config.model.vocabulary;

@@ -3,7 +3,7 @@
 //! Rounding those to the nearest takes back every change of less than half a step. Rounding up or down
 //! with odds that follow the distance keeps the change on average, which is what a product sums.
 
-use crate::encoding::sum;
+use crate::arithmetic::sum;
 
 /// Random bits that depend only on a weight's place, so that an export can be repeated.
 #[inline(always)]

@@ -57,6 +57,11 @@ impl Error {
         matches!(self, Self::Usage(_))
     }
 
+    /// For a model that llama.cpp has no form of.
+    pub(crate) fn not_in_llama_cpp(what: impl Into<String>) -> Self {
+        Self::NotInLlamaCpp { what: what.into(), remedy: "export it with --format merged" }
+    }
+
     /// Names the path that another error is about.
     pub(crate) fn at<Cause: ToString>(path: &Path) -> impl Fn(Cause) -> Self {
         move |cause| Self::File { path: path.into(), cause: cause.to_string() }

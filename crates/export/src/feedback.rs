@@ -8,8 +8,8 @@
 use burn::tensor::{DType, Tensor};
 use kernels::{Cpu, floats, to_floats};
 
+use crate::arithmetic::{ratio, sum};
 use crate::dither::noise;
-use crate::encoding::{ratio, sum};
 
 /// The rows that are rounded together, so that each column's numbers are read once for all of them.
 pub(crate) const TILE_ROWS: usize = 16;

@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::probe::Prediction;
-
 /// A long answer counts as one for each so many tokens.
 const PIECE_TOKENS: usize = 32;
 /// Fine-tuning has decided a token if it made it the likeliest, and raised its probability by this much,
@@ -16,6 +14,15 @@ const DECISIVE_PROBABILITY: f32 = 0.5;
 const SURE_PROBABILITY: f32 = 0.8;
 /// Fewer changed answers than this say nothing of the share that is kept.
 const FEWEST_ANSWERS: usize = 8;
+
+/// What a model expects after one token.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Prediction {
+    /// The likeliest token, and its log-probability.
+    pub top: (usize, f32),
+    /// The log-probability of the token that was asked about.
+    pub asked: f32,
+}
 
 /// An export beside the trained model, on sample text.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

@@ -12,7 +12,8 @@ use nf4_quant::{Int8Matrix, Nf4Matrix};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::encoding::{Encoding, sum};
+use crate::arithmetic::sum;
+use crate::encoding::Encoding;
 use crate::feedback::{Feedback, TILE_ROWS};
 use crate::{Error, Result, dither};
 

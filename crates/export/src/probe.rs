@@ -14,6 +14,7 @@ use rayon::prelude::*;
 
 use crate::Result;
 use crate::feedback::Feedback;
+use crate::fidelity::Prediction;
 use crate::matrix::Matrix;
 use crate::weights::Weights;
 
@@ -34,15 +35,6 @@ pub(crate) struct Probe {
     tokens: Tokens,
     /// The predictions of each sequence's answer.
     pub answers: Vec<usize>,
-}
-
-/// What a model expects after one token.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Prediction {
-    /// The likeliest token, and its log-probability.
-    pub top: (usize, f32),
-    /// The log-probability of the token that was asked about.
-    pub asked: f32,
 }
 
 /// The tokens that are kept of `sequence`, each with whether it is part of an answer.
@@ -117,8 +109,8 @@ impl Prober<'_> {
         let embedded = version(table, &weights.matrix(table, 0)?, &probe.ids)?;
         let mut pass = Layerwise::new(self.folder, &probe.tokens, tensor(embedded, layers[table].dims[1]))?;
         for block in 0..weights.config.model.layers {
-            let (prefix, mut matrices) = (format!("model.layers.{block}."), Matrices::new());
-            for (index, layer) in layers.iter().enumerate().filter(|(_, own)| own.name.starts_with(&prefix)) {
+            let mut matrices = Matrices::new();
+            for (index, layer) in layers.iter().enumerate().filter(|(_, own)| own.layer == Some(block)) {
                 let rows: Vec<usize> = (0..layer.dims[0]).collect();
                 let weight = |copy| {
                     Ok(Weight::Dense(tensor(

@@ -3,19 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use burn::tensor::TensorData;
-use lora::{Change, LayerKind, LinearShape, SavedAdapter};
-use models::Quantization;
+use burn::tensor::{DType, TensorData};
+use lora::{Change, LayerKind, SavedAdapter};
+use models::description::MatrixSpec;
+use models::{Quantization, is_auxiliary};
 use nf4_quant::{Int8Matrix, Nf4Matrix};
 
-use crate::checkpoint::{Checkpoint, is_aside};
-use crate::config::{Config, expert_modules};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
 use crate::feedback::Feedback;
 use crate::matrix::{Form, Matrix, Sums};
 use crate::{Base, Error, Export, Result};
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// How the matrices are made and rounded.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,8 +41,8 @@ impl Recipe {
 pub(crate) struct Weights {
     pub config: Config,
     pub checkpoint: Checkpoint,
-    /// The decoder's matrices, then the embedding, and the head unless it is tied.
-    pub layers: Vec<LinearShape>,
+    /// The decoder's modules, its routers and experts, the embedding, and the head unless it is tied.
+    pub layers: Vec<MatrixSpec>,
     /// The tensors that are part of no layer: norms, biases, and what training skips.
     pub others: Vec<String>,
     pub adapter: Option<SavedAdapter>,
@@ -63,20 +61,19 @@ pub(crate) struct Weights {
     changes: Option<(usize, Vec<Arc<Change>>)>,
 }
 
-pub(crate) fn is_experts(layer: &LinearShape) -> bool {
-    layer.name.contains(".experts.")
-}
-
 impl Weights {
     pub fn open(export: &Export<'_>, warnings: &mut Vec<String>) -> Result<Self> {
         let (config, mut checkpoint) = (Config::load(export.model)?, Checkpoint::open(export.model)?);
-        let is_tied = config.ties_head()
-            && (!checkpoint.has(HEAD) || checkpoint.read(HEAD)? == checkpoint.read(EMBEDDING)?);
-        let (mut layers, dims) = (config.layers(), [config.model.vocabulary, config.model.hidden]);
-        layers.push(LinearShape::new("model.embed_tokens", dims).with_kind(LayerKind::Embedding));
-        layers.extend((!is_tied).then(|| LinearShape::new("lm_head", dims).with_kind(LayerKind::Head)));
+        let model = &config.model;
+        let [embedding, head] = [&model.embedding, &model.head].map(MatrixSpec::tensor_name);
+        let is_tied = model.tied_head
+            && (!checkpoint.has(&head) || checkpoint.read(&head)? == checkpoint.read(&embedding)?);
+        let mut layers: Vec<_> = model.matrices().cloned().collect();
+        layers.sort_by_key(|layer| layer.kind != LayerKind::Module);
+        layers.push(model.embedding.clone());
+        layers.extend((!is_tied).then(|| model.head.clone()));
 
-        let is_quantized = checkpoint.names().any(|name| !is_aside(name) && checkpoint.is_packed(name));
+        let is_quantized = checkpoint.names().any(|name| !is_auxiliary(name) && checkpoint.is_packed(name));
         if is_quantized && export.base == Some(Base::Original) {
             return Err(Error::Usage(format!(
                 "{} is already quantised, so it has no original weights; name the model that it was made \
@@ -84,7 +81,8 @@ impl Weights {
                 export.model.display()
             )));
         }
-        let adapter = export.adapter.map(|folder| SavedAdapter::open(folder, &layers)).transpose()?;
+        let shapes: Vec<_> = layers.iter().map(MatrixSpec::linear_shape).collect();
+        let adapter = export.adapter.map(|folder| SavedAdapter::open(folder, &shapes)).transpose()?;
         if adapter.as_ref().is_some_and(SavedAdapter::adapts_vision) {
             warnings
                 .push("the adapter's factors for the vision tower are left out; PEFT can merge those".into());
@@ -109,6 +107,11 @@ impl Weights {
         Ok(weights)
     }
 
+    /// The type of most of the checkpoint's floats.
+    pub fn usual_dtype(&self) -> Result<DType> {
+        Ok(self.checkpoint.outline(&self.config.model.embedding.tensor_name())?.dtype)
+    }
+
     /// Whether training held other weights than the checkpoint's.
     pub fn has_two_bases(&self) -> bool {
         self.adapter.is_some() && self.quantization != Quantization::None
@@ -123,7 +126,8 @@ impl Weights {
     /// Checks the checkpoint against the config before anything is written, and lists the other tensors.
     fn check(&self) -> Result<Vec<String>> {
         let (checkpoint, model) = (&self.checkpoint, &self.config.model);
-        let mut others: BTreeSet<_> = checkpoint.names().filter(|name| *name != HEAD).collect();
+        let mut others: BTreeSet<_> = checkpoint.names().collect();
+        others.remove(&model.head.tensor_name());
         for part in checkpoint.names().flat_map(|name| checkpoint.companions(name)) {
             others.remove(&part);
         }
@@ -137,45 +141,33 @@ impl Weights {
                 }
             }
         }
-        let norms = ["input_layernorm", "post_attention_layernorm"];
-        let norms = (0..model.layers).flat_map(|layer| norms.map(|norm| format!("layers.{layer}.{norm}")));
-        for norm in norms.chain(["norm".into()]) {
-            checkpoint.require(&format!("model.{norm}.weight"), &[model.hidden])?;
+        let mut strays = others.clone();
+        for vector in model.vectors() {
+            checkpoint.require(&vector.name, &vector.shape)?;
+            strays.remove(&vector.name);
         }
-        let is_stray = |name: &&&String| {
-            let layer =
-                name.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse().ok());
-            layer.is_some_and(|layer: usize| layer >= model.layers)
-        };
-        match others.iter().find(is_stray) {
+        match strays.iter().find(|name| !is_auxiliary(name)) {
             Some(name) => Err(checkpoint.mismatch(name, "has no place in this architecture")),
             None => Ok(others.into_iter().cloned().collect()),
         }
     }
 
     /// Whether the layer is a stack of experts that the checkpoint has as modules.
-    fn is_unfused(&self, layer: &LinearShape) -> bool {
-        is_experts(layer) && !self.checkpoint.has(&layer.name)
+    fn is_unfused(&self, layer: &MatrixSpec) -> bool {
+        layer.is_stack() && !self.checkpoint.has(&layer.name)
     }
 
     /// The tensors that hold one of a layer's matrices, top first. A fused stack holds all of them.
     pub fn parts(&self, layer: usize, copy: usize) -> Vec<String> {
         let layer = &self.layers[layer];
-        match (&layer.kind, layer.name.rsplit_once('.')) {
-            (_, Some((parent, _))) if self.is_unfused(layer) => {
-                let name = |module| format!("{parent}.{copy}.{module}.weight");
-                expert_modules(&layer.name).iter().map(name).collect()
-            }
-            (LayerKind::Parameter { .. }, _) => vec![layer.name.clone()],
-            _ => vec![format!("{}.weight", layer.name)],
-        }
+        if self.is_unfused(layer) { layer.expert_tensor_names(copy) } else { vec![layer.tensor_name()] }
     }
 
     /// The shape of each of those, as floats.
     pub fn part_shape(&self, layer: usize) -> Vec<usize> {
         match &self.layers[layer] {
-            own if self.is_unfused(own) => vec![own.dims[0] / expert_modules(&own.name).len(), own.dims[1]],
-            own if is_experts(own) => vec![own.copies(), own.dims[0], own.dims[1]],
+            own if self.is_unfused(own) => vec![own.dims[0] / own.expert_modules.len(), own.dims[1]],
+            own if own.is_stack() => vec![own.copies(), own.dims[0], own.dims[1]],
             own => own.dims.to_vec(),
         }
     }
@@ -209,7 +201,7 @@ impl Weights {
             stored.push(form);
         }
         let own = &self.layers[layer];
-        let is_packed = own.kind == LayerKind::Module || is_experts(own);
+        let is_packed = own.is_packable();
         Ok(Matrix {
             quantized: if is_packed { self.quantize(&names[0], &stored)? } else { None },
             feedback: self

@@ -218,7 +218,8 @@ fn samples(seed: u32) -> Vec<Sequence> {
 
 #[test]
 fn the_divergence_is_nothing_in_f32_and_falls_with_calibration_in_every_family() {
-    let (calibration, test) = ([1, 2, 3, 4].map(samples).concat(), samples(77));
+    let (calibration, test) =
+        ([1, 2, 3, 4].map(samples).concat(), [77, 78, 79, 80, 81].map(samples).concat());
     for name in ["llama", "mistral", "qwen2-yarn", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"] {
         let (model, adapter) = (fixture(name), fixture(name).join("adapter"));
         let tokenizer = ChatTokenizer::load(&model, &Default::default()).unwrap();
@@ -228,7 +229,7 @@ fn the_divergence_is_nothing_in_f32_and_falls_with_calibration_in_every_family()
             (export.calibration, export.test, export.min_kept) = (calibration, &test, 0.0);
             let fidelity =
                 export.write(tempfile::tempdir().unwrap().path(), |_| {}).unwrap().fidelity.unwrap();
-            assert_eq!(fidelity.num_tokens, 12 * 16);
+            assert_eq!(fidelity.num_tokens, 60 * 16);
             fidelity.divergence
         };
         assert!(divergence(Format::Merged, &[]) < 1e-9, "{name}");

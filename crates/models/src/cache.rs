@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 use kernels::{DeltaState, Kernels, Part, Span, ops};
 use lora::{Adapter, LayerKind};
 
-use crate::config::MixerConfig;
+use crate::description::MixerConfig;
 use crate::layers::{LayerCache, RowLengths};
 use crate::{Model, Tokens};
 
@@ -77,25 +77,28 @@ impl<B: Kernels> Cache<B> {
 impl<B: Kernels> Model<B> {
     /// An empty cache with room for `rows` tokens.
     pub fn cache(&self, rows: usize) -> Cache<B> {
-        let (shape, device) = ([rows, 2 * self.config.attention.heads.key_width()], self.device());
-        let layers = self.config.plan.iter().map(|layer| match layer.mixer {
-            MixerConfig::Attention { .. } => LayerCache::Keys(Tensor::zeros(shape, (&device, self.dtype()))),
-            MixerConfig::Delta(heads) => LayerCache::State(DeltaState::new(heads, 1, &device)),
+        let (device, dtype) = (self.device(), self.dtype());
+        let layers = self.config.decoder.iter().map(|layer| match &layer.mixer {
+            MixerConfig::Attention(attention) => {
+                LayerCache::Keys(Tensor::zeros([rows, 2 * attention.heads.key_width()], (&device, dtype)))
+            }
+            MixerConfig::Delta(delta) => LayerCache::State(DeltaState::new(delta.heads, 1, &device)),
         });
         Cache { layers: layers.collect(), rows, slots: Vec::new(), row_lengths: self.no_row_lengths() }
     }
 
     /// The memory that each token takes in a cache.
     pub fn cache_bytes_per_token(&self) -> usize {
-        let attending =
-            self.config.plan.iter().filter(|layer| matches!(layer.mixer, MixerConfig::Attention { .. }));
-        attending.count() * 2 * self.config.attention.heads.key_width() * self.dtype().size()
+        self.config.footprint().cached * self.dtype().size()
     }
 
     /// The memory that each sequence and each shared prefix takes in a cache, until it is released.
     pub fn cache_bytes_per_sequence(&self) -> usize {
-        let bytes = |mixer| if let MixerConfig::Delta(heads) = mixer { heads.state_bytes() } else { 0 };
-        self.config.plan.iter().map(|layer| bytes(layer.mixer)).sum()
+        let bytes = self.config.decoder.iter().map(|layer| match &layer.mixer {
+            MixerConfig::Attention(_) => 0,
+            MixerConfig::Delta(delta) => delta.heads.state_bytes(),
+        });
+        bytes.sum()
     }
 
     /// Reads `tokens` into `cache`, and returns the f32 logits of what follows each span's last token.
@@ -111,12 +114,12 @@ impl<B: Kernels> Model<B> {
         pass.row_lengths = cache.row_lengths.clone();
         let last_rows: Vec<u32> = spans.iter().map(|span| span.queries.end as u32 - 1).collect();
         let mix = |index: usize, stream| {
-            self.layers[index].mix_cached(stream, &pass, &mut cache.layers[index], &slots)
+            self.layers[index].mixer_cached(stream, &pass, &mut cache.layers[index], &slots)
         };
         let hidden = self.hidden_at(&last_rows, self.embed(tokens, adapter), &pass, mix);
         let logits =
             ops::linear(hidden.clone(), vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
-        match self.trained(adapter, LayerKind::Head) {
+        match self.trained_rows(adapter, LayerKind::Head) {
             Some(trained) => trained.correct(logits, hidden),
             None => logits,
         }

@@ -8,6 +8,7 @@ use lora::KeyStyle;
 use tensor_file::TensorFile;
 
 use crate::Error;
+use crate::architectures::auxiliary_modules;
 use crate::json::Settings;
 
 /// Open shards, and the tensors in them that have not been taken yet.
@@ -117,11 +118,20 @@ impl Checkpoint {
     }
 }
 
-/// The vision tower, the multi-token-prediction head, and the rotary frequencies that old checkpoints store.
-pub fn is_unused(name: &str) -> bool {
-    name.starts_with("model.visual.") || name.starts_with("mtp.") || name.ends_with(".rotary_emb.inv_freq")
+/// Whether the tensor `name` is part of one of the [`auxiliary_modules`], and not of the text model.
+pub fn is_auxiliary(name: &str) -> bool {
+    auxiliary_modules()
+        .iter()
+        .any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
 }
 
+/// Whether loading skips the tensor `name`: it is auxiliary, or rotary frequencies that an old checkpoint stores.
+pub fn is_unused(name: &str) -> bool {
+    is_auxiliary(name) || name.ends_with(".rotary_emb.inv_freq")
+}
+
+/// The files in `folder` that hold a model's weights.
+///
 /// As in transformers, safetensors win over PyTorch's own format, and a single file over an index.
 pub fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
     let index_of = |single: &str| folder.join(format!("{single}.index.json"));

@@ -1,14 +1,13 @@
 //! What a model holds in memory, counted from its config alone.
 
-use lora::LinearShape;
+use lora::{LayerKind, LinearShape};
 
 use crate::ModelConfig;
-use crate::config::{LayerConfig, MixerConfig};
+use crate::description::{FeedForwardConfig, MatrixSpec, MixerConfig, MlpConfig, ResidualConfig};
 
-/// Counts of values, to be multiplied by their types' sizes.
+/// What a model needs in memory and in arithmetic, as counts of values. Multiply each by its type's size.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
-#[doc(hidden)]
 pub struct Footprint {
     /// The linear layers that `all-linear` adapts.
     pub linears: Vec<LinearShape>,
@@ -33,84 +32,68 @@ pub struct Footprint {
     pub cached: usize,
 }
 
-impl Footprint {
-    /// Layers that share an input.
-    fn project(&mut self, parent: &str, inputs: usize, layers: &[(&str, usize)]) {
-        let shape = |(name, outputs): &(&str, usize)| {
-            LinearShape::new(format!("{parent}.{name}"), [*outputs, inputs])
-        };
-        self.linears.extend(layers.iter().map(shape));
-        let outputs = layers.iter().map(|(_, outputs)| outputs).sum();
-        self.products.push([outputs, inputs]);
-        self.packable += outputs * inputs;
-    }
+/// The `[outputs, inputs]` of layers that share an input.
+fn product(layers: &[MatrixSpec]) -> [usize; 2] {
+    [layers.iter().map(|layer| layer.dims[0]).sum(), layers[0].dims[1]]
+}
 
+impl Footprint {
     /// Each of these three returns the activations that its part keeps.
-    fn mlp(&mut self, name: &str, hidden: usize, width: usize) -> usize {
-        self.project(name, hidden, &[("gate_proj", width), ("up_proj", width)]);
-        self.project(name, width, &[("down_proj", hidden)]);
+    fn mlp(&mut self, mlp: &MlpConfig) -> usize {
+        let [hidden, width] = mlp.down.dims;
+        self.products.extend([product(&mlp.gate_up), mlp.down.dims]);
         self.passing = self.passing.max(2 * width + 2 * hidden);
         3 * width
     }
 
-    fn mixer(&mut self, layer: &str, model: &ModelConfig, mixer: MixerConfig) -> usize {
+    fn mixer(&mut self, mixer: &MixerConfig) -> usize {
+        self.products.extend([product(mixer.inputs()), mixer.output().dims]);
         match mixer {
-            MixerConfig::Attention { .. } => {
-                let (name, config, heads) =
-                    (format!("{layer}.self_attn"), &model.attention, model.attention.heads);
-                let (queries, keys, gates) =
-                    (heads.query_width(), heads.key_width(), usize::from(config.gated));
-                self.project(
-                    &name,
-                    model.hidden,
-                    &[("q_proj", queries * (1 + gates)), ("k_proj", keys), ("v_proj", keys)],
-                );
-                self.project(&name, queries, &[("o_proj", model.hidden)]);
-                (self.cached, self.query_width) = (self.cached + 2 * keys, self.query_width + queries);
-                heads.width() * (1 + usize::from(config.head_norms)) + queries * (1 + 2 * gates)
+            MixerConfig::Attention(attention) => {
+                let (heads, queries) = (attention.heads, attention.heads.query_width());
+                self.cached += 2 * heads.key_width();
+                self.query_width += queries;
+                heads.width() * (1 + usize::from(attention.norms.is_some()))
+                    + queries * (1 + 2 * usize::from(attention.is_gated))
             }
-            MixerConfig::Delta(heads) => {
-                let (name, values) = (format!("{layer}.linear_attn"), heads.value_width());
-                let inputs = [
-                    ("in_proj_qkv", heads.channels()),
-                    ("in_proj_z", values),
-                    ("in_proj_b", heads.values),
-                    ("in_proj_a", heads.values),
-                ];
-                self.project(&name, model.hidden, &inputs);
-                self.project(&name, values, &[("out_proj", model.hidden)]);
-                heads.width() + values
-            }
+            MixerConfig::Delta(delta) => delta.heads.width() + delta.heads.value_width(),
         }
     }
 
-    fn feed_forward(&mut self, name: &str, model: &ModelConfig, layer: &LayerConfig) -> usize {
-        let hidden = model.hidden;
-        let Some(mixture) = layer.mixture else { return self.mlp(name, hidden, model.mlp.width) };
-        self.packable += mixture.experts * 3 * mixture.width * hidden;
-        self.dense += mixture.experts * hidden;
-        self.products.extend([[2 * mixture.width, hidden], [hidden, mixture.width]].repeat(mixture.active));
-        self.passing = self.passing.max(mixture.active * 2 * hidden);
-        let shared = mixture.shared_width.map_or(0, |width| {
-            let kept = self.mlp(&format!("{name}.shared_expert"), hidden, width);
-            self.project(name, hidden, &[("shared_expert_gate", 1)]);
+    fn feed_forward(&mut self, config: &FeedForwardConfig) -> usize {
+        let mixture = match config {
+            FeedForwardConfig::Dense(mlp) => return self.mlp(mlp),
+            FeedForwardConfig::Mixture(mixture) => mixture,
+        };
+        let (active, [hidden, width]) = (mixture.routing.active, mixture.experts.down.dims);
+        self.products.extend([product(&mixture.experts.gate_up), [hidden, width]].repeat(active));
+        self.passing = self.passing.max(active * 2 * hidden);
+        let shared = mixture.shared.as_ref().map_or(0, |(expert, gate)| {
+            let kept = self.mlp(expert);
+            self.products.push(gate.dims);
             kept + hidden
         });
-        mixture.active * (3 * mixture.width + 2 * hidden) + shared
+        active * (3 * width + 2 * hidden) + shared
     }
 }
 
 impl ModelConfig {
     /// What the model holds. Norms and biases are too small to count.
     pub fn footprint(&self) -> Footprint {
-        let table = self.vocabulary * self.hidden;
-        let offloadable = if self.tied_head { 0 } else { table };
-        let mut footprint = Footprint { dense: table + offloadable, offloadable, ..Footprint::default() };
-        for (index, layer) in self.plan.iter().enumerate() {
-            let name = format!("model.layers.{index}");
-            // Each half also keeps the stream before its norm, and after.
-            let mixer = footprint.mixer(&name, self, layer.mixer) + 2 * self.hidden;
-            let mlp = footprint.feed_forward(&format!("{name}.mlp"), self, layer) + 2 * self.hidden;
+        let size = |matrix: &MatrixSpec| matrix.copies() * matrix.dims[0] * matrix.dims[1];
+        let offloadable = if self.tied_head { 0 } else { size(&self.embedding) };
+        let mut footprint =
+            Footprint { dense: size(&self.head) + offloadable, offloadable, ..Footprint::default() };
+        for matrix in self.matrices() {
+            *if matrix.is_packable() { &mut footprint.packable } else { &mut footprint.dense } +=
+                size(matrix);
+            footprint.linears.extend((matrix.kind == LayerKind::Module).then(|| matrix.linear_shape()));
+        }
+        // Each half also keeps the stream, and as much again for each of its norms.
+        let stream = |residual: &ResidualConfig| (1 + residual.norms().count()) * self.hidden;
+        for layer in &self.decoder {
+            let mixer = footprint.mixer(&layer.mixer) + stream(&layer.mixer_residual);
+            let mlp = footprint.feed_forward(&layer.mlp) + stream(&layer.mlp_residual);
             footprint.kept.push(mixer + mlp);
             footprint.mlp_kept = footprint.mlp_kept.max(mlp);
         }

@@ -53,12 +53,11 @@ pub fn lies_on_nf4_grid(folder: &Path) -> Result<bool, Error> {
     if checkpoint.is_quantized() {
         return Ok(false);
     }
-    // Every layer's mixer has one of these, and it is among its smaller matrices.
-    let mut outputs = config.footprint().linears;
-    outputs.retain(|layer| layer.name.ends_with(".o_proj") || layer.name.ends_with(".out_proj"));
+    // A mixer's output is among each layer's smaller matrices.
+    let outputs: Vec<_> = config.decoder.iter().map(|layer| layer.mixer.output()).collect();
     let mut nearness = Nearness::default();
     for layer in outputs.iter().step_by(outputs.len().div_ceil(MATRICES).max(1)) {
-        let data = checkpoint.take_floats(&format!("{}.weight", layer.name), &layer.dims)?;
+        let data = checkpoint.take_floats(&layer.tensor_name(), &layer.dims)?;
         nearness.add(&data.iter().take(WEIGHTS).collect::<Vec<f32>>());
     }
     Ok(nearness.is_near())

@@ -29,10 +29,6 @@ impl Settings {
         Ok(Self { path: path.into(), parents: String::new(), values })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub fn invalid(&self, key: &str, cause: impl std::fmt::Display) -> Error {
         Error::Json { path: self.path.clone(), cause: format!("`{}{key}` {cause}", self.parents) }
     }

@@ -1,19 +1,15 @@
 //! A forward pass on the CPU that holds one decoder layer at a time, over matrices of the caller's.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor};
-use kernels::{Cpu, Rotary, Weight, indices};
+use kernels::{Cpu, indices};
 use lora::LayerKind;
 
 use crate::checkpoint::Checkpoint;
-use crate::layers::{DecoderLayer, Pass, Stream};
+use crate::layers::{DecoderLayer, Pass, Stream, scaled};
 use crate::loader::Loader;
-use crate::{Error, LoadOptions, ModelConfig, Quantization, Tokens};
-
-/// Each linear layer's matrices, by its name in [`Model::linear_layers`](crate::Model::linear_layers).
-pub type Matrices<B> = BTreeMap<String, Vec<Weight<B>>>;
+use crate::{Error, LoadOptions, Matrices, ModelConfig, Quantization, Tokens};
 
 /// A batch on its way through a model that is never loaded whole. Norms and biases come from the
 /// checkpoint, and every matrix from the caller, who can thus try out other weights.
@@ -21,7 +17,6 @@ pub struct Layerwise<'a> {
     config: ModelConfig,
     checkpoint: Checkpoint,
     tokens: &'a Tokens,
-    rotary: Rotary<Cpu>,
     stream: Stream<Cpu>,
     layers_done: usize,
 }
@@ -29,13 +24,9 @@ pub struct Layerwise<'a> {
 impl<'a> Layerwise<'a> {
     /// Starts `tokens` through the model in `folder`, from their `[tokens, hidden]` embeddings in f32.
     pub fn new(folder: &Path, tokens: &'a Tokens, embedded: Tensor<Cpu, 2>) -> Result<Self, Error> {
-        let (config, positions) = (ModelConfig::load(folder)?, tokens.spans.positions());
-        let all: Vec<u32> = (0..=positions.iter().copied().max().unwrap_or(0)).collect();
-        let rope = &config.attention.rope;
-        let rotary =
-            Rotary::new(&all, &rope.frequencies, &Default::default()).scaled(rope.gain).at(&positions);
-        let (checkpoint, stream) = (Checkpoint::open(folder)?, Stream::new(embedded));
-        Ok(Self { config, checkpoint, tokens, rotary, stream, layers_done: 0 })
+        let (config, checkpoint) = (ModelConfig::load(folder)?, Checkpoint::open(folder)?);
+        let stream = Stream::new(scaled(embedded, config.embedding_scale));
+        Ok(Self { config, checkpoint, tokens, stream, layers_done: 0 })
     }
 
     /// Takes the next layer. `on_input` gets the input of each group of linear modules, with their names.
@@ -47,8 +38,8 @@ impl<'a> Layerwise<'a> {
         let (options, device, on_progress) = (options(), Default::default(), &mut |_, _| {});
         let mut loader = Loader::new(self.checkpoint, &options, &device, on_progress);
         loader.given = matrices;
-        let layer = DecoderLayer::load(&mut loader, self.layers_done, &self.config)?;
-        let Loader { checkpoint, linears, .. } = loader;
+        let layer = DecoderLayer::load(&mut loader, &self.config.decoder[self.layers_done])?;
+        let Loader { checkpoint, linears, rotary, .. } = loader;
 
         let observe = |layers: std::ops::Range<usize>, input| {
             let layers = &linears[layers];
@@ -57,10 +48,11 @@ impl<'a> Layerwise<'a> {
             }
         };
         let row_lengths = linears.iter().map(|_| Default::default()).collect();
-        let mut pass = Pass::frozen(self.tokens.spans.clone(), self.rotary.clone(), row_lengths);
+        let rotary = rotary.at(&self.tokens.spans.positions(), &device);
+        let mut pass = Pass::frozen(self.tokens.spans.clone(), rotary, row_lengths);
         pass.on_input = Some(&observe);
-        let mixed = layer.mix(self.stream, &pass).0;
-        (self.stream, self.checkpoint) = (layer.feed(mixed, &pass).0, checkpoint);
+        let mixed = layer.mixer_forward(self.stream, &pass).0;
+        (self.stream, self.checkpoint) = (layer.mlp_forward(mixed, &pass).0, checkpoint);
         self.layers_done += 1;
         Ok(self)
     }
@@ -70,7 +62,7 @@ impl<'a> Layerwise<'a> {
         assert_eq!(self.layers_done, self.config.layers, "the layers that the batch has been through");
         let (options, device, on_progress) = (options(), Default::default(), &mut |_, _| {});
         let mut loader = Loader::<Cpu>::new(self.checkpoint, &options, &device, on_progress);
-        let norm = loader.norm("model.norm", self.config.hidden, &self.config)?;
+        let norm = loader.last_norm(&self.config)?;
         let [_, hidden] = self.stream.select(&indices(&self.tokens.rows, &device)).normalise(&norm);
         Ok(hidden)
     }

@@ -1,17 +1,21 @@
 //! Tensors from a checkpoint to a device, one at a time, quantised on the way.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::{Norm, Part, Weight};
-use lora::{LayerKind, LinearShape};
+use kernels::{Norm, Weight};
+use lora::LinearShape;
 use nf4_quant::{Int8Matrix, Nf4Backend, Nf4Matrix};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::MixtureConfig;
-use crate::layers::Linear;
+use crate::description::{MatrixSpec, NormConfig, Transform, VectorSpec};
+use crate::rotary::RotaryTables;
 use crate::stored::Stored;
-use crate::{Error, Matrices, ModelConfig, random};
+use crate::{Error, ModelConfig, random};
+
+/// Each linear layer's matrices, by its name in [`Model::linear_layers`](crate::Model::linear_layers).
+pub type Matrices<B> = BTreeMap<String, Vec<Weight<B>>>;
 
 /// How the decoder's linear layers are held. The embedding, the head and routers are never
 /// quantised, and a weight that the checkpoint has already packed stays as it is.
@@ -48,8 +52,7 @@ impl LoadOptions {
         Self { quantization, dtype, random_weights: false, offload_embedding: false, mlp_chunk_tokens: None }
     }
 
-    /// Sets whether the weights are made up.
-    #[doc(hidden)]
+    /// Sets [`random_weights`](Self::random_weights).
     pub fn with_random_weights(self, random_weights: bool) -> Self {
         Self { random_weights, ..self }
     }
@@ -81,6 +84,7 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     /// Each one's weight, or the first of its stack.
     pub frozen: Vec<Weight<B>>,
     pub summary: WeightSummary,
+    pub rotary: RotaryTables<B>,
     /// Matrices that stand in for the checkpoint's.
     pub given: Matrices<B>,
 }
@@ -93,7 +97,8 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
         on_progress: &'a mut dyn FnMut(usize, usize),
     ) -> Self {
         let (linears, frozen, summary, given) = Default::default();
-        Self { checkpoint, options, device, on_progress, linears, frozen, summary, given }
+        let rotary = RotaryTables::new();
+        Self { checkpoint, options, device, on_progress, linears, frozen, summary, rotary, given }
     }
 
     pub fn count(&mut self, parameters: usize, bytes: usize) {
@@ -110,16 +115,29 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
         Tensor::from_data(data, (self.device, dtype))
     }
 
-    /// A bias or a norm's weight, in f32.
-    pub fn vector(&mut self, name: &str, width: usize) -> Result<Tensor<B, 1>, Error> {
-        let data = self.checkpoint.take_floats(name, &[width])?;
-        Ok(self.upload(data, DType::F32))
+    /// In f32.
+    pub fn vector(&mut self, spec: &VectorSpec) -> Result<Tensor<B, 1>, Error> {
+        let data = self.checkpoint.take_floats(&spec.name, &spec.shape)?;
+        let stored = self.upload(data, DType::F32);
+        Ok(match spec.transform {
+            Transform::Identity => stored,
+            Transform::AddOne => stored + 1.0,
+            Transform::NegativeExp => stored.exp().neg(),
+        })
     }
 
-    pub fn norm(&mut self, name: &str, width: usize, model: &ModelConfig) -> Result<Norm<B>, Error> {
-        let weight = self.vector(&format!("{name}.weight"), width)?;
-        let weight = if model.norm_offset == 0.0 { weight } else { weight + model.norm_offset };
-        Ok(Norm { weight, epsilon: model.epsilon })
+    pub fn norm(&mut self, config: &NormConfig) -> Result<Norm<B>, Error> {
+        Ok(Norm { weight: self.vector(&config.weight)?, epsilon: config.epsilon })
+    }
+
+    /// The norm before the head. The head is linear, so the logits' scale goes into this one's weight.
+    pub fn last_norm(&mut self, model: &ModelConfig) -> Result<Norm<B>, Error> {
+        let norm = self.norm(&model.norm)?;
+        Ok(if model.logit_scale == 1.0 {
+            norm
+        } else {
+            Norm { weight: norm.weight * model.logit_scale, ..norm }
+        })
     }
 
     /// Moves a matrix to the device as it is.
@@ -159,95 +177,40 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
         Ok(self.place(packed))
     }
 
-    /// Lists a layer as one that adapters can change, and returns its index.
-    pub fn register(&mut self, name: String, kind: LayerKind, weight: &Weight<B>) -> usize {
-        self.linears.push(LinearShape::new(name, weight.dims()).with_kind(kind));
+    /// Lists a layer as one that adapters can change.
+    pub fn register(&mut self, spec: &MatrixSpec, weight: &Weight<B>) {
+        self.linears.push(spec.linear_shape());
         self.frozen.push(weight.clone());
-        self.linears.len() - 1
     }
 
-    /// Layers under `parent` that share an input, each a name and its outputs.
-    pub fn linear(
-        &mut self,
-        parent: &str,
-        inputs: usize,
-        layers: &[(&str, usize)],
-        bias: bool,
-    ) -> Result<Linear<B>, Error> {
-        let (first, mut parts) = (self.linears.len(), Vec::new());
-        for &(name, outputs) in layers {
-            let (name, weight) = (format!("{parent}.{name}"), format!("{parent}.{name}.weight"));
-            let weight = match self.given.remove(&name) {
-                Some(mut given) => given.remove(0),
-                None => {
-                    self.take(&weight, [outputs, inputs]).and_then(|stored| self.pack(&weight, stored))?
-                }
-            };
-            let bias = bias.then(|| self.vector(&format!("{name}.bias"), outputs)).transpose()?;
-            self.register(name, LayerKind::Module, &weight);
-            parts.push(Part::new(weight, bias));
-        }
-        Ok(Linear::new(parts, first, 0))
-    }
-
-    /// The router of the mixture `parent`.
-    pub fn router(
-        &mut self,
-        parent: &str,
-        inputs: usize,
-        mixture: &MixtureConfig,
-    ) -> Result<Linear<B>, Error> {
-        let name = format!("{parent}.gate.weight");
-        let weight = match self.given.remove(&name) {
-            Some(mut given) => given.remove(0),
-            None => Stored::take(&mut self.checkpoint, &name, [mixture.experts, inputs])
-                .map(|own| self.place(own))?,
+    /// A layer's matrix, or each of its stack's. The layer is then the last of `linears`.
+    pub fn matrices(&mut self, spec: &MatrixSpec) -> Result<Vec<Weight<B>>, Error> {
+        let weights = match self.given.remove(&spec.name) {
+            Some(given) => given,
+            None => (0..spec.copies()).map(|copy| self.matrix(spec, copy)).collect::<Result<_, _>>()?,
         };
-        let layer = self.register(name, parameter(parent, &["gate"], 1, mixture), &weight);
-        Ok(Linear::new(vec![Part::new(weight, None)], layer, 0))
+        self.register(spec, &weights[0]);
+        Ok(weights)
     }
 
-    /// One matrix of `dims` for each expert: from the stack `fused`, or from each expert's `modules`.
-    pub fn experts(
-        &mut self,
-        parent: &str,
-        fused: &str,
-        modules: &[&str],
-        dims: [usize; 2],
-        mixture: &MixtureConfig,
-    ) -> Result<Vec<Linear<B>>, Error> {
-        let name = format!("{parent}.{fused}");
-        let mut weights = self.given.remove(&name).unwrap_or_default();
-        let is_stacked = self.checkpoint.has(&name);
-        for expert in weights.len()..mixture.experts {
-            if is_stacked {
-                let own =
-                    self.checkpoint.take_from_stack(&name, [mixture.experts, dims[0], dims[1]], expert)?;
-                weights.push(self.pack(&name, Stored::Floats(own))?);
-                continue;
-            }
-            let own = |module: &str| format!("{parent}.{expert}.{module}.weight");
-            // Made-up weights come fused, as published ones do.
-            let modules = if self.options.random_weights { &modules[..1] } else { modules };
-            let dims = [dims[0] / modules.len(), dims[1]];
-            let mut stored = self.take(&own(modules[0]), dims)?;
-            for name in modules[1..].iter().map(|module| own(module)) {
-                let joined = stored.stack(self.take(&name, dims)?);
-                stored =
-                    joined.ok_or_else(|| self.checkpoint.mismatch(&name, "cannot be joined to its gate"))?;
-            }
-            weights.push(self.pack(&own(modules[0]), stored)?);
+    fn matrix(&mut self, spec: &MatrixSpec, copy: usize) -> Result<Weight<B>, Error> {
+        let (name, [outputs, inputs]) = (spec.tensor_name(), spec.dims);
+        if !spec.is_packable() {
+            return Stored::take(&mut self.checkpoint, &name, spec.dims).map(|stored| self.place(stored));
         }
-        let layer = self.register(name, parameter(parent, modules, mixture.experts, mixture), &weights[0]);
-        Ok((0..)
-            .zip(weights)
-            .map(|(expert, weight)| Linear::new(vec![Part::new(weight, None)], layer, expert))
-            .collect())
+        if spec.is_stack() && self.checkpoint.has(&name) {
+            let own = self.checkpoint.take_from_stack(&name, [spec.copies(), outputs, inputs], copy)?;
+            return self.pack(&name, Stored::Floats(own));
+        }
+        let names = if spec.is_stack() { spec.expert_tensor_names(copy) } else { vec![name] };
+        // Made-up weights come fused, as published ones do.
+        let names = if self.options.random_weights { &names[..1] } else { &names };
+        let dims = [outputs / names.len(), inputs];
+        let mut stored = self.take(&names[0], dims)?;
+        for name in &names[1..] {
+            let joined = stored.stack(self.take(name, dims)?);
+            stored = joined.ok_or_else(|| self.checkpoint.mismatch(name, "cannot be joined to its gate"))?;
+        }
+        self.pack(&names[0], stored)
     }
-}
-
-/// A parameter that was once the `modules` of `parent`.
-fn parameter(parent: &str, modules: &[&str], copies: usize, mixture: &MixtureConfig) -> LayerKind {
-    let former = modules.iter().filter(|_| mixture.keeps_former_names);
-    LayerKind::Parameter { copies, former_names: former.map(|module| format!("{parent}.{module}")).collect() }
 }

@@ -2,19 +2,22 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor};
 use kernels::ops::{self, Ops};
-use kernels::{Kernels, Norm, Rotary, Weight, indices};
+use kernels::{Kernels, Norm, Weight, indices};
 use lora::{Adapter, LayerKind, LinearShape};
 use nf4_quant::Nf4Backend;
 
 use crate::checkpoint::Checkpoint;
 use crate::embedding::{Embedding, HostTable};
-use crate::layers::{DecoderLayer, Pass, RowLengths, Stream};
+use crate::layers::{DecoderLayer, Pass, RowLengths, Stream, scaled};
 use crate::loader::Loader;
+use crate::rotary::RotaryTables;
 use crate::stored::Stored;
+use crate::token_rows::TrainedRows;
 use crate::{Error, LoadOptions, ModelConfig, Tokens, TrainingPass, WeightSummary};
 
 /// A frozen causal language model on one device.
@@ -31,8 +34,7 @@ pub struct Model<B: Kernels> {
     pub(crate) frozen: Vec<Weight<B>>,
     summary: WeightSummary,
     pub(crate) options: LoadOptions,
-    /// The rotary embedding of every position so far, which grows when a batch goes beyond it.
-    positions: Mutex<Option<Rotary<B>>>,
+    rotary: RotaryTables<B>,
 }
 
 impl<B: Nf4Backend> Model<B> {
@@ -43,23 +45,33 @@ impl<B: Nf4Backend> Model<B> {
         device: &B::Device,
         mut on_progress: impl FnMut(usize, usize),
     ) -> Result<Self, Error> {
-        let config = ModelConfig::load(folder)?;
+        Self::load_as(ModelConfig::load(folder)?, folder, options, device, &mut on_progress)
+    }
+
+    /// Loads the weights in `folder` as the model that `config` describes.
+    pub(crate) fn load_as(
+        config: ModelConfig,
+        folder: &Path,
+        options: &LoadOptions,
+        device: &B::Device,
+        on_progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Self, Error> {
         let checkpoint =
             if options.random_weights { Checkpoint::random(folder) } else { Checkpoint::open(folder)? };
-        let mut loader = Loader::new(checkpoint, options, device, &mut on_progress);
+        let mut loader = Loader::new(checkpoint, options, device, on_progress);
         let (embedding, own_head) = load_ends(&mut loader, &config)?;
-        let load_layer = |index| DecoderLayer::load(&mut loader, index, &config);
-        let layers = (0..config.layers).map(load_layer).collect::<Result<_, _>>()?;
-        let norm = loader.norm("model.norm", config.hidden, &config)?;
+        let load_layer = |layer| DecoderLayer::load(&mut loader, layer);
+        let layers = config.decoder.iter().map(load_layer).collect::<Result<_, _>>()?;
+        let norm = loader.last_norm(&config)?;
         loader.checkpoint.finish()?;
 
         let (table, is_tied) = (embedding.as_weight(), config.tied_head && own_head.is_none());
-        loader.register("model.embed_tokens".into(), LayerKind::Embedding, &table);
+        loader.register(&config.embedding, &table);
         let head = own_head.unwrap_or(table);
         if !is_tied {
-            loader.register("lm_head".into(), LayerKind::Head, &head);
+            loader.register(&config.head, &head);
         }
-        let Loader { linears, frozen, summary, .. } = loader;
+        let Loader { linears, frozen, summary, rotary, .. } = loader;
         Ok(Self {
             config,
             embedding,
@@ -71,7 +83,7 @@ impl<B: Nf4Backend> Model<B> {
             frozen,
             summary,
             options: options.clone(),
-            positions: Mutex::default(),
+            rotary,
         })
     }
 }
@@ -81,12 +93,11 @@ fn load_ends<B: Nf4Backend>(
     loader: &mut Loader<'_, B>,
     config: &ModelConfig,
 ) -> Result<(Embedding<B>, Option<Weight<B>>), Error> {
-    const HEAD: &str = "lm_head.weight";
-    let dims = [config.vocabulary, config.hidden];
-    let embedding = loader.checkpoint.take_floats("model.embed_tokens.weight", &dims)?;
+    let head_name = config.head.tensor_name();
+    let embedding = loader.checkpoint.take_floats(&config.embedding.tensor_name(), &config.embedding.dims)?;
     // As in transformers, a stored head that differs from the embedding wins over the config's tie.
-    let head = (!config.tied_head || loader.checkpoint.has(HEAD))
-        .then(|| Stored::take(&mut loader.checkpoint, HEAD, dims));
+    let head = (!config.tied_head || loader.checkpoint.has(&head_name))
+        .then(|| Stored::take(&mut loader.checkpoint, &head_name, config.head.dims));
     let head = head.transpose()?.filter(|head| !matches!(head, Stored::Floats(head) if *head == embedding));
     let head = head.map(|head| loader.place(head));
     // A table that is the head too must be on the device.
@@ -100,7 +111,7 @@ fn load_ends<B: Nf4Backend>(
 }
 
 impl<B: Kernels> Model<B> {
-    /// Its shape.
+    /// Its description.
     pub fn config(&self) -> &ModelConfig {
         &self.config
     }
@@ -135,16 +146,15 @@ impl<B: Kernels> Model<B> {
         temperature: f32,
     ) -> Tensor<A, 1> {
         let hidden = self.hidden(tokens, adapter);
-        let trained = self.trained(adapter, LayerKind::Head);
+        let trained = self.trained_rows(adapter, LayerKind::Head);
         let head = self.head_for(trained.as_ref());
         let values = ops::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature);
         let Some(trained) = trained.filter(|_| A::ad_enabled(&self.device())) else { return values };
         // The values are whole already; this zero carries their gradient to the trained rows.
         let found = A::plain(values.clone());
-        let slopes =
-            trained.head_slopes(&head, A::plain(hidden), (&tokens.targets, found.clone()), temperature);
+        let tape = trained.head_tape(&head, A::plain(hidden), (&tokens.targets, found.clone()), temperature);
         let zeros = found.zeros_like().unsqueeze_dim(1);
-        values + A::record([trained.rows], zeros, move |d_values| [slopes.backward(d_values)]).squeeze_dim(1)
+        values + A::record([trained.rows], zeros, move |d_values| [tape.backward(d_values)]).squeeze_dim(1)
     }
 
     /// The same log-probabilities, and beside them that of each row's likeliest token.
@@ -154,7 +164,7 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<B>>,
         temperature: f32,
     ) -> [Tensor<B, 1>; 2] {
-        let head = self.head_for(self.trained(adapter, LayerKind::Head).as_ref());
+        let head = self.head_for(self.trained_rows(adapter, LayerKind::Head).as_ref());
         let found = B::log_probs(
             self.hidden(tokens, adapter),
             &head,
@@ -172,7 +182,7 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<A>>,
     ) -> Tensor<A, 2> {
         let pass = self.pass(tokens, adapter, None);
-        let mix = |index: usize, stream| self.layers[index].mix(stream, &pass).0;
+        let mix = |index: usize, stream| self.layers[index].mixer_forward(stream, &pass).0;
         self.hidden_at(&tokens.rows, self.embed(tokens, adapter), &pass, mix)
     }
 
@@ -190,7 +200,7 @@ impl<B: Kernels> Model<B> {
             if index + 1 == self.layers.len() {
                 stream = stream.select(&indices(rows, &self.device()));
             }
-            stream = layer.feed_and_forget(stream, pass, None);
+            stream = layer.mlp_without_tape(stream, pass, None);
         }
         let [_, hidden] = stream.normalise(&self.norm);
         hidden
@@ -225,22 +235,39 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<A>>,
     ) -> Stream<A> {
         let embedded = A::constant(self.embedding.look_up(self.checked(&tokens.ids), self.dtype()));
-        Stream::new(match self.trained(adapter, LayerKind::Embedding) {
+        let embedded = match self.trained_rows(adapter, LayerKind::Embedding) {
             Some(trained) => trained.embed(embedded, &tokens.ids),
             None => embedded,
-        })
+        };
+        Stream::new(scaled(embedded, self.config.embedding_scale))
     }
 
-    fn rotary(&self, positions: &[u32]) -> Rotary<B> {
-        let needed = positions.iter().max().map_or(0, |last| last + 1);
-        let mut known = self.positions.lock().unwrap_or_else(PoisonError::into_inner);
-        known.take_if(|known| known.rows() < needed as usize);
-        let make = || {
-            let all: Vec<u32> = (0..needed.next_power_of_two().max(256)).collect();
-            let rope = &self.config.attention.rope;
-            Rotary::new(&all, &rope.frequencies, &self.device()).scaled(rope.gain)
-        };
-        known.get_or_insert_with(make).at(positions)
+    /// The rows that `adapter` has for the embedding or for the head, which may be the same.
+    pub(crate) fn trained_rows<'a, A: Backend>(
+        &self,
+        adapter: Option<&'a Adapter<A>>,
+        table: LayerKind,
+    ) -> Option<TrainedRows<'a, A>> {
+        let found = adapter?.token_rows(&if self.is_tied() { LayerKind::Embedding } else { table })?;
+        let rows = adapter?
+            .factors()
+            .clone()
+            .slice(found.place.clone())
+            .reshape([found.tokens.len(), self.config.hidden]);
+        Some(TrainedRows { tokens: &found.tokens, place: found.place.clone(), rows })
+    }
+
+    /// The head that `adapter` predicts with. If it has rows of its own, that is a copy.
+    pub(crate) fn head_for<A: Ops<Plain = B>>(&self, trained: Option<&TrainedRows<'_, A>>) -> Weight<B> {
+        let Some(trained) = trained else { return self.head.clone() };
+        let rows = A::plain(trained.rows.clone()).cast(self.dtype());
+        Weight::Dense(trained.tokens.iter().enumerate().fold(
+            self.head.decode(self.dtype()),
+            |head, (index, token)| {
+                let place = [*token as usize..*token as usize + 1, 0..self.config.hidden];
+                head.slice_assign(place, rows.clone().narrow(0, index, 1))
+            },
+        ))
     }
 
     pub(crate) fn pass<'a, A: Ops<Plain = B>>(
@@ -249,7 +276,7 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&'a Adapter<A>>,
         training: Option<TrainingPass>,
     ) -> Pass<'a, A> {
-        let rotary = self.rotary(&tokens.spans.positions());
+        let rotary = self.rotary.at(&tokens.spans.positions(), &self.device());
         Pass {
             adapter,
             training,

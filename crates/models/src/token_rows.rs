@@ -1,4 +1,4 @@
-//! Trained rows of the embedding and of the head, which stand in for the frozen ones.
+//! TrainedRows rows of the embedding and of the head, which stand in for the frozen ones.
 
 use std::ops::Range;
 
@@ -6,49 +6,16 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 use kernels::ops::Ops;
 use kernels::{Kernels, Weight, add_into, floats, indices};
-use lora::{Adapter, LayerKind};
-
-use crate::Model;
 
 /// An adapter's rows for one table.
-pub(crate) struct Trained<'a, A: Backend> {
-    tokens: &'a [u32],
-    place: Range<usize>,
+pub(crate) struct TrainedRows<'a, A: Backend> {
+    pub tokens: &'a [u32],
+    pub place: Range<usize>,
     /// `[tokens, hidden]`, f32.
     pub rows: Tensor<A, 2>,
 }
 
-impl<B: Kernels> Model<B> {
-    /// The rows that `adapter` has for the embedding or for the head, which may be the same.
-    pub(crate) fn trained<'a, A: Backend>(
-        &self,
-        adapter: Option<&'a Adapter<A>>,
-        table: LayerKind,
-    ) -> Option<Trained<'a, A>> {
-        let found = adapter?.token_rows(&if self.is_tied() { LayerKind::Embedding } else { table })?;
-        let rows = adapter?
-            .factors()
-            .clone()
-            .slice(found.place.clone())
-            .reshape([found.tokens.len(), self.config.hidden]);
-        Some(Trained { tokens: &found.tokens, place: found.place.clone(), rows })
-    }
-
-    /// The head that `adapter` predicts with. If it has rows of its own, that is a copy.
-    pub(crate) fn head_for<A: Ops<Plain = B>>(&self, trained: Option<&Trained<'_, A>>) -> Weight<B> {
-        let Some(trained) = trained else { return self.head.clone() };
-        let rows = A::plain(trained.rows.clone()).cast(self.dtype());
-        Weight::Dense(trained.tokens.iter().enumerate().fold(
-            self.head.decode(self.dtype()),
-            |head, (index, token)| {
-                let place = [*token as usize..*token as usize + 1, 0..self.config.hidden];
-                head.slice_assign(place, rows.clone().narrow(0, index, 1))
-            },
-        ))
-    }
-}
-
-impl<A: Ops> Trained<'_, A> {
+impl<A: Ops> TrainedRows<'_, A> {
     /// `[ids, tokens]`, f32: 1 where an id is that token.
     fn matches(&self, ids: &[u32]) -> Tensor<A::Plain, 2> {
         let ones = ids.iter().flat_map(|id| self.tokens.iter().map(move |token| f32::from(token == id)));
@@ -63,22 +30,22 @@ impl<A: Ops> Trained<'_, A> {
     }
 
     /// How each log-probability depends on the rows. `head` has them in it, and gave `log_probs`.
-    pub fn head_slopes(
+    pub fn head_tape(
         &self,
         head: &Weight<A::Plain>,
         hidden: Tensor<A::Plain, 2>,
         (targets, log_probs): (&[u32], Tensor<A::Plain, 1>),
         temperature: f32,
-    ) -> HeadSlopes<A::Plain> {
+    ) -> HeadTape<A::Plain> {
         let (head, hidden) = (head.decode(hidden.dtype()), hidden.cast(DType::F32) / temperature);
         let rows_of = |tokens| head.clone().select(0, indices(tokens, &head.device())).cast(DType::F32);
         let log_total = (hidden.clone() * rows_of(targets)).sum_dim(1) - log_probs.unsqueeze_dim(1);
         let probabilities = (hidden.clone().matmul(rows_of(self.tokens).transpose()) - log_total).exp();
-        HeadSlopes { place: self.place.clone(), shares: self.matches(targets) - probabilities, hidden }
+        HeadTape { place: self.place.clone(), shares: self.matches(targets) - probabilities, hidden }
     }
 }
 
-impl<B: Kernels> Trained<'_, B> {
+impl<B: Kernels> TrainedRows<'_, B> {
     /// Adds the rows' gradient, from that of the embedding of `ids`.
     pub fn embed_backward(&self, ids: &[u32], d_embedded: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) {
         add_into(
@@ -99,13 +66,13 @@ impl<B: Kernels> Trained<'_, B> {
 }
 
 /// A log-probability's gradient for a trained row of the head is its share times its hidden state.
-pub(crate) struct HeadSlopes<B: Backend> {
+pub(crate) struct HeadTape<B: Backend> {
     pub place: Range<usize>,
     shares: Tensor<B, 2>,
     hidden: Tensor<B, 2>,
 }
 
-impl<B: Backend> HeadSlopes<B> {
+impl<B: Backend> HeadTape<B> {
     /// The rows' gradient, from the log-probabilities' as a column.
     pub fn backward(&self, d_log_probs: Tensor<B, 2>) -> Tensor<B, 2> {
         (self.shares.clone() * d_log_probs).transpose().matmul(self.hidden.clone())

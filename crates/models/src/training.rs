@@ -1,72 +1,28 @@
-//! The forward pass that keeps a tape, and the backward pass that plays it.
+//! The forward pass that keeps a tape, and the backward pass that reads it.
 
-use burn::tensor::backend::Backend;
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor, TensorData};
-use kernels::{Dropout, Kernels, add_into, floats, indices};
+use kernels::{Kernels, add_into, floats, indices};
 use lora::{Adapter, LayerKind};
 
-use crate::layers::{Balance, FeedTape, MixTape, Pass, Stream};
+use crate::layers::{Balance, FeedForwardTape, MixerTape, Pass, Stream, scaled};
 use crate::noise::embedding_noise;
-use crate::token_rows::HeadSlopes;
-use crate::{Model, Tokens};
-
-/// How one micro-batch is trained on.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub struct TrainingPass {
-    /// The run's seed. With `step` and `first_token`, it fixes the dropout masks.
-    pub seed: u64,
-    /// The optimiser step that the batch belongs to.
-    pub step: u64,
-    /// The tokens of that step that came before this batch.
-    pub first_token: usize,
-    /// Whether the adapter's dropout applies.
-    pub dropout: bool,
-    /// This many layers, from the first on, keep only their inputs, and compute the rest again in the
-    /// backward pass. It may exceed the model's layers.
-    pub recomputed_layers: usize,
-    /// Whether those inputs wait in host memory.
-    pub offload_inputs: bool,
-    /// What the logits are divided by.
-    pub temperature: f32,
-    /// NEFTune's alpha: how much noise the embeddings get. It is seeded as dropout is.
-    pub noise_alpha: f32,
-}
-
-impl TrainingPass {
-    /// The first batch of a step, with dropout and without recomputation.
-    pub fn new(seed: u64, step: u64) -> Self {
-        Self {
-            seed,
-            step,
-            first_token: 0,
-            dropout: true,
-            recomputed_layers: 0,
-            offload_inputs: false,
-            temperature: 1.0,
-            noise_alpha: 0.0,
-        }
-    }
-
-    pub(crate) fn mask<A: Backend>(&self, adapter: &Adapter<A>, layer: usize) -> Option<Dropout> {
-        let mask = adapter.dropout(layer, self.seed, self.step).filter(|_| self.dropout)?;
-        Some(mask.from_row(self.first_token))
-    }
-}
+use crate::token_rows::HeadTape;
+use crate::{Model, Tokens, TrainingPass};
 
 /// What [`Model::backward`] needs from [`Model::forward`].
 pub struct Tape<'a, B: Kernels> {
     pass: Pass<'a, B>,
     /// From the lowest layer that has anything to train, or has something below it.
-    layers: Vec<Kept<B>>,
+    layers: Vec<Saved<B>>,
     /// The stream before the last norm, at the rows that predict something.
     last: Tensor<B, 2>,
     rows: Tensor<B, 1, Int>,
     /// Whether the last MLP saw only those rows.
     is_last_mlp_narrow: bool,
-    slopes: Tensor<B, 2>,
+    /// Each log-probability's gradient for its own normed state.
+    hidden_gradients: Tensor<B, 2>,
     ids: Vec<u32>,
-    head_rows: Option<HeadSlopes<B>>,
+    head_rows: Option<HeadTape<B>>,
     balance: Option<Balance>,
 }
 
@@ -80,8 +36,8 @@ impl<B: Kernels> Tape<'_, B> {
     }
 }
 
-enum Kept<B: Kernels> {
-    All(Box<(MixTape<B>, FeedTape<B>)>),
+enum Saved<B: Kernels> {
+    All(Box<(MixerTape<B>, FeedForwardTape<B>)>),
     Input(Tensor<B, 2>),
     HostInput(TensorData),
 }
@@ -111,7 +67,7 @@ impl<B: Kernels> Model<B> {
             let noise = embedding_noise(&tokens.spans, width, &training);
             stream = stream.with_noise(floats(noise, [tokens.count(), width], self.dtype(), &self.device()));
         }
-        let mut balance = self.config.mixture().map(|mixture| Balance::new(&tokens.spans, mixture.experts));
+        let mut balance = self.config.router().map(|router| Balance::new(&tokens.spans, router.experts));
         let (rows, untrained) = (indices(&tokens.rows, &self.device()), self.untrained_layers(adapter));
         // The last layer's tape is needed at once, so dropping it saves nothing unless its MLP is then cut up.
         let last = self.layers.len() - 1;
@@ -121,45 +77,49 @@ impl<B: Kernels> Model<B> {
         let is_last_mlp_narrow = recomputed <= last && !has_dropout && balance.is_none();
 
         for (index, layer) in self.layers.iter().enumerate() {
-            let (mixed, mix_tape) = layer.mix(stream, &pass);
+            let (mixed, mixer_tape) = layer.mixer_forward(stream, &pass);
             if index < recomputed.max(untrained) {
-                let input = { mix_tape }.input;
+                let input = mixer_tape.into_input();
                 layers.extend((index >= untrained).then(|| match training.offload_inputs {
-                    true => Kept::HostInput(input.into_data()),
-                    false => Kept::Input(input),
+                    true => Saved::HostInput(input.into_data()),
+                    false => Saved::Input(input),
                 }));
-                stream = layer.feed_and_forget(mixed, &pass, balance.as_mut());
+                stream = layer.mlp_without_tape(mixed, &pass, balance.as_mut());
                 continue;
             }
             let mixed = if index == last && is_last_mlp_narrow { mixed.select(&rows) } else { mixed };
-            let (fed, feed_tape) = layer.feed(mixed, &pass);
-            balance.iter_mut().zip(feed_tape.routing()).for_each(|(balance, routing)| balance.add(routing));
-            layers.push(Kept::All(Box::new((mix_tape, feed_tape))));
-            stream = fed;
+            let (output, mlp_tape) = layer.mlp_forward(mixed, &pass);
+            balance.iter_mut().zip(mlp_tape.routing()).for_each(|(balance, routing)| balance.add(routing));
+            layers.push(Saved::All(Box::new((mixer_tape, mlp_tape))));
+            stream = output;
         }
         let stream = if is_last_mlp_narrow { stream } else { stream.select(&rows) };
         let [last, hidden] = stream.normalise(&self.norm);
-        let (trained, temperature) = (self.trained(Some(adapter), LayerKind::Head), training.temperature);
+        let (trained, temperature) =
+            (self.trained_rows(Some(adapter), LayerKind::Head), training.temperature);
         let head = self.head_for(trained.as_ref());
         let found = B::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature, true);
-        let slopes = found.slopes.expect("slopes were asked for");
-        let head_rows = trained.map(|rows| {
-            rows.head_slopes(&head, hidden, (&tokens.targets, found.values.clone()), temperature)
-        });
+        let hidden_gradients = found.slopes.expect("they were asked for");
+        let head_rows = trained
+            .map(|rows| rows.head_tape(&head, hidden, (&tokens.targets, found.values.clone()), temperature));
         let ids = tokens.ids.clone();
-        (found.values, Tape { pass, layers, last, rows, is_last_mlp_narrow, slopes, ids, head_rows, balance })
+        (
+            found.values,
+            Tape { pass, layers, last, rows, is_last_mlp_narrow, hidden_gradients, ids, head_rows, balance },
+        )
     }
 
     /// Adds the adapter's gradient to `gradients`, which is as long as its buffer. `d_log_probs` is
     /// the loss's f32 gradient for each log-probability.
     pub fn backward(&self, tape: Tape<'_, B>, d_log_probs: Tensor<B, 1>, gradients: &mut Tensor<B, 1>) {
-        let Tape { pass, layers, last, rows, is_last_mlp_narrow, slopes, ids, head_rows, balance } = tape;
+        let Tape { pass, layers, last, rows, is_last_mlp_narrow, hidden_gradients, ids, head_rows, balance } =
+            tape;
         let (d_log_probs, embedding) =
-            (d_log_probs.unsqueeze_dim(1), self.trained(pass.adapter, LayerKind::Embedding));
+            (d_log_probs.unsqueeze_dim(1), self.trained_rows(pass.adapter, LayerKind::Embedding));
         if let Some(rows) = head_rows {
             add_into(gradients, rows.place.clone(), rows.backward(d_log_probs.clone()));
         }
-        let d_hidden = (slopes * d_log_probs).cast(self.dtype());
+        let d_hidden = (hidden_gradients * d_log_probs).cast(self.dtype());
         let d_last = B::rms_norm_backward(last, &self.norm, d_hidden, None);
         let (device, dtype, balance) = (self.device(), self.dtype(), balance.as_ref());
         let spread = |d_rows: Tensor<B, 2>| {
@@ -169,26 +129,26 @@ impl<B: Kernels> Model<B> {
         let (mut d_stream, mut is_narrow) =
             if is_last_mlp_narrow { (d_last, true) } else { (spread(d_last), false) };
 
-        for (layer, (height, kept)) in self.layers.iter().rev().zip(layers.into_iter().enumerate().rev()) {
-            let again = |input, d_stream, gradients: &mut _| {
-                let (mixed, tape) = layer.mix(Stream::new(input), &pass);
-                (tape, layer.feed_again_backward((mixed, &pass), d_stream, gradients, balance))
+        for (layer, (height, saved)) in self.layers.iter().rev().zip(layers.into_iter().enumerate().rev()) {
+            let recompute = |input, d_stream, gradients: &mut _| {
+                let (mixed, tape) = layer.mixer_forward(Stream::new(input), &pass);
+                (tape, layer.mlp_recomputed_backward((mixed, &pass), d_stream, gradients, balance))
             };
-            let (tape, d_mixed) = match kept {
-                Kept::All(tapes) => (tapes.0, layer.feed_backward(tapes.1, d_stream, gradients, balance)),
-                Kept::Input(input) => again(input, d_stream, gradients),
-                Kept::HostInput(input) => {
-                    again(Tensor::from_data(input, (&device, dtype)), d_stream, gradients)
+            let (tape, d_mixed) = match saved {
+                Saved::All(tapes) => (tapes.0, layer.mlp_backward(tapes.1, d_stream, gradients, balance)),
+                Saved::Input(input) => recompute(input, d_stream, gradients),
+                Saved::HostInput(input) => {
+                    recompute(Tensor::from_data(input, (&device, dtype)), d_stream, gradients)
                 }
             };
             let d_mixed = if std::mem::take(&mut is_narrow) { spread(d_mixed) } else { d_mixed };
-            match layer.mix_backward(tape, d_mixed, gradients, height > 0 || embedding.is_some()) {
+            match layer.mixer_backward(tape, d_mixed, gradients, height > 0 || embedding.is_some()) {
                 Some(d_input) => d_stream = d_input,
                 None => return,
             }
         }
         if let Some(rows) = embedding {
-            rows.embed_backward(&ids, d_stream, gradients);
+            rows.embed_backward(&ids, scaled(d_stream, self.config.embedding_scale), gradients);
         }
     }
 }

@@ -147,3 +147,16 @@ fn the_footprint_counts_what_loading_finds() {
         }
     }
 }
+
+#[test]
+fn gguf_takes_a_hybrids_value_heads_in_rounds_of_its_key_heads() {
+    let heads = json!({"linear_num_value_heads": 6, "linear_key_head_dim": 2, "linear_value_head_dim": 2});
+    let config = ModelConfig::load(edited("qwen3_5_moe", "config.json", heads).path()).unwrap();
+    let order = |name: &str| {
+        let matrix = config.matrices().find(|matrix| matrix.name.ends_with(name)).unwrap();
+        Vec::from_iter((0..matrix.dims[0]).map(|row| matrix.gguf_rows.unwrap().source(row)))
+    };
+    assert_eq!(order("in_proj_a"), [0, 3, 1, 4, 2, 5]);
+    // Two heads of queries and two of keys come first.
+    assert_eq!(order("in_proj_qkv")[6..], [6, 7, 8, 9, 14, 15, 10, 11, 16, 17, 12, 13, 18, 19]);
+}

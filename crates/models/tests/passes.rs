@@ -1,4 +1,4 @@
-//! The model's passes agree with one another. `trainer`'s tests hold them to the Python stack.
+//! The model's passes agree with one another. `temper-cli`'s tests hold them to the Python stack.
 
 use std::ops::Range;
 use std::path::Path;
@@ -16,15 +16,17 @@ fn models() -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
 }
 
 fn models_with(options: LoadOptions) -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
-    let families =
-        ["llama", "qwen2", "qwen3", "mistral", "qwen2-yarn", "qwen3_5", "qwen3_moe", "qwen3_5_moe"];
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures");
+    let mut families: Vec<_> =
+        fixtures.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    families.retain(|name| fixtures.join(name).join("adapter/adapter_model.safetensors").exists());
+    families.sort();
     let variants =
         [("qwen2", "dora"), ("qwen2", "tied-tokens"), ("llama", "tokens"), ("qwen3_5_moe", "experts")];
-    let families = families.map(|name| (name, format!("{name}/adapter")));
-    families.into_iter().chain(variants.map(|(name, variant)| (name, format!("variants/{variant}")))).map(
+    let families = families.into_iter().map(|name| (name.clone(), format!("{name}/adapter")));
+    families.chain(variants.map(|(name, variant)| (name.into(), format!("variants/{variant}")))).map(
         move |(name, adapter)| {
             println!("{adapter}");
-            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures");
             let model =
                 Model::<Cpu>::load(&fixtures.join(name), &options, &Default::default(), |_, _| {}).unwrap();
             let adapter =
@@ -219,7 +221,7 @@ fn a_shared_prefix_counts_for_each_sequence_in_the_router_loss() {
     let shared = Tokens::new([prompt, answers.concat()].concat(), spans).predicting(vec![0], vec![0]);
     let mixtures: Vec<_> =
         models().filter(|(model, _)| model.config().router_loss_weight().is_some()).collect();
-    assert_eq!(mixtures.len(), 3);
+    assert!(mixtures.len() >= 3);
     for (model, adapter) in mixtures {
         let [found, expected] = [&shared, &copies].map(|tokens| {
             let (log_probs, mut tape) = model.forward(tokens, &adapter, TrainingPass::new(0, 0));

@@ -2,7 +2,8 @@
 
 use half::f16;
 
-use super::{Block, peak, ratio};
+use super::{Block, peak};
+use crate::arithmetic::ratio;
 
 /// The scale that takes a block's largest weight to the last code.
 #[derive(Clone, Copy)]

@@ -6,7 +6,8 @@
 
 use half::f16;
 
-use super::{Block, peak, ratio, sum};
+use super::{Block, peak};
+use crate::arithmetic::{ratio, sum};
 
 /// The nearest code from `low` to `high`.
 #[inline(always)]

@@ -73,11 +73,3 @@ fn the_error_is_within_half_a_step_for_any_scale_sign_or_spread() {
         }
     }
 }
-
-#[test]
-fn a_sum_takes_every_place_whatever_the_length() {
-    for length in 0..20 {
-        let values: Vec<f32> = (0..length).map(|at| at as f32).collect();
-        assert_eq!(sum([&values, &values], |[a, b]| a + b), (length * (length - 1)) as f32);
-    }
-}

@@ -1,15 +1,15 @@
 //! An adapter on its own, which llama.cpp applies to a GGUF of its base.
 
 use kernels::cpu::Isa;
-use lora::Change;
+use lora::{Change, LayerKind};
 
-use super::architecture::Architecture;
-use super::file::{Entry, Metadata, Writer};
-use super::tensors::{self, EMBEDDING, MatrixPlan};
-use super::write_values;
+use super::file::{Entry, Writer};
+use super::settings;
+use super::tensors::{self, GgufMatrix};
 use crate::encoding::Encoding;
+use crate::job::Job;
 use crate::weights::Weights;
-use crate::{Error, GgufType, Job, Progress, Result};
+use crate::{Error, GgufType, Progress, Result};
 
 fn refusal(what: &str) -> Error {
     Error::NotInLlamaCpp { what: format!("{what} as a separate adapter"), remedy: "export the merged model" }
@@ -25,60 +25,59 @@ pub(crate) fn write_adapter(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
     if weights.is_tied && !adapter.config().embedding_tokens.is_empty() {
         return Err(refusal("trained tokens of a tied head"));
     }
-    let (architecture, mut metadata) = (Architecture::new(&weights.config)?, Metadata::default());
-    metadata.set("general.architecture", architecture.name);
-    metadata.set("general.type", "adapter");
-    metadata.set("general.name", job.export.name);
+    let mut metadata = settings::general(&weights.config.model.gguf, "adapter", job.export.name)?;
     metadata.set("adapter.type", "lora");
     // A file has one alpha. Zero means a scale of one, and each layer's own scale goes into its `B`.
     metadata.set("adapter.lora.alpha", 0f32);
 
     let encoding = if kind == GgufType::Bf16 { Encoding::Bf16 } else { Encoding::F16 };
-    let adapted = |plan: MatrixPlan| Some((entries(&plan, weights.rank(plan.layer)?, encoding), plan));
-    let plans: Vec<_> =
-        tensors::matrices(&architecture, &weights.layers).into_iter().filter_map(adapted).collect();
-    let listed: Vec<_> = plans.iter().flat_map(|(entries, _)| entries).collect();
+    let adapted = |tensor: GgufMatrix| Some((entries(weights, &tensor, encoding)?, tensor));
+    let tensors: Vec<_> = tensors::matrices(&weights.layers).into_iter().filter_map(adapted).collect();
+    let listed: Vec<_> = tensors.iter().flat_map(|(entries, _)| entries).collect();
     let mut writer = Writer::create(job.staging.add(&kind.file_name("adapter")), metadata, &listed)?;
-    for (done, (entries, plan)) in (1..).zip(&plans) {
+    for (done, (entries, tensor)) in (1..).zip(&tensors) {
         let mut stacked = [Vec::new(), Vec::new()];
-        for copy in 0..weights.layers[plan.layer].copies() {
-            stacked.iter_mut().zip(factors(weights, plan, copy)?).for_each(|(all, own)| all.extend(own));
+        for copy in 0..weights.layers[tensor.layer].copies() {
+            stacked.iter_mut().zip(factors(weights, tensor, copy)?).for_each(|(all, own)| all.extend(own));
         }
         for (entry, values) in entries.iter().zip(stacked) {
-            write_values(&mut writer, entry, values)?;
+            writer.write_whole(entry, values)?;
         }
-        (job.on_progress)(Progress::Writing { done, total: plans.len() });
+        (job.on_progress)(Progress::Writing { done, total: tensors.len() });
     }
     writer.finish()
 }
 
-fn entries(plan: &MatrixPlan, rank: usize, encoding: Encoding) -> [Entry; 2] {
-    let (stack, &[outputs, inputs]) = plan.entry.shape.split_last_chunk().expect("it is a matrix or a stack");
+/// Those of the two factors, if the matrix is adapted.
+fn entries(weights: &Weights, tensor: &GgufMatrix, encoding: Encoding) -> Option<[Entry; 2]> {
+    let rank = weights.rank(tensor.layer)?;
+    let (stack, &[outputs, inputs]) =
+        tensor.entry.shape.split_last_chunk().expect("it is a matrix or a stack");
     // The embedding's rows are looked up in `A`, and what is found there is multiplied by `B`.
-    let [a, b] = if plan.role == EMBEDDING {
+    let [a, b] = if weights.layers[tensor.layer].kind == LayerKind::Embedding {
         [[outputs, rank], [inputs, rank]]
     } else {
         [[rank, inputs], [outputs, rank]]
     };
-    [("a", a), ("b", b)].map(|(factor, dims)| Entry {
-        name: format!("{}.lora_{factor}", plan.entry.name),
+    Some([("a", a), ("b", b)].map(|(factor, dims)| Entry {
+        name: format!("{}.lora_{factor}", tensor.entry.name),
         shape: [stack, &dims].concat(),
         encoding,
-    })
+    }))
 }
 
 /// One matrix's factors, in the shapes of [`entries`].
-fn factors(weights: &mut Weights, plan: &MatrixPlan, copy: usize) -> Result<[Vec<f32>; 2]> {
-    let [outputs, inputs] = weights.layers[plan.layer].dims;
-    match weights.change(plan.layer, copy)?.as_deref() {
+fn factors(weights: &mut Weights, tensor: &GgufMatrix, copy: usize) -> Result<[Vec<f32>; 2]> {
+    let [outputs, inputs] = weights.layers[tensor.layer].dims;
+    match weights.change(tensor.layer, copy)?.as_deref() {
         Some(Change::LowRank { rank, a, b, .. }) => {
             let mut a = a.clone();
-            a.chunks_mut(inputs).for_each(|row| plan.order.arrange(row));
-            Ok([a, plan.order.select(b, *rank)])
+            a.chunks_mut(inputs).for_each(|row| tensor.order.arrange(row));
+            Ok([a, tensor.order.select(b, *rank)])
         }
         // Replacing a row is a change of rank one: its difference, times a column that picks it.
         Some(Change::Rows { tokens, values, .. }) => {
-            let (table, rank) = (weights.matrix(plan.layer, copy)?, tokens.len());
+            let (table, rank) = (weights.matrix(tensor.layer, copy)?, tokens.len());
             let (mut differences, mut picks) = (vec![0.0; values.len()], vec![0.0; outputs * rank]);
             for (index, (token, row)) in tokens.iter().zip(differences.chunks_mut(inputs)).enumerate() {
                 table.read_stored(Isa::current(), *token as usize, row);
@@ -89,7 +88,8 @@ fn factors(weights: &mut Weights, plan: &MatrixPlan, copy: usize) -> Result<[Vec
             }
             let transposed =
                 (0..values.len()).map(|at| differences[at % rank * inputs + at / rank]).collect();
-            Ok(if plan.role == EMBEDDING { [picks, transposed] } else { [differences, picks] })
+            let is_embedding = weights.layers[tensor.layer].kind == LayerKind::Embedding;
+            Ok(if is_embedding { [picks, transposed] } else { [differences, picks] })
         }
         _ => Err(refusal("this kind of change")),
     }

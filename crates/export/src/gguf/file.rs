@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
+use kernels::cpu::Isa;
+
 use crate::encoding::Encoding;
 use crate::{Error, Result};
 
@@ -121,6 +123,20 @@ impl Writer {
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.written += bytes.len() as u64;
         self.file.write_all(bytes).map_err(Error::at(&self.path))
+    }
+
+    /// Writes a whole tensor that is small enough to hold.
+    pub fn write_whole(&mut self, entry: &Entry, mut values: Vec<f32>) -> Result<()> {
+        let (mut bytes, name) = (Vec::new(), entry.name.clone());
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite { name });
+        }
+        entry.encoding.encode(Isa::current(), &mut values, None, &mut bytes);
+        if values.iter().any(|value| value.is_infinite()) {
+            return Err(Error::Overflow { name });
+        }
+        self.append(&bytes)?;
+        self.end_tensor(entry)
     }
 
     pub fn end_tensor(&mut self, entry: &Entry) -> Result<()> {

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use chat_data::{ChatTokenizer, Message, SpecialTokens};
 
 use crate::config::read_json;
+use crate::job::Job;
 use crate::staging::require_free;
-use crate::{GgufType, Job, Result};
+use crate::{GgufType, Result};
 
 /// Stands for a turn's text.
 const MARK: &str = "qzqzq";

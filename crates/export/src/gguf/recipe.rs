@@ -1,6 +1,8 @@
 //! Which encoding each matrix gets in each type of file.
 
-use super::tensors::{EMBEDDING, HEAD, MatrixPlan};
+use lora::LayerKind;
+
+use super::tensors::GgufMatrix;
 use crate::GgufType;
 use crate::encoding::Encoding;
 use crate::weights::Weights;
@@ -20,32 +22,33 @@ impl GgufType {
         format!("{stem}-{}.gguf", self.label().0)
     }
 
-    pub(super) fn encoding(self, plan: &MatrixPlan, weights: &Weights) -> Encoding {
+    pub(super) fn encoding(self, tensor: &GgufMatrix, weights: &Weights) -> Encoding {
         let choices: &[Encoding] = match self {
             // A small error in a router changes which experts run.
-            _ if plan.role.starts_with("ffn_gate_inp") => &[Encoding::F32],
+            _ if tensor.role.starts_with("ffn_gate_inp") => &[Encoding::F32],
             Self::F16 => &[Encoding::F16],
             Self::Bf16 => &[Encoding::Bf16],
             Self::Q8_0 => &[Encoding::Q8_0],
-            Self::Q4KM if is_sensitive(plan, weights) => &[Encoding::Q6K, Encoding::Q8_0],
+            Self::Q4KM if is_sensitive(tensor, weights) => &[Encoding::Q6K, Encoding::Q8_0],
             Self::Q4KM => &[Encoding::Q4K, Encoding::Q5_0],
         };
-        let width = weights.layers[plan.layer].dims[1];
+        let width = weights.layers[tensor.layer].dims[1];
         choices.iter().copied().find(|own| width.is_multiple_of(own.block().0)).unwrap_or(Encoding::F16)
     }
 }
 
 /// The matrices that `llama-quantize` gives more bits in Q4_K_M.
-fn is_sensitive(plan: &MatrixPlan, weights: &Weights) -> bool {
-    let Some(block) = plan.block else {
-        return plan.role == HEAD || plan.role == EMBEDDING && weights.is_tied;
+fn is_sensitive(tensor: &GgufMatrix, weights: &Weights) -> bool {
+    let spec = &weights.layers[tensor.layer];
+    let Some(block) = spec.layer else {
+        return spec.kind == LayerKind::Head || weights.is_tied;
     };
     let (blocks, eighth) = (weights.config.model.layers, weights.config.model.layers / 8);
     // The first and last eighths, and every third block between.
     let is_favoured = block < eighth || block >= 7 * blocks / 8 || (block - eighth) % 3 == 2;
     // Beside eight experts, or in a model of 70B's depth, these cost next to nothing.
-    let has_eight_experts = weights.config.experts().is_some_and(|(experts, _)| experts == 8);
-    match plan.role {
+    let has_eight_experts = weights.config.model.router().is_some_and(|router| router.experts == 8);
+    match tensor.role {
         "attn_v" | "attn_qkv" => is_favoured || has_eight_experts || blocks == 80,
         "attn_k" | "attn_output" => has_eight_experts,
         role => role.starts_with("ffn_down") && is_favoured,

@@ -6,11 +6,11 @@ use std::fs;
 use chat_data::SpecialTokens;
 use serde_json::Value;
 
-use super::architecture::refusal;
 use super::file::Metadata;
 use crate::chat::{TEMPLATES, TOKENIZER, TOKENIZER_CONFIG};
 use crate::config::read_json;
-use crate::{Error, Job, Result};
+use crate::job::Job;
+use crate::{Error, Result};
 
 /// The numbers are llama.cpp's.
 #[derive(Clone, Copy, PartialEq)]
@@ -160,7 +160,8 @@ pub(super) fn describe(job: &mut Job<'_>, metadata: &mut Metadata) -> Result<Vec
     job.save_tokenizer()?;
     let folder = job.staging.scratch();
     let (file, config) = (read_json(&folder.join(TOKENIZER))?, read_json(&folder.join(TOKENIZER_CONFIG))?);
-    let merges = merges(&file["model"]).ok_or_else(|| refusal("a tokenizer that is not BPE"))?;
+    let merges =
+        merges(&file["model"]).ok_or_else(|| Error::not_in_llama_cpp("a tokenizer that is not BPE"))?;
     let tokens = Tokens::read(job, &file)?;
     if tokens.0.iter().any(|(_, kind)| *kind == Kind::Byte) {
         metadata.set("tokenizer.ggml.model", "llama");
@@ -173,8 +174,8 @@ pub(super) fn describe(job: &mut Job<'_>, metadata: &mut Metadata) -> Result<Vec
                 .push("llama.cpp adds a space after special tokens, where transformers may not".into());
         }
     } else {
-        let splitter =
-            word_splitter(&file, &config).ok_or_else(|| refusal("this tokenizer's `pre_tokenizer`"))?;
+        let splitter = word_splitter(&file, &config)
+            .ok_or_else(|| Error::not_in_llama_cpp("this tokenizer's `pre_tokenizer`"))?;
         if splitter == "tekken" {
             job.warnings
                 .push("llama.cpp splits words at combining marks, and this tokenizer does not".into());

@@ -1,6 +1,6 @@
 //! A folder for transformers. Tensors keep the names and the shapes that the checkpoint gave them.
 
-pub(crate) mod nf4;
+mod bitsandbytes;
 mod settings;
 mod shards;
 
@@ -10,9 +10,11 @@ use tensor_file::Outline;
 
 use crate::choice::Target;
 use crate::encoding::Encoding;
+use crate::job::Job;
 use crate::matrix::{Matrix, Order};
-use crate::weights::{EMBEDDING, Weights};
-use crate::{Error, Format, Job, Progress, Result};
+use crate::weights::Weights;
+use crate::{Error, Fidelity, Format, Progress, Result};
+pub use settings::{HOW_TO_LOAD, HOW_TO_LOAD_FILE};
 use shards::Shards;
 
 /// How some of the folder's tensors are made.
@@ -29,7 +31,7 @@ enum Step {
 
 /// The type of the folder's floats, its encoding, and torch's name for it.
 fn floats(job: &Job<'_>) -> Result<(DType, Encoding, &'static str)> {
-    let usual = job.weights.checkpoint.outline(EMBEDDING)?.dtype;
+    let usual = job.weights.usual_dtype()?;
     let dtype = job.export.dtype.unwrap_or(if usual == DType::F16 { usual } else { DType::BF16 });
     let (encoding, torch_name) = match dtype {
         DType::BF16 => (Encoding::Bf16, "bfloat16"),
@@ -45,22 +47,21 @@ fn floats(job: &Job<'_>) -> Result<(DType, Encoding, &'static str)> {
     Ok((dtype, encoding, torch_name))
 }
 
-pub(crate) fn targets(job: &Job<'_>) -> Result<Vec<Target>> {
-    let (_, encoding, _) = floats(job)?;
+fn targets(job: &Job<'_>, encoding: Encoding) -> Vec<Target> {
     let is_packed = |kind: &LayerKind| job.export.format == Format::Nf4 && *kind == LayerKind::Module;
     let layers = job.weights.layers.iter();
-    Ok(layers
+    layers
         .map(|layer| if is_packed(&layer.kind) { Target::Nf4 } else { Target::Rows(encoding, None) })
-        .collect())
+        .collect()
 }
 
-pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
-    let ((dtype, encoding, torch_name), usual) =
-        (floats(job)?, job.weights.checkpoint.outline(EMBEDDING)?.dtype);
-    let mut plan = Plan { weights: &mut job.weights, dtype, steps: Vec::new(), groups: Vec::new() };
-    plan.add_layers(job.export.format == Format::Nf4)?;
-    plan.add_others(usual)?;
-    let Plan { steps, groups, .. } = plan;
+pub(crate) fn write(job: &mut Job<'_>) -> Result<Option<Fidelity>> {
+    let ((dtype, encoding, torch_name), usual) = (floats(job)?, job.weights.usual_dtype()?);
+    let fidelity = job.choose(&targets(job, encoding))?;
+    let mut layout = Layout { weights: &mut job.weights, dtype, steps: Vec::new(), groups: Vec::new() };
+    layout.add_layers(job.export.format == Format::Nf4)?;
+    layout.add_others(usual)?;
+    let Layout { steps, groups, .. } = layout;
 
     let mut shards = Shards::create(&mut job.staging, groups, job.export.max_shard_bytes)?;
     for (done, step) in (1..).zip(&steps) {
@@ -68,17 +69,19 @@ pub(crate) fn write(job: &mut Job<'_>) -> Result<()> {
         (job.on_progress)(Progress::Writing { done, total: steps.len() });
     }
     shards.finish()?;
-    settings::write(job, torch_name)
+    settings::write(job, torch_name)?;
+    Ok(fidelity)
 }
 
-struct Plan<'a> {
+/// The folder's tensors in groups that share a shard, and the steps that make them.
+struct Layout<'a> {
     weights: &'a mut Weights,
     dtype: DType,
     steps: Vec<Step>,
     groups: Vec<Vec<Outline>>,
 }
 
-impl Plan<'_> {
+impl Layout<'_> {
     /// Only modules are quantised: bitsandbytes has no form for a router or a stack of experts.
     fn add_layers(&mut self, quantizes: bool) -> Result<()> {
         let (weights, checkpoint) = (&*self.weights, &self.weights.checkpoint);
@@ -93,11 +96,11 @@ impl Plan<'_> {
                     self.groups.push(vec![Outline::new(stored, self.dtype, &weights.part_shape(index))]);
                 }
             } else if weights.rank(index).is_some()
-                || !checkpoint.has(&format!("{}{}", names[0], nf4::STATE))
+                || !checkpoint.has(&format!("{}{}", names[0], bitsandbytes::STATE))
                 || first.dtype != DType::U8
             {
                 self.steps.push(Step::Nf4(index));
-                self.groups.push(nf4::outlines(&first.name, layer.dims));
+                self.groups.push(bitsandbytes::outlines(&first.name, layer.dims));
             } else {
                 // It is NF4 already, and unchanged.
                 names.extend(checkpoint.companions(&names[0]));
@@ -155,7 +158,10 @@ impl Step {
             }
             &Self::Nf4(layer) => {
                 let matrix = weights.matrix(layer, 0)?;
-                weights.count(layer, nf4::write(&matrix, &stored(weights, &matrix.name)?, dtype, shards)?);
+                weights.count(
+                    layer,
+                    bitsandbytes::write(&matrix, &stored(weights, &matrix.name)?, dtype, shards)?,
+                );
             }
             Self::Decode(name) => {
                 let matrix = Matrix::plain(name, vec![weights.checkpoint.read_matrix(name, 0)?]);

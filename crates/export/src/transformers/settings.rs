@@ -6,7 +6,16 @@ use serde_json::{Value, json};
 
 use crate::chat::{TEMPLATES, TOKENIZER, TOKENIZER_CONFIG};
 use crate::config::read_json;
-use crate::{Error, Format, HOW_TO_LOAD, HOW_TO_LOAD_FILE, Job, Result};
+use crate::job::Job;
+use crate::{Error, Format, Result};
+
+/// The file of a merged folder that says [`HOW_TO_LOAD`].
+pub const HOW_TO_LOAD_FILE: &str = "HOW_TO_LOAD.md";
+/// What a reader must know of a merged model whose adapter was trained on NF4.
+pub const HOW_TO_LOAD: &str = "Load these weights as they are, in 16 bits. They are NF4 values plus a small trained \
+    change, so quantising them to NF4 again (`load_in_4bit=True` in transformers, or `--quantization bitsandbytes` in \
+    vLLM) rounds the fine-tune away. For four bits, use `temper export --format nf4` or `--format gguf`, or load the \
+    adapter over its base model.";
 
 const GENERATION: &str = "generation_config.json";
 /// What a vision tower's processor needs, and the terms that the model came under.
@@ -91,6 +100,8 @@ fn config(job: &Job<'_>, dtype: &str) -> Value {
     if job.export.format == Format::Nf4 {
         // The mark says not to quantise it again, and this is quantised.
         config.as_object_mut().and_then(|config| config.shift_remove("temper_merged"));
+        let skipped =
+            [vec![job.weights.config.model.head.name.as_str()], models::auxiliary_modules()].concat();
         config["quantization_config"] = json!({
             "quant_method": "bitsandbytes",
             "load_in_4bit": true,
@@ -99,7 +110,7 @@ fn config(job: &Job<'_>, dtype: &str) -> Value {
             "bnb_4bit_use_double_quant": true,
             "bnb_4bit_compute_dtype": dtype,
             "bnb_4bit_quant_storage": "uint8",
-            "llm_int8_skip_modules": ["lm_head", "model.visual", "mtp"],
+            "llm_int8_skip_modules": skipped,
         });
     }
     config

@@ -1,45 +1,79 @@
-//! One file an architecture. Each says how its `config.json` departs from the standard decoder.
+//! One file a family. Each assembles its description from the standard decoder's parts and its own.
 
+mod family;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod standard;
+#[cfg(test)]
+mod tests;
 
-use crate::config::AttentionConfig;
+use std::path::Path;
+
 use crate::json::Settings;
 use crate::{Error, ModelConfig};
+use family::Family;
 
-type Describe = fn(&Settings) -> Result<ModelConfig, Error>;
-
-/// By `model_type`, without the `_text` that marks the text model of a multimodal one.
-const ARCHITECTURES: &[(&str, Describe)] = &[
-    ("llama", llama::describe),
-    ("mistral", mistral::describe),
-    ("qwen2", qwen2::describe),
-    ("qwen3", qwen3::describe),
-    ("qwen3_moe", qwen3_moe::describe),
-    ("qwen3_5", qwen3_5::describe),
-    ("qwen3_5_moe", qwen3_5::describe_mixture),
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    mistral::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::MIXTURE_FAMILY,
 ];
 
-pub(crate) fn describe(settings: &Settings) -> Result<ModelConfig, Error> {
-    let found: String = settings.required("model_type")?;
-    let Some((name, describe)) =
-        ARCHITECTURES.iter().find(|(name, _)| *name == found.trim_end_matches("_text"))
-    else {
-        let known = ARCHITECTURES.iter().map(|(name, _)| *name).collect();
-        return Err(Error::UnknownArchitecture { path: settings.path().into(), found, known });
-    };
-    let mut model = describe(&settings.child("text_config")?.unwrap_or_else(|| settings.clone()))?;
-    model.architecture = (*name).into();
-    model.tied_head |= settings.flag("tie_word_embeddings")?;
-    let AttentionConfig { heads, rope, partial_rotary, .. } = &model.attention;
-    if 2 * rope.frequencies.len() < heads.size && !partial_rotary {
-        return Err(
-            settings.invalid("partial_rotary_factor", "is below 1, which this architecture does not have")
-        );
+/// The modules that any family's checkpoints may hold beside the text model, such as a vision tower.
+pub fn auxiliary_modules() -> Vec<&'static str> {
+    let mut modules = Vec::new();
+    for module in FAMILIES.iter().flat_map(|family| family.auxiliary_modules) {
+        if !modules.contains(module) {
+            modules.push(*module);
+        }
     }
-    Ok(model)
+    modules
+}
+
+impl ModelConfig {
+    /// Reads the config in a model's folder, or one that is named itself. It needs no weights.
+    pub fn load(folder: &Path) -> Result<Self, Error> {
+        if folder.is_file() {
+            return Self::from_file(folder);
+        }
+        let (path, generation) = (folder.join("config.json"), folder.join("generation_config.json"));
+        if !path.exists() {
+            return Err(Error::NotAModel { folder: folder.into() });
+        }
+        let mut config = Self::from_file(&path)?;
+        if generation.exists() {
+            config.stop_tokens.extend(standard::stop_tokens(&Settings::open(&generation)?)?);
+            config.stop_tokens.sort_unstable();
+            config.stop_tokens.dedup();
+        }
+        Ok(config)
+    }
+
+    /// Reads a `config.json` on its own, under any name.
+    pub fn from_file(path: &Path) -> Result<Self, Error> {
+        let settings = Settings::open(path)?;
+        if let Some(quantization) = settings.child("quantization_config")? {
+            quantization.only("quant_method", "bitsandbytes".to_owned())?;
+        }
+        let found: String = settings.required("model_type")?;
+        let Some(family) = FAMILIES.iter().find(|own| own.model_type == found.trim_end_matches("_text"))
+        else {
+            let known = FAMILIES.iter().map(|family| family.model_type).collect();
+            return Err(Error::UnknownArchitecture { path: path.into(), found, known });
+        };
+        let mut model =
+            (family.describe)(&settings.child("text_config")?.unwrap_or_else(|| settings.clone()))?;
+        model.architecture = family.model_type.into();
+        model.tied_head |= settings.flag("tie_word_embeddings")?;
+        model.is_merged = settings.flag("temper_merged")?;
+        Ok(model)
+    }
 }

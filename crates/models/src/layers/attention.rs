@@ -1,3 +1,5 @@
+use std::slice;
+
 use burn::tensor::Tensor;
 use kernels::ops::{self, Ops};
 use kernels::{Attended, Heads, Kernels, Norm, Rotary, Spans};
@@ -5,18 +7,22 @@ use nf4_quant::Nf4Backend;
 
 use super::gate::{GateTape, gate};
 use super::{Linear, LinearTape, Pass};
+use crate::Error;
+use crate::description::{AttentionConfig, QueryKeyNorms};
 use crate::loader::Loader;
-use crate::{Error, ModelConfig};
 
 /// Causal attention with grouped queries and a rotary embedding.
 #[derive(Debug)]
 pub(crate) struct Attention<B: Kernels> {
     heads: Heads,
-    /// Whether `q_proj` gives each head a gate after its query.
+    /// Whether the queries' projection gives each head a gate after its query.
     is_gated: bool,
     qkv: Linear<B>,
-    /// For the query heads and the key heads.
+    /// For the queries and the keys: over each head, or over all of them.
     head_norms: Option<[Norm<B>; 2]>,
+    whole_norms: Option<[Norm<B>; 2]>,
+    /// Its index among the model's rotary tables.
+    rotary_table: usize,
     output: Linear<B>,
 }
 
@@ -25,6 +31,7 @@ pub(crate) struct AttentionTape<B: Kernels> {
     spans: Spans,
     rotary: Rotary<B>,
     qkv: LinearTape<B>,
+    whole_norms: Option<([Norm<B>; 2], Tensor<B, 2>)>,
     unrotated: Option<Tensor<B, 2>>,
     rotated: Tensor<B, 2>,
     attended: Attended<B>,
@@ -33,33 +40,46 @@ pub(crate) struct AttentionTape<B: Kernels> {
 }
 
 impl<B: Nf4Backend> Attention<B> {
-    pub fn load(
-        loader: &mut Loader<'_, B>,
-        name: &str,
-        model: &ModelConfig,
-        window: Option<usize>,
-    ) -> Result<Self, Error> {
-        let (config, heads) = (&model.attention, model.attention.heads.within(window));
-        let queries = heads.query_width() * if config.gated { 2 } else { 1 };
-        let inputs = [("q_proj", queries), ("k_proj", heads.key_width()), ("v_proj", heads.key_width())];
-        let mut norm = |own| loader.norm(&format!("{name}.{own}"), heads.size, model);
+    pub fn load(loader: &mut Loader<'_, B>, config: &AttentionConfig) -> Result<Self, Error> {
+        let (head_norms, whole_norms) = match &config.norms {
+            Some(QueryKeyNorms::EachHead([query, key])) => {
+                (Some([loader.norm(query)?, loader.norm(key)?]), None)
+            }
+            Some(QueryKeyNorms::AllHeads([query, key])) => {
+                (None, Some([loader.norm(query)?, loader.norm(key)?]))
+            }
+            None => (None, None),
+        };
         Ok(Self {
-            heads,
-            is_gated: config.gated,
-            head_norms: if config.head_norms { Some([norm("q_norm")?, norm("k_norm")?]) } else { None },
-            qkv: loader.linear(name, model.hidden, &inputs, config.input_bias)?,
-            output: loader.linear(
-                name,
-                heads.query_width(),
-                &[("o_proj", model.hidden)],
-                config.output_bias,
-            )?,
+            heads: config.heads,
+            is_gated: config.is_gated,
+            head_norms,
+            whole_norms,
+            rotary_table: loader.rotary.index_for(config),
+            qkv: Linear::load(loader, &config.inputs)?,
+            output: Linear::load(loader, slice::from_ref(&config.output))?,
         })
     }
 }
 
+/// The queries, the keys and the values.
+fn sections<A: Ops>(qkv: Tensor<A, 2>, heads: Heads) -> [Tensor<A, 2>; 3] {
+    let (queries, keys) = (heads.query_width(), heads.key_width());
+    [(0, queries), (queries, keys), (queries + keys, keys)]
+        .map(|(start, width)| qkv.clone().narrow(1, start, width))
+}
+
 impl<B: Kernels> Attention<B> {
-    fn rotary(&self, shared: &Rotary<B>) -> Rotary<B> {
+    /// Applies the norms over all heads. Those over each head are part of the rotation.
+    fn normalise<A: Ops<Plain = B>>(&self, qkv: Tensor<A, 2>) -> Tensor<A, 2> {
+        let Some([query, key]) = &self.whole_norms else { return qkv };
+        let [queries, keys, values] = sections(qkv, self.heads);
+        let ([_, queries], [_, keys]) = (ops::rms_norm(queries, None, query), ops::rms_norm(keys, None, key));
+        Tensor::cat(vec![queries, keys, values], 1)
+    }
+
+    fn rotary(&self, tables: &[Rotary<B>]) -> Rotary<B> {
+        let shared = &tables[self.rotary_table];
         match &self.head_norms {
             Some([query, key]) => {
                 shared.clone().with_norms(query.weight.clone(), key.weight.clone(), query.epsilon)
@@ -100,6 +120,8 @@ impl<B: Kernels> Attention<B> {
     ) -> (Tensor<A, 2>, AttentionTape<B>) {
         let (heads, spans, rotary) = (self.heads, pass.spans.clone(), self.rotary(&pass.rotary));
         let (projected, gates, qkv) = self.project(x, pass);
+        let whole_norms = self.whole_norms.clone().map(|norms| (norms, A::plain(projected.clone())));
+        let projected = self.normalise(projected);
         let unrotated = rotary.normalises().then(|| A::plain(projected.clone()));
         let rotated = ops::rope(projected, heads, &rotary);
         let (mixed, attended) = ops::attention(rotated.clone(), heads, &spans);
@@ -112,6 +134,7 @@ impl<B: Kernels> Attention<B> {
                 spans,
                 rotary,
                 qkv,
+                whole_norms,
                 unrotated,
                 rotated: A::plain(rotated),
                 attended,
@@ -129,7 +152,7 @@ impl<B: Kernels> Attention<B> {
         cache: &mut Tensor<B, 2>,
     ) -> Tensor<B, 2> {
         let (projected, gates, _) = self.project(x, pass);
-        let rotated = B::rope(projected, self.heads, &self.rotary(&pass.rotary));
+        let rotated = B::rope(self.normalise(projected), self.heads, &self.rotary(&pass.rotary));
         B::cache_keys(cache, rotated.clone(), self.heads, &pass.spans);
         let mixed = B::attend(rotated, Some(cache), self.heads, &pass.spans).output;
         self.output.forward(gated(mixed, gates).0, pass).0
@@ -159,7 +182,13 @@ impl<B: Kernels> AttentionTape<B> {
             None => (d_gated, None),
         };
         let d_rotated = B::attend_backward(self.rotated, heads, &self.spans, self.attended, d_mixed);
-        let d_qkv = B::rope_backward(self.unrotated, heads, &self.rotary, d_rotated);
+        let mut d_qkv = B::rope_backward(self.unrotated, heads, &self.rotary, d_rotated);
+        if let Some(([query, key], projected)) = self.whole_norms {
+            let ([queries, keys, _], [d_queries, d_keys, d_values]) =
+                (sections(projected, heads), sections(d_qkv, heads));
+            let d_queries = B::rms_norm_backward(queries, &query, d_queries, None);
+            d_qkv = Tensor::cat(vec![d_queries, B::rms_norm_backward(keys, &key, d_keys, None), d_values], 1);
+        }
         let Some(d_gates) = d_gates else { return (self.qkv, d_qkv) };
         let (width, shape) = (heads.query_width(), [self.spans.tokens(), heads.queries, heads.size]);
         let pairs =

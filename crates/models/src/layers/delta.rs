@@ -1,11 +1,14 @@
+use std::slice;
+
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::ops::{self, Ops};
-use kernels::{DeltaHeads, DeltaNet, DeltaState, Kernels, Norm, Spans};
+use kernels::{DeltaNet, DeltaState, Kernels, Spans};
 use nf4_quant::Nf4Backend;
 
 use super::{Linear, LinearTape, Pass};
+use crate::Error;
+use crate::description::DeltaConfig;
 use crate::loader::Loader;
-use crate::{Error, ModelConfig};
 
 /// Linear attention by the gated delta rule: a memory of fixed size in place of keys and values.
 #[derive(Debug)]
@@ -24,21 +27,9 @@ pub(crate) struct DeltaTape<B: Kernels> {
 }
 
 impl<B: Nf4Backend> Delta<B> {
-    pub fn load(
-        loader: &mut Loader<'_, B>,
-        name: &str,
-        model: &ModelConfig,
-        heads: DeltaHeads,
-    ) -> Result<Self, Error> {
-        let inputs = [
-            ("in_proj_qkv", heads.channels()),
-            ("in_proj_z", heads.value_width()),
-            ("in_proj_b", heads.values),
-            ("in_proj_a", heads.values),
-        ];
-        let taps = loader
-            .checkpoint
-            .take_floats(&format!("{name}.conv1d.weight"), &[heads.channels(), 1, heads.taps])?;
+    pub fn load(loader: &mut Loader<'_, B>, config: &DeltaConfig) -> Result<Self, Error> {
+        let heads = config.heads;
+        let taps = loader.checkpoint.take_floats(&config.convolution.name, &config.convolution.shape)?;
         let taps: Vec<f32> = taps.iter().collect();
         let by_tap: Vec<f32> =
             (0..heads.taps).flat_map(|tap| taps[tap..].iter().step_by(heads.taps).copied()).collect();
@@ -46,20 +37,12 @@ impl<B: Nf4Backend> Delta<B> {
         let net = DeltaNet {
             heads,
             convolution: loader.upload(by_tap, DType::F32),
-            decay_rates: loader.vector(&format!("{name}.A_log"), heads.values)?.exp(),
-            decay_biases: loader.vector(&format!("{name}.dt_bias"), heads.values)?,
-            // Unlike the model's other norms, this one stores its weight as it is.
-            norm: Norm {
-                weight: loader.vector(&format!("{name}.norm.weight"), heads.value_size)?,
-                epsilon: model.epsilon,
-            },
+            decay_rates: loader.vector(&config.decay_rates)?.neg(),
+            decay_biases: loader.vector(&config.decay_biases)?,
+            norm: loader.norm(&config.norm)?,
         };
-        let input = loader.linear(name, model.hidden, &inputs, false)?;
-        Ok(Self {
-            input,
-            net,
-            output: loader.linear(name, heads.value_width(), &[("out_proj", model.hidden)], false)?,
-        })
+        let input = Linear::load(loader, &config.inputs)?;
+        Ok(Self { input, net, output: Linear::load(loader, slice::from_ref(&config.output))? })
     }
 }
 

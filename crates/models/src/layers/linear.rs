@@ -3,9 +3,13 @@ use std::sync::OnceLock;
 use burn::tensor::Tensor;
 use kernels::ops::{self, Ops};
 use kernels::{Kernels, Part};
+use nf4_quant::Nf4Backend;
 
 use super::Pass;
 use super::dora::{self, DoraTape};
+use crate::Error;
+use crate::description::MatrixSpec;
+use crate::loader::Loader;
 
 /// Frozen linear layers that share an input, and so run as one product.
 #[derive(Debug)]
@@ -24,11 +28,29 @@ pub(crate) enum LinearTape<B: Kernels> {
     Decomposed(Vec<DoraTape<B>>),
 }
 
-impl<B: Kernels> Linear<B> {
-    pub fn new(parts: Vec<Part<B>>, first: usize, copy: usize) -> Self {
-        Self { parts, first, copy, squares: OnceLock::new() }
+impl<B: Nf4Backend> Linear<B> {
+    pub fn load(loader: &mut Loader<'_, B>, specs: &[MatrixSpec]) -> Result<Self, Error> {
+        Ok(Self::load_copies(loader, specs)?.remove(0))
     }
 
+    /// One for each matrix of stacks that are equally high.
+    pub fn load_copies(loader: &mut Loader<'_, B>, specs: &[MatrixSpec]) -> Result<Vec<Self>, Error> {
+        let first = loader.linears.len();
+        let new = |copy| Self { parts: Vec::new(), first, copy, squares: OnceLock::new() };
+        let mut copies = Vec::new();
+        for spec in specs {
+            let weights = loader.matrices(spec)?;
+            let bias = spec.bias().map(|bias| loader.vector(&bias)).transpose()?;
+            copies.extend((copies.len()..weights.len()).map(new));
+            for (copy, weight) in copies.iter_mut().zip(weights) {
+                copy.parts.push(Part::new(weight, bias.clone()));
+            }
+        }
+        Ok(copies)
+    }
+}
+
+impl<B: Kernels> Linear<B> {
     fn adapted_parts<A: Ops<Plain = B>>(&self, pass: &Pass<'_, A>) -> Vec<Part<B>> {
         let adapted = |(layer, part): (usize, &Part<B>)| {
             let low_rank = pass.adapter.and_then(|adapter| {

@@ -1,3 +1,4 @@
+use std::slice;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
@@ -10,7 +11,7 @@ use super::mlp::{Mlp, MlpTape};
 use super::routing::{Balance, Routing};
 use super::{Linear, LinearTape, Pass};
 use crate::Error;
-use crate::config::{MixtureConfig, MlpConfig};
+use crate::description::{MixtureConfig, RouterConfig};
 use crate::loader::Loader;
 
 /// Routed experts, and perhaps a gated one that every token passes through.
@@ -18,7 +19,7 @@ use crate::loader::Loader;
 /// Tokens are sorted by expert, and each expert multiplies just its own rows: nothing is padded or dropped.
 #[derive(Debug)]
 pub(crate) struct Mixture<B: Kernels> {
-    config: MixtureConfig,
+    config: RouterConfig,
     router: Linear<B>,
     experts: Vec<Mlp<B>>,
     shared: Option<(Mlp<B>, Linear<B>)>,
@@ -34,38 +35,23 @@ pub(crate) struct MixtureTape<B: Kernels> {
 }
 
 impl<B: Nf4Backend> Mixture<B> {
-    pub fn load(
-        loader: &mut Loader<'_, B>,
-        name: &str,
-        hidden: usize,
-        config: MixtureConfig,
-    ) -> Result<Self, Error> {
-        let router = loader.router(name, hidden, &config)?;
-        let (experts, width) = (format!("{name}.experts"), config.width);
-        let gate_up = loader.experts(
-            &experts,
-            "gate_up_proj",
-            &["gate_proj", "up_proj"],
-            [2 * width, hidden],
-            &config,
-        )?;
-        let down = loader.experts(&experts, "down_proj", &["down_proj"], [hidden, width], &config)?;
-        let shared = config.shared_width.map(|width| {
-            let expert = Mlp::load(
-                loader,
-                &format!("{name}.shared_expert"),
-                hidden,
-                MlpConfig { width, bias: false },
-            )?;
-            Ok::<_, Error>((expert, loader.linear(name, hidden, &[("shared_expert_gate", 1)], false)?))
-        });
-        let experts = gate_up.into_iter().zip(down).map(|(gate_up, down)| Mlp { gate_up, down }).collect();
-        Ok(Self { config, router, experts, shared: shared.transpose()? })
+    pub fn load(loader: &mut Loader<'_, B>, config: &MixtureConfig) -> Result<Self, Error> {
+        Ok(Self {
+            config: config.routing,
+            router: Linear::load(loader, slice::from_ref(&config.router))?,
+            experts: Mlp::load_copies(loader, &config.experts)?,
+            shared: match &config.shared {
+                Some((expert, gate)) => {
+                    Some((Mlp::load(loader, expert)?, Linear::load(loader, slice::from_ref(gate))?))
+                }
+                None => None,
+            },
+        })
     }
 }
 
 /// The gradients of the experts' outputs and of the router's logits.
-fn unblend<B: Kernels>(
+fn blend_backward<B: Kernels>(
     routing: &Routing,
     outputs: Tensor<B, 2>,
     d_output: Tensor<B, 2>,
@@ -105,7 +91,7 @@ impl<B: Kernels> Mixture<B> {
         let (blended, saved) =
             (B::blend(outputs.clone(), &routing.weighted()), (routing.clone(), outputs.clone()));
         let mut output = A::record([tracked, logits], blended, move |d_output| {
-            unblend(&saved.0, saved.1.clone(), d_output, None)
+            blend_backward(&saved.0, saved.1.clone(), d_output, None)
         });
 
         let mut shared = None;
@@ -126,7 +112,7 @@ impl<B: Kernels> MixtureTape<B> {
         gradients: &mut Tensor<B, 1>,
         balance: Option<&Balance>,
     ) -> Tensor<B, 2> {
-        let [d_outputs, d_logits] = unblend(&self.routing, self.outputs, d_output.clone(), balance);
+        let [d_outputs, d_logits] = blend_backward(&self.routing, self.outputs, d_output.clone(), balance);
         let busy = self.experts.into_iter().zip(self.routing.groups.iter().filter(|rows| !rows.is_empty()));
         let d_sorted = busy.map(|(expert, rows)| {
             expert.backward(d_outputs.clone().narrow(0, rows.start, rows.len()), gradients)

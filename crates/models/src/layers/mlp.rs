@@ -1,38 +1,41 @@
+use std::slice;
+
 use burn::tensor::Tensor;
 use kernels::Kernels;
-use kernels::ops::{self, Ops};
+use kernels::ops::Ops;
 use nf4_quant::Nf4Backend;
 
-use super::{Linear, LinearTape, Pass};
+use super::{Linear, LinearTape, Pass, activation};
 use crate::Error;
-use crate::config::MlpConfig;
+use crate::description::{Activation, MlpConfig};
 use crate::loader::Loader;
 
-/// `down(silu(gate(x))·up(x))`.
+/// `down(activation(gate(x))·up(x))`.
 #[derive(Debug)]
 pub(crate) struct Mlp<B: Kernels> {
-    pub(super) gate_up: Linear<B>,
-    pub(super) down: Linear<B>,
+    gate_up: Linear<B>,
+    activation: Activation,
+    down: Linear<B>,
 }
 
 pub(crate) struct MlpTape<B: Kernels> {
     gate_up: LinearTape<B>,
     gated: Tensor<B, 2>,
+    activation: Activation,
     down: LinearTape<B>,
 }
 
 impl<B: Nf4Backend> Mlp<B> {
-    pub fn load(
-        loader: &mut Loader<'_, B>,
-        name: &str,
-        hidden: usize,
-        config: MlpConfig,
-    ) -> Result<Self, Error> {
-        let MlpConfig { width, bias } = config;
-        Ok(Self {
-            gate_up: loader.linear(name, hidden, &[("gate_proj", width), ("up_proj", width)], bias)?,
-            down: loader.linear(name, width, &[("down_proj", hidden)], bias)?,
-        })
+    pub fn load(loader: &mut Loader<'_, B>, config: &MlpConfig) -> Result<Self, Error> {
+        Ok(Self::load_copies(loader, config)?.remove(0))
+    }
+
+    /// One for each expert, if its matrices are stacks.
+    pub fn load_copies(loader: &mut Loader<'_, B>, config: &MlpConfig) -> Result<Vec<Self>, Error> {
+        let gate_up = Linear::load_copies(loader, &config.gate_up)?;
+        let down = Linear::load_copies(loader, slice::from_ref(&config.down))?;
+        let new = |(gate_up, down)| Self { gate_up, activation: config.activation, down };
+        Ok(gate_up.into_iter().zip(down).map(new).collect())
     }
 }
 
@@ -43,20 +46,22 @@ impl<B: Kernels> Mlp<B> {
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, MlpTape<B>) {
         let (gated, gate_up) = self.gate_up.forward(x, pass);
-        let (output, down) = self.down.forward(ops::swiglu(gated.clone()), pass);
-        (output, MlpTape { gate_up, gated: A::plain(gated), down })
+        let (output, down) = self.down.forward(activation::forward(self.activation, gated.clone()), pass);
+        (output, MlpTape { gate_up, gated: A::plain(gated), activation: self.activation, down })
     }
 
     /// The tape alone. The backward pass does not need the output, which is a third of the work.
     pub fn tape(&self, x: Tensor<B, 2>, pass: &Pass<'_, B>) -> MlpTape<B> {
         let (gated, gate_up) = self.gate_up.forward(x, pass);
-        MlpTape { down: self.down.tape(B::swiglu(gated.clone()), pass), gate_up, gated }
+        let down = self.down.tape(activation::forward(self.activation, gated.clone()), pass);
+        MlpTape { gate_up, gated, activation: self.activation, down }
     }
 }
 
 impl<B: Kernels> MlpTape<B> {
     pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
-        let d_gated = B::swiglu_backward(self.gated, self.down.backward(d_output, gradients));
+        let d_gated =
+            activation::backward(self.activation, self.gated, self.down.backward(d_output, gradients));
         self.gate_up.backward(d_gated, gradients)
     }
 }

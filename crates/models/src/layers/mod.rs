@@ -1,6 +1,7 @@
 //! The decoder's parts. Each has a `forward`, which also runs under `Autodiff`, and leaves a tape
 //! for its hand-written `backward`.
 
+mod activation;
 mod attention;
 mod decoder;
 mod delta;
@@ -9,55 +10,13 @@ mod gate;
 mod linear;
 mod mixture;
 mod mlp;
+mod pass;
+mod residual;
 mod routing;
 mod stream;
 
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
-
-use burn::tensor::Tensor;
-use kernels::ops::Ops;
-use kernels::{Rotary, Spans};
-use lora::Adapter;
-
-pub(crate) use decoder::{DecoderLayer, FeedTape, LayerCache, MixTape};
-pub(crate) use linear::{Linear, LinearTape};
+pub(crate) use decoder::{DecoderLayer, FeedForwardTape, LayerCache, MixerTape};
+use linear::{Linear, LinearTape};
+pub(crate) use pass::{Pass, RowLengths};
 pub(crate) use routing::Balance;
-pub(crate) use stream::Stream;
-
-use crate::TrainingPass;
-
-/// DoRA's row lengths for each linear layer, which hold for as long as the adapter is unchanged.
-pub(crate) type RowLengths<B> = Arc<[OnceLock<Tensor<B, 2>>]>;
-
-/// What every layer of one pass shares.
-#[derive(Clone)]
-pub(crate) struct Pass<'a, A: Ops> {
-    pub adapter: Option<&'a Adapter<A>>,
-    /// Dropout is off without this.
-    pub training: Option<TrainingPass>,
-    pub spans: Spans,
-    pub rotary: Rotary<A::Plain>,
-    pub row_lengths: RowLengths<A::Plain>,
-    /// The most rows that go through an MLP together, where its tape is not kept.
-    pub chunk_rows: usize,
-    /// Where the rows at hand start in the batch.
-    pub first_row: usize,
-    pub on_input: Option<OnInput<'a, A::Plain>>,
-}
-
-/// Gets the indices of linear layers that share an input, and that input.
-type OnInput<'a, B> = &'a dyn Fn(Range<usize>, Tensor<B, 2>);
-
-impl<A: Ops> Pass<'_, A> {
-    /// A pass with no adapter, which takes all its rows together.
-    pub fn frozen(spans: Spans, rotary: Rotary<A::Plain>, row_lengths: RowLengths<A::Plain>) -> Self {
-        let (adapter, training, on_input) = (None, None, None);
-        Self { adapter, training, spans, rotary, row_lengths, chunk_rows: usize::MAX, first_row: 0, on_input }
-    }
-
-    /// The pass as a chunk of its rows sees it.
-    fn starting_at(&self, first_row: usize) -> Self {
-        Self { first_row, ..self.clone() }
-    }
-}
+pub(crate) use stream::{Stream, scaled};

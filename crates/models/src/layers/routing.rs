@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use kernels::{Blend, Spans};
 
-use crate::config::MixtureConfig;
+use crate::description::RouterConfig;
 
 /// One layer's choices. Its rows are the tokens sorted by expert, each once for every choice.
 pub(crate) struct Routing {
-    config: MixtureConfig,
+    config: RouterConfig,
     /// Where its tokens start in the batch.
     first_token: usize,
     /// `[tokens, experts]`.
@@ -24,7 +24,7 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    pub fn new(mut logits: Vec<f32>, config: MixtureConfig, first_token: usize) -> Self {
+    pub fn new(mut logits: Vec<f32>, config: RouterConfig, first_token: usize) -> Self {
         let (mut chosen, mut weights, mut order) = (Vec::new(), Vec::new(), Vec::new());
         for row in logits.chunks_mut(config.experts) {
             let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -77,11 +77,12 @@ impl Routing {
 
     /// The gradient of the logits, from that of the weights and from the auxiliary loss.
     pub fn backward(&self, d_weights: &[f32], balance: Option<&Balance>) -> Vec<f32> {
-        let (MixtureConfig { experts, active, renormalised, .. }, mut d_logits) = (self.config, Vec::new());
+        let (RouterConfig { experts, active, renormalised, .. }, mut d_logits) = (self.config, Vec::new());
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         let by_token = self.by_token().zip(self.weights.chunks(active).zip(d_weights.chunks(active)));
         for (token, ((probabilities, chosen), (weights, d_weights))) in (self.first_token..).zip(by_token) {
-            let mut slopes = balance.map_or_else(|| vec![0.0; experts], |balance| balance.slopes(token));
+            let mut d_probabilities =
+                balance.map_or_else(|| vec![0.0; experts], |balance| balance.gradient(token));
             let (share, mean) = match renormalised {
                 true => (chosen.iter().map(|expert| probabilities[*expert]).sum(), dot(weights, d_weights)),
                 false => (1.0, 0.0),
@@ -89,9 +90,10 @@ impl Routing {
             chosen
                 .iter()
                 .zip(d_weights)
-                .for_each(|(expert, slope)| slopes[*expert] += (slope - mean) / share);
-            let mean = dot(probabilities, &slopes);
-            d_logits.extend(probabilities.iter().zip(&slopes).map(|(own, slope)| own * (slope - mean)));
+                .for_each(|(expert, d_weight)| d_probabilities[*expert] += (d_weight - mean) / share);
+            let mean = dot(probabilities, &d_probabilities);
+            d_logits
+                .extend(probabilities.iter().zip(&d_probabilities).map(|(own, d_own)| own * (d_own - mean)));
         }
         d_logits
     }
@@ -144,7 +146,7 @@ impl Balance {
     }
 
     /// The gradient of a token's probabilities, in any layer.
-    fn slopes(&self, token: usize) -> Vec<f32> {
+    fn gradient(&self, token: usize) -> Vec<f32> {
         let scale = self.weight * self.scale() * self.repeats[token];
         self.loads.iter().map(|load| (load * scale) as f32).collect()
     }

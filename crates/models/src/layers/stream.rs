@@ -25,6 +25,10 @@ impl<A: Ops> Stream<A> {
         Self { base: self.base + noise, ..self }
     }
 
+    pub(super) fn sum(self) -> Tensor<A, 2> {
+        self.addend.into_iter().fold(self.base, Tensor::add)
+    }
+
     /// The sum, and its norm.
     pub fn normalise(self, norm: &Norm<A::Plain>) -> [Tensor<A, 2>; 2] {
         ops::rms_norm(self.base, self.addend, norm)
@@ -54,6 +58,11 @@ impl<A: Ops> Stream<A> {
         let (bases, addends): (Vec<_>, Vec<_>) = chunks.into_iter().map(|own| (own.base, own.addend)).unzip();
         Self { base: stacked(bases), addend: addends.into_iter().collect::<Option<_>>().map(stacked) }
     }
+}
+
+/// It costs nothing for a scale of 1.
+pub(crate) fn scaled<A: Ops>(x: Tensor<A, 2>, scale: f32) -> Tensor<A, 2> {
+    if scale == 1.0 { x } else { x * scale }
 }
 
 /// These two copy nothing when there is only one chunk.

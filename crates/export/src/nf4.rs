@@ -1,35 +1,17 @@
-//! A merged matrix as the tensors that bitsandbytes stores.
+//! Rounding a merged matrix to NF4 without losing the adapter's change.
 
-use burn::tensor::{DType, TensorData};
+use burn::tensor::TensorData;
 use kernels::cpu::Isa;
 use nf4_quant::Nf4Matrix;
 use rayon::prelude::*;
-use tensor_file::Outline;
 
-use super::shards::Shards;
 use crate::encoding::{self, Block, Encoding};
 use crate::feedback::TILE_ROWS;
-use crate::matrix::{Form, Matrix, Order, Sums};
+use crate::matrix::{Form, Matrix, Order};
 use crate::{Error, Result, dither};
 
-pub(super) const STATE: &str = ".quant_state.bitsandbytes__nf4";
-/// The state is JSON, which is padded to this length so that a shard can be laid out beforehand.
-const STATE_BYTES: usize = 256;
 /// Rounding to the nearest has the least error, so it stands if it keeps this share of the change.
 const ENOUGH_KEPT: f64 = 0.95;
-
-pub(super) fn outlines(name: &str, [rows, columns]: [usize; 2]) -> Vec<Outline> {
-    let blocks = (rows * columns).div_ceil(64);
-    let part = |suffix, dtype, length| Outline::new(format!("{name}{suffix}"), dtype, &[length]);
-    vec![
-        Outline::new(name, DType::U8, &[(rows * columns).div_ceil(2), 1]),
-        part(".absmax", DType::U8, blocks),
-        part(".quant_map", DType::F32, 16),
-        part(".nested_absmax", DType::F32, blocks.div_ceil(256)),
-        part(".nested_quant_map", DType::F32, 256),
-        part(STATE, DType::U8, STATE_BYTES),
-    ]
-}
 
 /// A block whose scale is its largest magnitude, so that quantising its rounded values gives them back.
 struct Levels {
@@ -97,17 +79,4 @@ pub(crate) fn quantize(matrix: &Matrix) -> Result<Nf4Matrix> {
     }
     let kept = matrix.compare(&Form::Nf4(packed.clone()))?.drift().and_then(|drift| drift.change_kept);
     if kept.is_some_and(|kept| kept < ENOUGH_KEPT) { round(matrix, true) } else { Ok(packed) }
-}
-
-pub(super) fn write(matrix: &Matrix, name: &str, dtype: DType, shards: &mut Shards) -> Result<Sums> {
-    let packed = quantize(matrix)?;
-    let sums = matrix.compare(&Form::Nf4(packed.clone()))?;
-    for (suffix, data) in packed.decoding_to(dtype).to_bitsandbytes() {
-        let (name, bytes) = (format!("{name}{suffix}"), data.as_bytes());
-        shards.append(&name, bytes)?;
-        if suffix == STATE {
-            shards.append(&name, &b" ".repeat(STATE_BYTES.saturating_sub(bytes.len())))?;
-        }
-    }
-    Ok(sums)
 }

@@ -1,0 +1,45 @@
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use burn::tensor::Tensor;
+use kernels::ops::Ops;
+use kernels::{Rotary, Spans};
+use lora::Adapter;
+
+use crate::TrainingPass;
+
+/// DoRA's row lengths for each linear layer, which hold for as long as the adapter is unchanged.
+pub(crate) type RowLengths<B> = Arc<[OnceLock<Tensor<B, 2>>]>;
+
+/// What every layer of one pass shares.
+#[derive(Clone)]
+pub(crate) struct Pass<'a, A: Ops> {
+    pub adapter: Option<&'a Adapter<A>>,
+    /// Dropout is off without this.
+    pub training: Option<TrainingPass>,
+    pub spans: Spans,
+    /// The batch's rows of each of the model's rotary tables.
+    pub rotary: Vec<Rotary<A::Plain>>,
+    pub row_lengths: RowLengths<A::Plain>,
+    /// The most rows that go through an MLP together, where its tape is not kept.
+    pub chunk_rows: usize,
+    /// Where the rows at hand start in the batch.
+    pub first_row: usize,
+    pub on_input: Option<OnInput<'a, A::Plain>>,
+}
+
+/// Gets the indices of linear layers that share an input, and that input.
+type OnInput<'a, B> = &'a dyn Fn(Range<usize>, Tensor<B, 2>);
+
+impl<A: Ops> Pass<'_, A> {
+    /// A pass with no adapter, which takes all its rows together.
+    pub fn frozen(spans: Spans, rotary: Vec<Rotary<A::Plain>>, row_lengths: RowLengths<A::Plain>) -> Self {
+        let (adapter, training, on_input) = (None, None, None);
+        Self { adapter, training, spans, rotary, row_lengths, chunk_rows: usize::MAX, first_row: 0, on_input }
+    }
+
+    /// The pass as a chunk of its rows sees it.
+    pub(super) fn starting_at(&self, first_row: usize) -> Self {
+        Self { first_row, ..self.clone() }
+    }
+}
