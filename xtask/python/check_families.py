@@ -20,7 +20,9 @@ import safetensors.torch
 import torch
 import transformers
 
+import make_fixtures
 import peer
+import peer_f64
 
 FIXTURES = Path(__file__).resolve().parents[2] / "crates/test-support/fixtures"
 CHATS = FIXTURES / "chats.jsonl"
@@ -163,6 +165,38 @@ def check_written_adapters(temper: Temper, _: Path, scratch: Path) -> Claims:
         )
 
 
+def check_hybrid_rounding(temper: Temper, _: Path, scratch: Path) -> Claims:
+    """At a high learning rate ten steps magnify any rounding, the peer's as much as temper's."""
+    for name in ("qwen3_5", "qwen3_5_moe"):
+        model, out = FIXTURES / name, scratch / name
+        recipe = """--shuffle false --max-steps 10 --logging-steps 1 --per-device-train-batch-size 4
+            --gradient-accumulation-steps 1 --learning-rate 0.005 --lr-scheduler-type linear"""
+        options = [*recipe.split(), "--adapter", str(model / "adapter")]
+        temper.succeed("train", model, *options, "--output-dir", out)
+        options += [
+            "--model",
+            str(model),
+            "--dataset",
+            str(CHATS),
+            "--dtype",
+            "f32",
+            "--quantization",
+            "none",
+        ]
+        exact = peer_f64.train(options)
+        ours, theirs = (
+            max(abs(own["grad_norm"] / wide["grad_norm"] - 1) for own, wide in zip(steps, exact, strict=True))
+            for steps in (
+                map(json.loads, (out / "metrics.jsonl").read_text().splitlines()),
+                make_fixtures.train([*options, "--gradient-checkpointing", "false"]),
+            )
+        )
+        claim = (
+            f"{name}: gradient norms are {ours:.0e} from the peer's in f64, and its own in f32 {theirs:.0e}"
+        )
+        yield ours < 10 * theirs, claim
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("temper")
@@ -172,7 +206,13 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     claims = []
-    for check in (check_configs, check_indexes, check_published_adapters, check_written_adapters):
+    for check in (
+        check_configs,
+        check_indexes,
+        check_published_adapters,
+        check_written_adapters,
+        check_hybrid_rounding,
+    ):
         with tempfile.TemporaryDirectory() as scratch:
             claims += list(check(Temper(args.temper), args.configs, Path(scratch))) or [
                 (False, f"{args.configs} has nothing for {check.__name__}")

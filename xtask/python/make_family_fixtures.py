@@ -20,6 +20,7 @@ import transformers
 
 import make_fixtures as base
 import peer
+import peer_f64
 
 BATCH = 4
 # bitsandbytes' AVX-512 decoder is wrong unless rows are whole blocks, so every input is 64 wide.
@@ -38,9 +39,6 @@ COMMON = {
     "pad_token_id": 0,
 }
 HYBRID = {
-    # A random query is often nearly orthogonal to its key. At the usual 1e-6 the norm of what it then
-    # reads magnifies f32 rounding a thousandfold, and ten steps are no longer repeatable.
-    "rms_norm_eps": 1e-3,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2,
@@ -77,6 +75,30 @@ FAMILIES: list[tuple[str, str, dict[str, Any]]] = [
     ("qwen3_5_moe", "qwen3_5_moe_text", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 64}),
 ]
 
+# Families that temper does not list. `models` describes them in its tests, for the parts that they vary.
+SMALL = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+UNLISTED: dict[str, dict[str, Any]] = {
+    "granite": {
+        "attention_multiplier": 0.125,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 8.0,
+    },
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "olmo2": {},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 12,
+    },
+}
+
 # An adapter's folder, its model, and its settings.
 VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
     (
@@ -111,7 +133,7 @@ VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
 @torch.no_grad()
 def randomize(model: Any) -> None:
     """Gives every parameter a visible effect, and some recurrent heads a long memory."""
-    zero_centred = "qwen3_5" in model.config.model_type
+    zero_centred = model.config.model_type.startswith(("qwen3_5", "gemma"))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.copy_(torch.linspace(-4.0, 1.5, len(parameter)))
@@ -158,15 +180,23 @@ def save_dense(folder: str, model_type: str, settings: dict[str, Any]) -> None:
     copy_tokenizer(folder)
 
 
-def save_adapter(folder: Path, model_folder: str, settings: dict[str, Any]) -> None:
+def adapt(model: Any, settings: dict[str, Any]) -> Any:
     config = peft.LoraConfig(
         **({"r": 2, "lora_alpha": 3, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings)
     )
-    model = peft.get_peft_model(base.load(f"--model {model_folder} --quantization none", False), config)
+    model = peft.get_peft_model(model, config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_A" not in key:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def save_adapter(folder: Path, model_folder: str, settings: dict[str, Any]) -> None:
+    save_factors(folder, adapt(base.load(f"--model {model_folder} --quantization none", False), settings))
+
+
+def save_factors(folder: Path, model: Any) -> None:
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink()
     saved = json.loads((folder / peft.utils.CONFIG_NAME).read_text())
@@ -176,15 +206,44 @@ def save_adapter(folder: Path, model_folder: str, settings: dict[str, Any]) -> N
     base.write_json(folder / peft.utils.CONFIG_NAME, saved)
 
 
+def save_unlisted(model_type: str, settings: dict[str, Any]) -> None:
+    """A model, an adapter, one sequence's log-probabilities, and their sum's gradient as a second adapter."""
+    folder = Path("unlisted", model_type)
+    config = transformers.AutoConfig.for_model(model_type, **(COMMON | SMALL | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    model = adapt(base.load(f"--model {folder} --quantization none", False), {"trainable_token_indices": [3]})
+    save_factors(folder / "adapter", model)
+
+    ids = torch.cat([torch.tensor([3]), torch.randint(1, config.vocab_size, (23,))])
+    log_probs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    base.write_json(folder / "expected.json", {"ids": ids.tolist(), "log_probs": log_probs.tolist()})
+    log_probs.sum().backward()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.grad
+    save_factors(folder / "gradient", model)
+
+
 def case(model: str, adapter: str, quantization: str) -> dict[str, Any]:
     """One batch a step, since TRL and temper weigh the router's loss differently across several."""
     shared = f"""--model {model} --adapter {adapter} --dataset {base.DATASET}
         --device cpu --dtype f32 --quantization {quantization}""".split()
+    # In a random hybrid a query is often nearly orthogonal to its key, and the norm of what it then reads
+    # magnifies rounding a thousandfold. At the higher rate that compounds, until the peer's own f32 is a
+    # fifth from its f64. check_families.py measures this.
+    is_hybrid = model.startswith("qwen3_5")
+    rate = 0.001 if is_hybrid else 0.005
     options = f"""--shuffle false --max-steps 10 --logging-steps 1 --per-device-train-batch-size {BATCH}
-        --gradient-accumulation-steps 1 --learning-rate 0.005 --lr-scheduler-type linear""".split()
-    steps = base.train([*shared, *options, "--gradient-checkpointing", "false"])
+        --gradient-accumulation-steps 1 --learning-rate {rate} --lr-scheduler-type linear""".split()
+    if is_hybrid:
+        steps = base.kept_metrics(peer_f64.train([*shared, *options]))
+    else:
+        steps = base.train([*shared, *options, "--gradient-checkpointing", "false"])
     # Steps 4 and 10 see the same rows.
-    base.require(steps[9]["loss"] < steps[3]["loss"] - 0.02, f"{adapter}: the loss hardly moves")
+    base.require(steps[9]["loss"] < steps[3]["loss"] - 4 * rate, f"{adapter}: the loss hardly moves")
     return {
         "model": model,
         "quantization": quantization,
@@ -291,6 +350,9 @@ def write() -> None:
         cases.append(case(model, f"variants/{name}", "nf4" if model.endswith("-nf4") else "none"))
     cases.append(int8_case())
     save_pickled()
+    for seed, (model_type, settings) in enumerate(UNLISTED.items()):
+        transformers.set_seed(seed)
+        save_unlisted(model_type, settings)
     base.write_json(Path("families.json"), {"cases": cases})
 
 
@@ -299,5 +361,5 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")
-    with contextlib.chdir(Path(__file__).resolve().parents[2] / "crates/test-support/fixtures"):
+    with contextlib.chdir(base.CRATES / "test-support/fixtures"):
         write()

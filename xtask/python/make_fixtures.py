@@ -11,7 +11,7 @@ import json
 import shutil
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ import transformers
 
 import peer
 
+CRATES = Path(__file__).resolve().parents[2] / "crates"
 VOCAB_SIZE = 300
 DATASET = "chats.jsonl"
 
@@ -82,7 +83,7 @@ MODELS = [
         "llama",
         {
             "tie_word_embeddings": False,
-            "rms_norm_eps": 1e-3,
+            "rms_norm_eps": 1e-5,
             # Wavelengths are 6, 20, 63, 199, ...: one is kept, two are blended, the rest are stretched.
             "rope_parameters": {
                 "rope_type": "llama3",
@@ -219,7 +220,10 @@ def save_adapter(name: str) -> None:
 def train(options: list[str]) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         peer.train(peer.parse_args(["train", *options, "--output-dir", out]))
-        lines = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        return kept_metrics(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+
+
+def kept_metrics(lines: Iterable[dict[str, float]]) -> list[dict[str, float]]:
     return [
         {key: line[key] for key in ("step", "loss", "grad_norm", "learning_rate")}
         | {"num_tokens": int(line["num_tokens"])}
@@ -273,6 +277,8 @@ def expectations(spec: Model, quantization: str) -> dict[str, Any]:
 
 
 def write_trainer_fixtures() -> None:
+    # An earlier release saved these, so they cannot be made again.
+    shutil.copytree(CRATES / "test-support/fixtures/stored-runs", "stored-runs")
     write_chats()
     tokenizer = train_tokenizer()
     cases = []
@@ -341,6 +347,5 @@ if __name__ == "__main__":
     # One thread fixes the order of sums, and compiling would only slow tensors this small.
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")
-    crates = Path(__file__).resolve().parents[2] / "crates"
-    replace(crates / "nf4-quant/tests/fixtures", write_nf4_fixtures)
-    replace(crates / "test-support/fixtures", write_trainer_fixtures)
+    replace(CRATES / "nf4-quant/tests/fixtures", write_nf4_fixtures)
+    replace(CRATES / "test-support/fixtures", write_trainer_fixtures)

@@ -8,7 +8,8 @@ use serde_json::Value;
 const DPO: &str = "--method dpo --device cpu --model qwen3 --dataset pairs.jsonl";
 const GRPO: &str = "--method grpo --device cpu --model qwen3 --dataset prompts.jsonl --num-generations 4 --max-completion-length 8";
 
-/// Runs each of TRL's cases with `more` options, which must not change the result.
+/// Runs each of TRL's cases with `more` options, which must not change the result. Each limit is under
+/// ten times the largest error that any instruction set gives.
 fn assert_matches_trl(method: &str, more: &str) {
     let expected: Value =
         serde_json::from_slice(&std::fs::read(fixtures().join("methods.json")).unwrap()).unwrap();
@@ -24,11 +25,15 @@ fn assert_matches_trl(method: &str, more: &str) {
             let summed = expected["logps/rejected"].as_f64().unwrap_or(0.0).abs();
             for (name, expected) in expected.as_object().unwrap() {
                 let (found, expected) = (found[name].as_f64().unwrap(), expected.as_f64().unwrap());
+                // GRPO's loss is a sum that nearly cancels.
+                let size = expected.abs().max(0.1);
+                let relative = if method == "dpo" { 1e-5 } else { 5e-6 };
                 let limit = match name.as_str() {
-                    "grad_norm" => 1e-3 * expected,
-                    "rewards/margins" | "rewards/chosen" => 1e-6 * summed,
-                    // GRPO's loss is a sum that nearly cancels.
-                    _ => 1e-4 * expected.abs().max(0.1),
+                    "grad_norm" => relative * expected,
+                    "loss" => relative * size,
+                    "kl" => 1e-4 * size,
+                    "rewards/margins" | "rewards/chosen" => 5e-7 * summed,
+                    _ => 5e-7 * size,
                 };
                 assert!(
                     (found - expected).abs() <= limit,

@@ -1,4 +1,6 @@
 //! The program against results that transformers, PEFT, bitsandbytes and TRL gave for the same options.
+//!
+//! Each tolerance is relative, and under ten times the largest error that any instruction set gives its cases.
 
 mod common;
 
@@ -16,6 +18,11 @@ fn args(run: &Value) -> String {
     run["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
 }
 
+/// A random hybrid magnifies rounding, as much in the Python stack as here, so its steps are the peer's in f64.
+fn is_hybrid(case: &Value) -> bool {
+    case["model"].as_str().unwrap().starts_with("qwen3_5")
+}
+
 #[test]
 fn ten_steps_match() {
     for case in cases() {
@@ -25,11 +32,12 @@ fn ten_steps_match() {
         let (found, expected) =
             (scratch.lines("out/metrics.jsonl"), case["train"]["steps"].as_array().unwrap());
         assert_eq!((found.len(), expected.len()), (10, 10));
+        let [loss, grad_norm] = if is_hybrid(&case) { [5e-6, 1e-3] } else { [1e-6, 5e-6] };
         for (found, expected) in found.iter().zip(expected) {
             for (name, tolerance) in [
-                ("loss", 1e-4),
-                ("grad_norm", 1e-3),
-                ("learning_rate", 1e-9),
+                ("loss", loss),
+                ("grad_norm", grad_norm),
+                ("learning_rate", 2e-15),
                 ("num_tokens", 0.0),
                 ("step", 0.0),
             ] {
@@ -43,7 +51,8 @@ fn ten_steps_match() {
 fn evaluation_matches() {
     for case in cases() {
         let (scratch, expected) = (Scratch::new(), &case["eval"]);
-        for (dtype, tolerance) in [("f32", 1e-5), ("bf16", 1e-2)] {
+        let tolerances = if is_hybrid(&case) { [5e-7, 5e-3] } else { [2e-7, 2e-3] };
+        for (dtype, tolerance) in ["f32", "bf16"].into_iter().zip(tolerances) {
             let found = scratch.json(&format!("eval {} --dtype {dtype} --json", args(expected)));
             println!("{} in {dtype}", args(expected));
             assert_near(&found["loss"], &expected["loss"], tolerance);
