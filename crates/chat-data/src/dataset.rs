@@ -9,7 +9,7 @@ use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{excerpt, printable};
-use crate::plan::{self, Order, Plan};
+use crate::plan::{self, BatchPlan, Order};
 use crate::store::{Entry, Store, Tally};
 use crate::warning::MAX_NAMED_ROWS;
 use crate::{DataError, DataOptions, Example, NamedRow, Origin, Result, Warning, WarningKind};
@@ -158,11 +158,11 @@ impl Dataset {
     /// The batches of one epoch: `batch_size` examples each, or as many packs if packing is on.
     ///
     /// The same arguments always give the same plan, so a resumed run can index into it.
-    pub fn plan(&self, order: Order, batch_size: usize) -> Plan {
+    pub fn plan(&self, order: Order, batch_size: usize) -> BatchPlan {
         if self.packing {
-            Plan::packed(&self.packs(order), order, batch_size, self.drop_last)
+            BatchPlan::packed(&self.packs(order), order, batch_size, self.drop_last)
         } else {
-            Plan::unpacked(self.len(), order, batch_size, self.drop_last)
+            BatchPlan::unpacked(self.len(), order, batch_size, self.drop_last)
         }
     }
 

@@ -27,7 +27,7 @@
 //! model's chat template and finds the assistant's tokens. The ids are those of transformers, and the masks
 //! those of TRL. No row is changed or left out without a [`Warning`] that counts it.
 //!
-//! The resulting [`Dataset`] stays in a cache on disk. Its [`Plan`] says which examples each batch of an epoch
+//! The resulting [`Dataset`] stays in a cache on disk. Its [`BatchPlan`] says which examples each batch of an epoch
 //! holds.
 //!
 //! With the `clap` feature, [`DataOptions`] and [`TemplateOptions`] are also command-line arguments.
@@ -68,7 +68,7 @@ pub use format::open_file;
 pub use loader::{Loader, Splits};
 pub use message::Message;
 pub use options::{DataOptions, LossOn, Task, TemplateOptions, Truncation};
-pub use plan::{Order, Plan};
+pub use plan::{BatchPlan, Order};
 pub use prepare::Progress;
 pub use source::Source;
 pub use tokenizer::{ChatTokenizer, SpecialTokens, TextStream};

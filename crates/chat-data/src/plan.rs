@@ -41,13 +41,13 @@ pub(crate) enum Purpose {
 
 /// Which examples each batch of an epoch holds. Every epoch has the same number of batches.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct BatchPlan {
     examples: Vec<usize>,
     /// Where in `examples` each batch starts, and where the last ends.
     bounds: Vec<usize>,
 }
 
-impl Plan {
+impl BatchPlan {
     /// Batches of `batch_size` examples.
     pub(crate) fn unpacked(count: usize, order: Order, batch_size: usize, drop_last: bool) -> Self {
         Self::batched(order.permutation(count, Purpose::Examples), 1..count + 1, batch_size, drop_last)

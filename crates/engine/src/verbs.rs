@@ -80,7 +80,7 @@ impl Engine {
         let mut scale = [1.0];
         self.loss_scale.apply(&mut scale);
         let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale[0]));
-        let router_loss = if let Some(each) = objective.constant_slope() {
+        let router_loss = if let Some(each) = objective.constant_gradient() {
             pending.count += predictions as f64;
             self.executor.forward_backward(
                 &tokens,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::TensorData;
 use lora::KeyStyle;
 use nf4_quant::{Int8Matrix, Nf4Matrix};
-use tensor_file::{Outline, TensorFile};
+use tensor_file::{TensorFile, TensorInfo};
 
 use crate::matrix::Form;
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     shards: Vec<TensorFile>,
     /// Each one's shard, and what that says of it.
-    tensors: BTreeMap<String, (usize, Outline)>,
+    tensors: BTreeMap<String, (usize, TensorInfo)>,
 }
 
 /// What bitsandbytes stores beside the int8 weight `name`.
@@ -32,7 +32,7 @@ impl Checkpoint {
             // Old checkpoints store rotary frequencies, which every reader works out again.
             for name in shard.names().into_iter().filter(|name| !name.ends_with(".rotary_emb.inv_freq")) {
                 let outline =
-                    Outline::new(&name, shard.dtype(&name)?, shard.shape(&name).unwrap_or_default());
+                    TensorInfo::new(&name, shard.dtype(&name)?, shard.shape(&name).unwrap_or_default());
                 if checkpoint.tensors.insert(KeyStyle::Text.spell(&name), (index, outline)).is_some() {
                     return Err(checkpoint.mismatch(&name, "is stored twice"));
                 }
@@ -58,12 +58,12 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    fn entry(&self, name: &str) -> Result<&(usize, Outline)> {
+    fn entry(&self, name: &str) -> Result<&(usize, TensorInfo)> {
         self.tensors.get(name).ok_or_else(|| self.mismatch(name, "is missing"))
     }
 
     /// It has the name that the tensor is stored under.
-    pub fn outline(&self, name: &str) -> Result<&Outline> {
+    pub fn outline(&self, name: &str) -> Result<&TensorInfo> {
         self.entry(name).map(|(_, outline)| outline)
     }
 
@@ -71,7 +71,7 @@ impl Checkpoint {
     pub fn require(&self, name: &str, shape: &[usize]) -> Result<()> {
         match self.outline(name)? {
             found if found.dtype.is_float() && found.shape == shape => Ok(()),
-            Outline { dtype, shape: found, .. } => Err(self
+            TensorInfo { dtype, shape: found, .. } => Err(self
                 .mismatch(name, format!("is {} of shape {found:?}, not floats of {shape:?}", dtype.name()))),
         }
     }

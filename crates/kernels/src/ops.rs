@@ -234,7 +234,7 @@ pub fn log_probs<B: Ops>(
 ) -> Tensor<B, 1> {
     let (dtype, tracking) = (hidden.dtype(), B::ad_enabled(&hidden.device()));
     let found = B::Plain::log_probs(B::plain(hidden.clone()), head, targets, temperature, tracking);
-    let Some(gradients) = found.slopes else {
+    let Some(gradients) = found.d_hidden else {
         return B::constant(found.values);
     };
     let backward = move |d_values| [gradients.clone().mul(d_values).cast(dtype)];

@@ -30,5 +30,5 @@ pub struct LogProbs<B: Backend> {
     pub best: Tensor<B, 1>,
     /// `[rows, width]`, f32: each value's gradient for its own hidden state. It does not depend on
     /// the loss, so finding it now spares the backward pass from computing the logits again.
-    pub slopes: Option<Tensor<B, 2>>,
+    pub d_hidden: Option<Tensor<B, 2>>,
 }

@@ -99,7 +99,7 @@ impl<B: Kernels> Model<B> {
             (self.trained_rows(Some(adapter), LayerKind::Head), training.temperature);
         let head = self.head_for(trained.as_ref());
         let found = B::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature, true);
-        let hidden_gradients = found.slopes.expect("they were asked for");
+        let hidden_gradients = found.d_hidden.expect("they were asked for");
         let head_rows = trained
             .map(|rows| rows.head_tape(&head, hidden, (&tokens.targets, found.values.clone()), temperature));
         let ids = tokens.ids.clone();

@@ -11,7 +11,7 @@ pub trait Objective {
 
     /// `Some(factor)` if the loss is `factor` times the mean log-probability and nothing more. The
     /// backward pass then starts without waiting for the values, and `loss` is not called.
-    fn constant_slope(&self) -> Option<f32> {
+    fn constant_gradient(&self) -> Option<f32> {
         None
     }
 }

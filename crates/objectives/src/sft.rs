@@ -16,7 +16,7 @@ impl Objective for CrossEntropy {
         )
     }
 
-    fn constant_slope(&self) -> Option<f32> {
+    fn constant_gradient(&self) -> Option<f32> {
         Some(-1.0)
     }
 }

@@ -33,7 +33,7 @@ use safetensors::Dtype;
 
 pub use json::read_json;
 pub use read::TensorFile;
-pub use stream::{Outline, TensorWriter};
+pub use stream::{TensorInfo, TensorWriter};
 pub use write::{write, write_atomically};
 
 /// Why a file could not be read or written.

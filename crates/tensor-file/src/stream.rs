@@ -16,13 +16,13 @@ use crate::{Error, stored_type};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
-pub struct Outline {
+pub struct TensorInfo {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
 }
 
-impl Outline {
+impl TensorInfo {
     /// All that a header says of a tensor.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
         Self { name: name.into(), dtype, shape: shape.to_vec() }
@@ -48,7 +48,7 @@ pub struct TensorWriter {
 
 impl TensorWriter {
     /// Creates the file, which must not exist.
-    pub fn create(path: &Path, mut tensors: Vec<Outline>) -> Result<Self, Error> {
+    pub fn create(path: &Path, mut tensors: Vec<TensorInfo>) -> Result<Self, Error> {
         // The widest types come first, which aligns every tensor.
         tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
         let (mut entries, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0u64);
@@ -116,7 +116,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("t.safetensors");
         let (codes, weight) = (TensorData::from([7u8, 8, 9]), TensorData::from([[1.0f32, 2.0], [3.0, 4.0]]));
-        let outlines = vec![Outline::new("codes", DType::U8, &[3]), Outline::new("w", DType::F32, &[2, 2])];
+        let outlines =
+            vec![TensorInfo::new("codes", DType::U8, &[3]), TensorInfo::new("w", DType::F32, &[2, 2])];
         let mut writer = TensorWriter::create(&path, outlines.clone()).unwrap();
         writer.append("w", &weight.as_bytes()[..5]).unwrap();
         writer.append("codes", codes.as_bytes()).unwrap();

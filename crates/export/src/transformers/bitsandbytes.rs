@@ -1,7 +1,7 @@
 //! A merged matrix as the tensors that bitsandbytes stores.
 
 use burn::tensor::DType;
-use tensor_file::Outline;
+use tensor_file::TensorInfo;
 
 use super::shards::Shards;
 use crate::matrix::{Form, Matrix, Sums};
@@ -11,11 +11,11 @@ pub(super) const STATE: &str = ".quant_state.bitsandbytes__nf4";
 /// The state is JSON, which is padded to this length so that a shard can be laid out beforehand.
 const STATE_BYTES: usize = 256;
 
-pub(super) fn outlines(name: &str, [rows, columns]: [usize; 2]) -> Vec<Outline> {
+pub(super) fn outlines(name: &str, [rows, columns]: [usize; 2]) -> Vec<TensorInfo> {
     let blocks = (rows * columns).div_ceil(64);
-    let part = |suffix, dtype, length| Outline::new(format!("{name}{suffix}"), dtype, &[length]);
+    let part = |suffix, dtype, length| TensorInfo::new(format!("{name}{suffix}"), dtype, &[length]);
     vec![
-        Outline::new(name, DType::U8, &[(rows * columns).div_ceil(2), 1]),
+        TensorInfo::new(name, DType::U8, &[(rows * columns).div_ceil(2), 1]),
         part(".absmax", DType::U8, blocks),
         part(".quant_map", DType::F32, 16),
         part(".nested_absmax", DType::F32, blocks.div_ceil(256)),

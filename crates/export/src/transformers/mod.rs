@@ -6,7 +6,7 @@ mod shards;
 
 use burn::tensor::{DType, TensorData};
 use lora::LayerKind;
-use tensor_file::Outline;
+use tensor_file::TensorInfo;
 
 use crate::choice::Target;
 use crate::encoding::Encoding;
@@ -78,7 +78,7 @@ struct Layout<'a> {
     weights: &'a mut Weights,
     dtype: DType,
     steps: Vec<Step>,
-    groups: Vec<Vec<Outline>>,
+    groups: Vec<Vec<TensorInfo>>,
 }
 
 impl Layout<'_> {
@@ -93,7 +93,7 @@ impl Layout<'_> {
                 self.steps.push(Step::Floats(index));
                 for name in &names {
                     let stored = &checkpoint.outline(name)?.name;
-                    self.groups.push(vec![Outline::new(stored, self.dtype, &weights.part_shape(index))]);
+                    self.groups.push(vec![TensorInfo::new(stored, self.dtype, &weights.part_shape(index))]);
                 }
             } else if weights.rank(index).is_some()
                 || !checkpoint.has(&format!("{}{}", names[0], bitsandbytes::STATE))
@@ -120,7 +120,8 @@ impl Layout<'_> {
         for name in self.weights.others.clone() {
             let mut outline = checkpoint.outline(&name)?.clone();
             if checkpoint.is_packed(&name) {
-                outline = Outline::new(outline.name, self.dtype, &checkpoint.read_matrix(&name, 0)?.dims());
+                outline =
+                    TensorInfo::new(outline.name, self.dtype, &checkpoint.read_matrix(&name, 0)?.dims());
                 self.steps.push(Step::Decode(name));
             } else {
                 outline.dtype = if outline.dtype == usual { self.dtype } else { outline.dtype };

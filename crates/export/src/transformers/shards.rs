@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use tensor_file::{Outline, TensorWriter};
+use tensor_file::{TensorInfo, TensorWriter};
 
 use crate::Result;
 use crate::staging::Staging;
@@ -16,10 +16,10 @@ pub(super) struct Shards {
 
 impl Shards {
     /// The tensors of a group stay in one shard.
-    pub fn create(staging: &mut Staging, groups: Vec<Vec<Outline>>, max_bytes: u64) -> Result<Self> {
-        let (mut shards, mut places) = (Vec::<(u64, Vec<Outline>)>::new(), BTreeMap::new());
+    pub fn create(staging: &mut Staging, groups: Vec<Vec<TensorInfo>>, max_bytes: u64) -> Result<Self> {
+        let (mut shards, mut places) = (Vec::<(u64, Vec<TensorInfo>)>::new(), BTreeMap::new());
         for group in groups {
-            let bytes: u64 = group.iter().map(Outline::bytes).sum();
+            let bytes: u64 = group.iter().map(TensorInfo::bytes).sum();
             if shards.last().is_none_or(|(filled, _)| filled + bytes > max_bytes) {
                 shards.push(Default::default());
             }

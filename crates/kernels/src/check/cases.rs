@@ -288,7 +288,7 @@ fn log_probs<B: Kernels, const REFERENCE: bool>(
         [
             ("log_probs", to_floats(found.values)),
             ("log_probs", to_floats(found.best)),
-            ("log_probs", found.slopes.map(to_floats).unwrap_or_default()),
+            ("log_probs", found.d_hidden.map(to_floats).unwrap_or_default()),
         ]
     };
     [false, true].into_iter().flat_map(run).collect()

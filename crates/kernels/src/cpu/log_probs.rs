@@ -137,5 +137,5 @@ pub(super) fn log_probs(
     });
     let best = softmaxes.iter().map(|row| -row.total().ln()).collect();
     let [values, best] = [values, best].map(|each| floats(each, [rows], DType::F32, &device));
-    LogProbs { values, best, slopes: gradients }
+    LogProbs { values, best, d_hidden: gradients }
 }

@@ -295,7 +295,7 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         let targets = Matrix::from_primitive(targets.into_primitive());
         let ([values, best], gradients) =
             log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
-        LogProbs { values: flat(values), best: flat(best), slopes: gradients.map(Matrix::into_tensor) }
+        LogProbs { values: flat(values), best: flat(best), d_hidden: gradients.map(Matrix::into_tensor) }
     }
 
     fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {

@@ -33,6 +33,6 @@ pub fn log_probs<B: Backend>(
     LogProbs {
         values: Tensor::cat(values, 0),
         best: Tensor::cat(best, 0),
-        slopes: wants_gradient.then(|| Tensor::cat(gradients, 0)),
+        d_hidden: wants_gradient.then(|| Tensor::cat(gradients, 0)),
     }
 }

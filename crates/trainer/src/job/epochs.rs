@@ -1,6 +1,6 @@
 //! Which examples each step takes. It depends only on the step's number, so a run can start anywhere.
 
-use chat_data::{Dataset, Order, Plan};
+use chat_data::{BatchPlan, Dataset, Order};
 
 use crate::methods::Workload;
 use crate::{Error, Result, TrainConfig};
@@ -14,7 +14,7 @@ pub(crate) struct Epochs {
     /// The steps in a row that take the same examples.
     repeats: u64,
     epoch: u64,
-    plan: Plan,
+    plan: BatchPlan,
 }
 
 fn order(seed: Option<u64>, epoch: u64) -> Order {
