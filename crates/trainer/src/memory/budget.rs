@@ -112,7 +112,7 @@ impl<'a> Budget<'a> {
             Quantization::Int8 => 1.0,
             Quantization::None => value,
         };
-        // The head's slopes and their scaled copy are f32.
+        // The head's gradients and their scaled copy are f32.
         let training = self.pass_values(tokens, recomputed) as f64 * value + (8 * tokens * hidden) as f64;
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
             let rows =
