@@ -50,6 +50,7 @@ pub use memory::{MemoryParts, MemoryPlan};
 pub use methods::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, passes};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
 pub use run::{Base, Report, Run};
+pub use serde_json;
 pub use verbs::{Completion, Trainer};
 
 /// For a program that puts the configs on a `clap` command of its own, and takes flags as `temper` does.

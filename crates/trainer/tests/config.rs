@@ -70,3 +70,11 @@ fn a_fault_names_the_key_of_a_file_or_the_field_and_never_a_flag() {
     config.data.max_length = 0;
     assert!(config.validate().unwrap_err().to_string().starts_with("`max_length`: "));
 }
+
+#[test]
+fn a_tilde_at_the_start_of_a_path_is_the_home_folder() {
+    let config = read("run.yaml", "output_dir: ~/runs\ndataset: [~/a.jsonl, ./~/b.jsonl, ~c.jsonl]").unwrap();
+    let home = std::env::home_dir().unwrap();
+    assert_eq!(config.output_dir, home.join("runs"));
+    assert_eq!(config.dataset, [home.join("a.jsonl"), "./~/b.jsonl".into(), "~c.jsonl".into()]);
+}

@@ -6,6 +6,7 @@
 use temper_examples::{model_or, show};
 use trainer::chat_data::{Example, Task};
 use trainer::objectives::{Metrics, RewardScale, advantages, total_log_prob};
+use trainer::serde_json::{Value, json};
 use trainer::{Batch, Completion, Loss, Objective, Prompt, Sampling, Sequence, Trainer, passes};
 use trainer::{
     Evaluation, Events, HeldOut, Result, Run, Step, StepOutcome, TrainConfig, TrainingMethod, Workload,
@@ -29,8 +30,8 @@ impl Objective for Weighted {
 }
 
 fn short_and_right(row: &Example, completion: &Completion) -> f64 {
-    let answer = row.columns.get("answer").and_then(|answer| answer.as_str());
-    let is_right = answer.is_some_and(|answer| completion.text.contains(answer));
+    let answer = row.columns.get("answer").map(|it| it.as_str().map_or(it.to_string(), String::from));
+    let is_right = answer.is_some_and(|answer| completion.text.contains(&answer));
     f64::from(is_right) - 0.001 * completion.text.chars().count() as f64
 }
 
@@ -61,6 +62,19 @@ impl TrainingMethod for Reinforce {
 
     fn workload(&self, config: &TrainConfig) -> Workload {
         Workload::sampled(config, GROUP, self.0.clone())
+    }
+
+    fn loss_settings(&self, _: &TrainConfig) -> Value {
+        json!([GROUP, self.0])
+    }
+
+    fn metric_names(&self) -> Vec<String> {
+        vec!["reward".into()]
+    }
+
+    /// The gradient must be that of the distribution which the answers come from.
+    fn begin(&mut self, trainer: &mut Trainer, _: &TrainConfig, _: Events<'_>) -> Result<()> {
+        trainer.set_temperature(self.0.temperature.unwrap_or(1.0))
     }
 
     fn accumulate(&mut self, trainer: &mut Trainer, step: &Step<'_>, _: Events<'_>) -> Result<StepOutcome> {

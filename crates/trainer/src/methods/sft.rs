@@ -41,7 +41,7 @@ impl TrainingMethod for Sft {
     }
 
     fn workload(&self, config: &TrainConfig) -> Workload {
-        Workload::new(config)
+        Workload { uses_reference: false, ..Workload::new(config) }
     }
 
     fn uses_option(&self, option: &str) -> bool {

@@ -18,8 +18,8 @@ pub struct Workload {
     pub sampling: Option<Sampling>,
     /// A limit on examples, which then are prompts, in place of `--max-length`.
     pub max_prompt_length: Option<usize>,
-    /// Whether it calls [`reference_log_probs`](crate::Trainer::reference_log_probs). The reference is then the
-    /// policy as the run starts.
+    /// Whether it may call [`reference_log_probs`](crate::Trainer::reference_log_probs), which gives the policy as
+    /// the run starts. A method that does not can spare the copy of a starting adapter.
     pub uses_reference: bool,
 }
 
@@ -33,7 +33,7 @@ impl Workload {
             sequences: 1,
             sampling: None,
             max_prompt_length: None,
-            uses_reference: false,
+            uses_reference: true,
         }
     }
 

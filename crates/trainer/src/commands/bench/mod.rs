@@ -152,7 +152,9 @@ fn warn_of_idle_options(config: &TrainConfig, method: &dyn TrainingMethod, event
     for (name, value) in given {
         let shapes_adapter = name.contains("lora") && config.model.adapter.is_none();
         let shapes_method = SHAPING.contains(&name.as_str()) && method.uses_option(&name.replace('_', "-"));
-        if value != defaults[&name] && !shapes_adapter && !shapes_method && !USED.contains(&name.as_str()) {
+        let is_replaced = name == "max_length" && method.workload(config).sampling.is_some();
+        let is_used = USED.contains(&name.as_str()) && !is_replaced;
+        if value != defaults[&name] && !shapes_adapter && !shapes_method && !is_used {
             events(Event::Warning(format!("--{} has no effect on a benchmark", name.replace('_', "-"))));
         }
     }

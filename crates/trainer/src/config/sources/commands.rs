@@ -25,6 +25,12 @@ const OF_THE_DATASET: [&str; 6] = [
     "eval-limit",
 ];
 
+/// No shell expands a `~` in a file, or after `--option=`.
+pub(super) fn from_home(path: PathBuf) -> PathBuf {
+    let expanded = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    expanded.unwrap_or(path)
+}
+
 /// The adapter in a finished run's folder.
 pub(super) fn adapter_of(run: &Path) -> Option<PathBuf> {
     let is_adapter = |folder: &Path| folder.join("adapter_config.json").is_file();
@@ -55,7 +61,7 @@ impl Layers {
         all_together(&faults.map(|fault| fault.message.clone()).collect::<Vec<_>>())?;
 
         let (mut values, training) = (layers.merged(), command());
-        let folder = values.get("output-dir").map(|words| PathBuf::from(&words[0]));
+        let folder = values.get("output-dir").map(|words| from_home(PathBuf::from(&words[0])));
         let has_own_options = values.keys().any(|name| flag(&training, name).is_none());
         let is_export = flag(other, "output-dir").is_some();
         let adapter = folder.as_deref().and_then(adapter_of);

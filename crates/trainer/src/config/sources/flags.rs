@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Arg, Command};
 
-use super::commands::adapter_of;
+use super::commands::{adapter_of, from_home};
 use super::dialects::{self, Reading, Rule, Strength, boolean};
 use super::{all_together, flag, idle_notice, is_config_file};
 use crate::{Event, Result};
 
-/// Lets a flag be spelt with underscores, its value be negative, its boolean be `True` or `1`, and its
-/// adapter be a run's folder.
+/// Lets a flag be spelt with underscores, its value be negative, its boolean be `True` or `1`, its path start
+/// with `~`, and its adapter be a run's folder.
 pub fn lenient(arg: Arg) -> Arg {
     let names = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
     let spellings: Vec<String> =
@@ -21,12 +21,13 @@ pub fn lenient(arg: Arg) -> Arg {
         return arg.aliases(spellings);
     }
     let arg = arg.aliases(spellings).allow_negative_numbers(true).ignore_case(true);
+    let path = PathBufValueParser::new().map(from_home);
     if is_boolean(&arg) {
         arg.value_parser(BoolishValueParser::new()).hide_possible_values(true)
     } else if arg.get_long() == Some("adapter") {
-        arg.value_parser(
-            PathBufValueParser::new().map(|folder: PathBuf| adapter_of(&folder).unwrap_or(folder)),
-        )
+        arg.value_parser(path.map(|folder: PathBuf| adapter_of(&folder).unwrap_or(folder)))
+    } else if arg.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id() {
+        arg.value_parser(path)
     } else {
         arg
     }

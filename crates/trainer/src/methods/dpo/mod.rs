@@ -36,7 +36,7 @@ impl TrainingMethod for Dpo {
     }
 
     fn workload(&self, config: &TrainConfig) -> Workload {
-        Workload { sequences: 2, uses_reference: true, ..Workload::new(config) }
+        Workload { sequences: 2, ..Workload::new(config) }
     }
 
     fn begin(&mut self, trainer: &mut Trainer, _: &TrainConfig, events: Events<'_>) -> Result<()> {
