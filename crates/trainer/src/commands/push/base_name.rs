@@ -44,10 +44,10 @@ mod tests {
         for name in ["Qwen/Qwen3-1.7B", "/home/me/.cache/hub/models--Qwen--Qwen3-1.7B/snapshots/0123abcd/"] {
             assert_eq!(BaseName::of(name), BaseName::Hub("Qwen/Qwen3-1.7B".into()));
         }
-        for path in
-            ["/home/me/tests/fixtures", "./fixtures/", "tests/fixtures", r"C:\me\fixtures", "fixtures"]
-        {
+        for path in ["/home/me/tests/fixtures", "./fixtures/", r"C:\me\fixtures", "fixtures"] {
             assert_eq!(BaseName::of(path), BaseName::Local("fixtures".into()), "{path}");
         }
+        // It has a Hub name's form, but it is there.
+        assert_eq!(BaseName::of("src/commands"), BaseName::Local("commands".into()));
     }
 }
