@@ -17,7 +17,7 @@ use objectives::rewards::Reward;
 pub use base::Base;
 pub use report::Report;
 
-use crate::config::require_dataset;
+use crate::config::{changed_options, require_dataset};
 use crate::inputs::{ModelSource, RowSettings};
 use crate::job::{Job, Resolved, with_defaults};
 use crate::memory::{Budget, Load};
@@ -75,6 +75,9 @@ impl<'a> Run<'a> {
                     "`Run::train` only trains; give the run to `trainer::train_with`",
                 ));
             }
+        }
+        for option in [changed_options(&config.synthetic), changed_options(&config.publishing)].concat() {
+            on_event(Event::Warning(format!("--{option} has no effect on a run that only trains")));
         }
         self.train_on(config, None, &mut on_event)
     }
