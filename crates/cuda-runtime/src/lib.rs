@@ -1,0 +1,1 @@
+//! A CubeCL runtime for CUDA.
