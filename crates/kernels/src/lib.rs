@@ -36,6 +36,7 @@ mod dropout;
 mod frozen;
 mod heads;
 mod norm;
+mod offload;
 pub mod ops;
 mod outputs;
 mod packed_moments;
@@ -56,6 +57,7 @@ pub use dropout::Dropout;
 pub use frozen::FrozenLinear;
 pub use heads::{Heads, Rotary};
 pub use norm::Norm;
+pub use offload::Offloaded;
 pub use outputs::{Attended, LogProbs, Projected};
 pub use packed_moments::PackedMoments;
 pub use projection::{LowRank, Part, Projection};
@@ -67,9 +69,9 @@ pub use weight::{PackedWeight, Weight};
 /// The CPU backend.
 pub type Cpu = burn_flex::Flex;
 
-/// The CUDA backend.
+/// The CUDA backend. `cube::Gpu` over cubecl's own `CudaRuntime` works too, without cuBLASLt or the kernels in CUDA C++.
 #[cfg(feature = "cuda")]
-pub type Cuda = cube::Gpu<cubecl::cuda::CudaRuntime>;
+pub type Cuda = cube::Gpu<cuda_runtime::Runtime>;
 
 /// The Vulkan and Metal backend.
 #[cfg(feature = "wgpu")]

@@ -83,6 +83,12 @@ impl Spans {
         self.0.iter().flat_map(positions).collect()
     }
 
+    /// The keys that the spans' last queries see, added up.
+    #[cfg(feature = "cube")]
+    pub(crate) fn keys_seen(&self) -> usize {
+        self.0.iter().map(|span| span.prefix.len() + span.keys.len()).sum()
+    }
+
     /// The key row that each row of the batch brings.
     pub fn new_key_rows(&self) -> Vec<u32> {
         let rows = |span: &Span| (span.keys.end - span.queries.len()) as u32..span.keys.end as u32;

@@ -34,7 +34,7 @@ pub trait PackedWeight<B: Backend>: Debug + Send + Sync {
     }
 
     /// Writes `x·selfᵀ` into `output` from `first_column` on, if `x` has so few rows that this beats
-    /// decoding the matrix first. Returns whether it did.
+    /// decoding the matrix first. Returns whether it did. `output` has `x`'s type, or f32.
     fn multiply_few(&self, _x: &Tensor<B, 2>, _output: &mut Tensor<B, 2>, _first_column: usize) -> bool {
         false
     }

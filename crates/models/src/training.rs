@@ -1,7 +1,7 @@
 //! The forward pass that keeps a tape, and the backward pass that reads it.
 
-use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor, TensorData};
-use kernels::{Kernels, add_into, floats, indices};
+use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
+use kernels::{Kernels, Offloaded, add_into, floats, indices};
 use lora::{Adapter, LayerKind};
 
 use crate::layers::{Balance, FeedForwardTape, MixerTape, Pass, Stream, scaled};
@@ -39,7 +39,13 @@ impl<B: Kernels> Tape<'_, B> {
 enum Saved<B: Kernels> {
     All(Box<(MixerTape<B>, FeedForwardTape<B>)>),
     Input(Tensor<B, 2>),
-    HostInput(TensorData),
+    HostInput(Offloaded<B>),
+}
+
+impl<B: Kernels> Saved<B> {
+    fn offloaded(&mut self) -> Option<&mut Offloaded<B>> {
+        if let Self::HostInput(input) = self { Some(input) } else { None }
+    }
 }
 
 impl<B: Kernels> Model<B> {
@@ -81,10 +87,12 @@ impl<B: Kernels> Model<B> {
             if index < recomputed.max(untrained) {
                 let input = mixer_tape.into_input();
                 layers.extend((index >= untrained).then(|| match training.offload_inputs {
-                    true => Saved::HostInput(input.into_data()),
+                    true => Saved::HostInput(Offloaded::new(input)),
                     false => Saved::Input(input),
                 }));
                 stream = layer.mlp_without_tape(mixed, &pass, balance.as_mut());
+                // The copy has had the MLP's time.
+                layers.last_mut().and_then(Saved::offloaded).into_iter().for_each(Offloaded::release);
                 continue;
             }
             let mixed = if index == last && is_last_mlp_narrow { mixed.select(&rows) } else { mixed };
@@ -112,8 +120,17 @@ impl<B: Kernels> Model<B> {
     /// Adds the adapter's gradient to `gradients`, which is as long as its buffer. `d_log_probs` is
     /// the loss's f32 gradient for each log-probability.
     pub fn backward(&self, tape: Tape<'_, B>, d_log_probs: Tensor<B, 1>, gradients: &mut Tensor<B, 1>) {
-        let Tape { pass, layers, last, rows, is_last_mlp_narrow, hidden_gradients, ids, head_rows, balance } =
-            tape;
+        let Tape {
+            pass,
+            mut layers,
+            last,
+            rows,
+            is_last_mlp_narrow,
+            hidden_gradients,
+            ids,
+            head_rows,
+            balance,
+        } = tape;
         let (d_log_probs, embedding) =
             (d_log_probs.unsqueeze_dim(1), self.trained_rows(pass.adapter, LayerKind::Embedding));
         if let Some(rows) = head_rows {
@@ -129,7 +146,8 @@ impl<B: Kernels> Model<B> {
         let (mut d_stream, mut is_narrow) =
             if is_last_mlp_narrow { (d_last, true) } else { (spread(d_last), false) };
 
-        for (layer, (height, saved)) in self.layers.iter().rev().zip(layers.into_iter().enumerate().rev()) {
+        for layer in self.layers.iter().rev() {
+            let Some(saved) = layers.pop() else { break };
             let recompute = |input, d_stream, gradients: &mut _| {
                 let (mixed, tape) = layer.mixer_forward(Stream::new(input), &pass);
                 (tape, layer.mlp_recomputed_backward((mixed, &pass), d_stream, gradients, balance))
@@ -137,12 +155,12 @@ impl<B: Kernels> Model<B> {
             let (tape, d_mixed) = match saved {
                 Saved::All(tapes) => (tapes.0, layer.mlp_backward(tapes.1, d_stream, gradients, balance)),
                 Saved::Input(input) => recompute(input, d_stream, gradients),
-                Saved::HostInput(input) => {
-                    recompute(Tensor::from_data(input, (&device, dtype)), d_stream, gradients)
-                }
+                Saved::HostInput(input) => recompute(input.into_tensor(), d_stream, gradients),
             };
+            // The MLP's buffers are free again, and the copy has the mixer's time.
+            layers.last_mut().and_then(Saved::offloaded).into_iter().for_each(Offloaded::prefetch);
             let d_mixed = if std::mem::take(&mut is_narrow) { spread(d_mixed) } else { d_mixed };
-            match layer.mixer_backward(tape, d_mixed, gradients, height > 0 || embedding.is_some()) {
+            match layer.mixer_backward(tape, d_mixed, gradients, !layers.is_empty() || embedding.is_some()) {
                 Some(d_input) => d_stream = d_input,
                 None => return,
             }

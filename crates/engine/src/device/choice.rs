@@ -6,9 +6,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 /// Where to compute.
-///
-/// Choosing CUDA sets `CUDA_PATH` if the headers lie elsewhere than it says. A program in which C code
-/// may read the environment at that moment should set it first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]

@@ -35,8 +35,8 @@ macro_rules! on_runtime {
         match $gpu.api {
             #[cfg(feature = "cuda")]
             Api::Cuda(index) => {
-                type $runtime = cubecl::cuda::CudaRuntime;
-                let $device = &cubecl::cuda::CudaDevice { index };
+                type $runtime = cuda_runtime::Runtime;
+                let $device = &cuda_runtime::CudaDevice { index };
                 $body
             }
             #[cfg(feature = "wgpu")]
@@ -47,6 +47,13 @@ macro_rules! on_runtime {
             }
         }
     };
+}
+
+/// The stream of a card that has started.
+#[cfg(feature = "cuda")]
+pub(super) fn stream(index: usize) -> cuda_runtime::Stream {
+    let client = cuda_runtime::Runtime::client(&cuda_runtime::CudaDevice { index });
+    cuda_runtime::Stream::of(&client).expect("it is that runtime's client")
 }
 
 impl Gpu {
@@ -134,7 +141,7 @@ impl Gpu {
     pub(super) fn mark_capture(self, is_open: bool) -> Result<()> {
         let mark = || match self.api {
             #[cfg(feature = "cuda")]
-            Api::Cuda(index) => super::cuda_context::mark_capture(index, is_open),
+            Api::Cuda(index) => stream(index).mark_capture(is_open),
             #[cfg(feature = "wgpu")]
             Api::Wgpu => _ = is_open,
         };

@@ -6,8 +6,6 @@ mod choice;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(feature = "cuda")]
-mod cuda_context;
 mod doctor;
 // These two are always compiled, so that any build holds `Guarded` to the `Executor` trait.
 #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
@@ -21,8 +19,6 @@ pub mod host_memory;
 mod matmul;
 #[cfg(feature = "gpu")]
 mod self_check;
-#[cfg(feature = "cuda")]
-mod toolkit;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 

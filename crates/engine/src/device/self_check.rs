@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use kernels::check::Outcome;
-use kernels::cube::switches::{AUTOTUNE, CMMA, KERNELS, MMA, set_disabled};
+use kernels::cube::switches::{AUTOTUNE, CMMA, CUBIN, CUBLASLT, CUDA_KERNELS, KERNELS, MMA, set_disabled};
 use serde::{Deserialize, Serialize};
 
 use crate::event::Events;
@@ -14,7 +14,7 @@ const VARIABLE: &str = "TEMPER_GPU_DISABLE";
 const SELF_CHECK: &str = "self-check";
 
 /// Ways of multiplying, each with a slower stand-in that is still far faster than the reference.
-const METHODS: [&str; 3] = [MMA, AUTOTUNE, CMMA];
+const METHODS: [&str; 5] = [CUDA_KERNELS, CUBLASLT, MMA, AUTOTUNE, CMMA];
 
 #[derive(Serialize, Deserialize)]
 struct Verdict {
@@ -28,7 +28,7 @@ pub(super) fn apply_environment() -> Result<Vec<String>> {
     let text = std::env::var(VARIABLE).unwrap_or_default();
     let names: Vec<String> =
         text.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect();
-    let known = [&[SELF_CHECK][..], &METHODS, &KERNELS, &nf4_quant::GPU_KERNELS].concat();
+    let known = [&[SELF_CHECK, CUBIN][..], &METHODS, &KERNELS, &nf4_quant::GPU_KERNELS].concat();
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
         return Err(Error::Device(format!("{VARIABLE}: `{name}` is not one of {}", known.join(", "))));
     }

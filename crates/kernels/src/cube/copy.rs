@@ -1,4 +1,4 @@
-//! Kernels that only move rows, or add a constant to them.
+//! Kernels that only move rows, or add them up.
 
 use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
@@ -57,57 +57,83 @@ pub(super) fn copy_rows<R: CubeRuntime>(
     }
 }
 
-/// A bias, and its first column in the target. Both count vectors.
+/// An f32 row, and its first column in a wider matrix.
+pub(super) type Bias<R> = (Matrix<R>, usize);
+
+/// A [`Bias`] in a kernel, where both count vectors.
 #[derive(CubeType, CubeLaunch)]
-struct Bias<N: Size> {
+struct PlacedRow<N: Size> {
     values: Array<Vector<f32, N>>,
     start: usize,
 }
 
 #[cube(launch_unchecked)]
-fn add_biases_kernel<E: Float, N: Size>(
-    biases: Sequence<Bias<N>>,
+fn add_up_kernel<E: Float, N: Size>(
+    sums: &Rows<Vector<f32, N>>,
+    biases: Sequence<PlacedRow<N>>,
     target: &mut Rows<Vector<E, N>>,
     rows: usize,
     vectors: usize,
+    #[comptime] has_sums: bool,
+    #[comptime] keeps: bool,
     #[define(E)] _dtype: StorageType,
 ) {
     let row = ABSOLUTE_POS / vectors;
     let column = ABSOLUTE_POS % vectors;
-    #[unroll]
-    for index in 0..biases.len() {
-        let bias = biases.index(index);
-        if row < rows && bias.start <= column && column < bias.start + bias.values.len() {
-            let value = widen(target.get(row, column)) + bias.values[column - bias.start];
-            target.set(row, column, Vector::cast_from(value));
+    if row < rows {
+        let mut value = Vector::<f32, N>::new(0f32);
+        if has_sums {
+            value += sums.get(row, column);
         }
+        #[unroll]
+        for index in 0..biases.len() {
+            let bias = biases.index(index);
+            if bias.start <= column && column < bias.start + bias.values.len() {
+                value += bias.values[column - bias.start];
+            }
+        }
+        if keeps {
+            value += widen(target.get(row, column));
+        }
+        target.set(row, column, Vector::cast_from(value));
     }
 }
 
-/// Adds f32 rows to every row of `target`, each from its own first column on.
-pub(super) fn add_biases<R: CubeRuntime>(biases: &[(Matrix<R>, usize)], target: &Matrix<R>) {
-    let fitting = |(bias, start): &(Matrix<R>, usize)| {
+/// Sets `target` to the f32 `sums` plus `biases`, plus what it holds if it `keeps` that, and rounds only then.
+pub(super) fn add_up<R: CubeRuntime>(
+    sums: Option<&Matrix<R>>,
+    biases: &[Bias<R>],
+    keeps: bool,
+    target: &Matrix<R>,
+) {
+    let fitting = |(bias, start): &Bias<R>| {
         assert!(bias.dtype() == DType::F32 && start + bias.columns() <= target.columns());
         Matrix::vector_size(&[target, bias], &[*start])
     };
-    let Some(vector) = biases.iter().map(fitting).min() else { return };
+    let given = sums.map(|sums| sums.clone().expect([target.rows(), target.columns()], DType::F32));
+    let stand_in = biases.first().map(|(bias, _)| bias);
+    let first = given.as_ref().or(stand_in).expect("there is something to add");
+    let vector = biases.iter().map(fitting).fold(Matrix::vector_size(&[target, first], &[]), usize::min);
     let mut arguments = SequenceArg::new();
     for (bias, start) in biases {
-        arguments.push(BiasLaunch::new(bias.array(), start / vector));
+        arguments.push(PlacedRowLaunch::new(bias.array(), start / vector));
     }
     let vectors = target.columns() / vector;
     let (count, dim) = units(target.rows() * vectors);
-    // SAFETY: the ranges of columns were just checked.
+    // SAFETY: the shapes were just checked, and a stand-in for the sums is not read.
     unsafe {
-        add_biases_kernel::launch_unchecked(
+        add_up_kernel::launch_unchecked(
             target.client(),
             count,
             dim,
             vector,
+            first.argument(vector),
             arguments,
             target.argument(vector),
             target.rows(),
             vectors,
+            sums.is_some(),
+            keeps,
             target.dtype().into(),
         );
     }

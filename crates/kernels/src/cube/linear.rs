@@ -1,10 +1,11 @@
-//! A projection: one product with all its weights, then the adapters on top.
+//! A projection: one product with all its weights, whose sum the adapters join.
 
 use burn_cubecl::CubeRuntime;
 
-use super::copy::{add_biases, copy_rows};
+use super::copy::copy_rows;
 use super::low_rank::{Factors, Placement};
 use super::matrix::Matrix;
+use super::product::{Addends, Term};
 use super::{Gpu, product, timed};
 use crate::{Projection, Weight};
 
@@ -31,16 +32,25 @@ fn stacked<R: CubeRuntime>(x: &Matrix<R>, projection: &Projection<Gpu<R>>) -> Ma
     Matrix::new(stack)
 }
 
-/// `x·Wᵀ`. A few rows are multiplied straight from the packed weights, as expanding those would cost more.
-fn frozen_product<R: CubeRuntime>(x: &Matrix<R>, projection: &Projection<Gpu<R>>) -> Matrix<R> {
-    let (input, mut output) = (x.clone().into_tensor(), x.empty_rows(projection.outputs()).into_tensor());
-    let fused = projection.placed().all(|placed| match &placed.part.weight {
-        Weight::Packed(packed) => packed.multiply_few(&input, &mut output, placed.columns.start),
-        Weight::Dense(_) => false,
-    });
-    let output = Matrix::new(output);
-    if !fused {
-        product::forward(x, &stacked(x, projection), &output);
+/// No packed weight multiplies more rows than this without being expanded.
+const MOST_FEW_ROWS: usize = 64;
+
+/// `x·Wᵀ + addends`. A few rows are multiplied straight from the packed weights, as expanding those would cost more.
+fn frozen_product<R: CubeRuntime>(
+    x: &Matrix<R>,
+    projection: &Projection<Gpu<R>>,
+    addends: &Addends<R>,
+) -> Matrix<R> {
+    let (input, output) = (x.clone().into_tensor(), x.empty_rows(projection.outputs()));
+    let multiply_few = |sums: &Matrix<R>| {
+        let mut sums = sums.clone().into_tensor();
+        projection.placed().all(|placed| match &placed.part.weight {
+            Weight::Packed(packed) => packed.multiply_few(&input, &mut sums, placed.columns.start),
+            Weight::Dense(_) => false,
+        })
+    };
+    if x.rows() > MOST_FEW_ROWS || !addends.after(&output, multiply_few) {
+        product::forward(x, &stacked(x, projection), addends, &output);
     }
     output
 }
@@ -76,17 +86,16 @@ pub(super) fn forward<R: CubeRuntime>(
     projection: &Projection<Gpu<R>>,
 ) -> (Matrix<R>, Option<Matrix<R>>) {
     assert_eq!(x.columns(), projection.inputs(), "a projection's input");
-    let output = frozen_product(x, projection);
     let biases = projection
         .placed()
-        .filter_map(|placed| Some((Matrix::new(placed.part.bias.clone()?), placed.columns.start)));
-    add_biases(&biases.collect::<Vec<_>>(), &output);
-    let reduced = Adapters::of(projection).map(|Adapters { flat, a, b }| {
-        let reduced = Factors::new(&a, x, &flat).down();
-        Factors::new(&b, &output, &flat).up(reduced.clone());
-        reduced
-    });
-    (output, reduced)
+        .filter_map(|placed| Some((Matrix::new(placed.part.bias.clone()?), placed.columns.start)))
+        .collect();
+    let Some(Adapters { flat, a, b }) = Adapters::of(projection) else {
+        return (frozen_product(x, projection, &Addends { biases, adapters: None }), None);
+    };
+    let reduced = Factors::new(&a, x, &flat).down();
+    let up: Term<R> = &|output| Factors::new(&b, output, &flat).up(reduced.clone());
+    (frozen_product(x, projection, &Addends { biases, adapters: Some(up) }), Some(reduced))
 }
 
 /// The adapters' reduced input alone.
@@ -104,18 +113,18 @@ pub(super) fn backward<R: CubeRuntime>(
     wants_input: bool,
 ) -> Option<Matrix<R>> {
     let d_output = d_output.expect([x.rows(), projection.outputs()], x.dtype());
-    let d_input = wants_input.then(|| x.empty_rows(projection.inputs()));
-    if let Some(d_input) = &d_input {
-        product::backward(&d_output, &stacked(x, projection), d_input);
-    }
-    if let Some(Adapters { flat, a, b }) = Adapters::of(projection) {
-        let d_reduced = Factors::new(&b, &d_output, &flat).down();
-        if let Some(d_input) = &d_input {
-            Factors::new(&a, d_input, &flat).up(d_reduced.clone());
-        }
-        Factors::new(&b, &d_output, gradients)
-            .add_gradients(reduced.expect("adapters leave a reduced input"));
-        Factors::new(&a, x, gradients).add_gradients(d_reduced);
-    }
-    d_input
+    let d_input = |adapters: Option<Term<R>>| {
+        wants_input.then(|| {
+            let (d_input, addends) =
+                (x.empty_rows(projection.inputs()), Addends { biases: Vec::new(), adapters });
+            product::backward(&d_output, &stacked(x, projection), &addends, &d_input);
+            d_input
+        })
+    };
+    let Some(Adapters { flat, a, b }) = Adapters::of(projection) else { return d_input(None) };
+    let d_reduced = Factors::new(&b, &d_output, &flat).down();
+    Factors::new(&b, &d_output, gradients).add_gradients(reduced.expect("adapters leave a reduced input"));
+    Factors::new(&a, x, gradients).add_gradients(d_reduced.clone());
+    let up: Term<R> = &|d_input| Factors::new(&a, d_input, &flat).up(d_reduced.clone());
+    d_input(Some(up))
 }

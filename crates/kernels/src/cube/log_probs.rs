@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::copy::copy_rows;
 use super::grid::{LOWEST, UNITS, cube_max, cube_sum, cubes, fast_exp, lanes, widen};
 use super::matrix::{Matrix, Rows, bucket};
-use super::product;
+use super::product::{self, Addends};
 
 /// Enough rows to keep the largest card's tensor cores busy.
 const MOST_ROWS: usize = 2048;
@@ -93,10 +93,10 @@ pub(super) fn forward<R: CubeRuntime>(
     for first_row in (0..count).step_by(chunk) {
         let rows = chunk.min(count - first_row);
         let padded = |matrix: Matrix<R>| matrix.with_rows(rows).expect("a bucket holds its rows");
-        let states = padded(hidden.empty([bucket(rows), width], dtype));
+        let states = hidden.empty_bucket([rows, width], dtype);
         copy_rows((hidden, first_row), (&states, 0), rows, 1.0);
         let logits = padded(hidden.scratch([bucket(rows), head.rows()], dtype));
-        product::forward(&states, head, &logits);
+        product::forward(&states, head, &Addends::none(), &logits);
         let vector = Matrix::vector_size(&[&logits], &[]);
         // SAFETY: there is a cube for each row of the chunk, which lies within `targets` and the results.
         // Targets are only compared, so one outside the vocabulary reads nothing.
@@ -119,8 +119,8 @@ pub(super) fn forward<R: CubeRuntime>(
             );
         }
         if let Some(gradients) = &gradients {
-            let raised = padded(hidden.empty([bucket(rows), width], DType::F32));
-            product::backward(&logits, head, &raised);
+            let raised = hidden.empty_bucket([rows, width], DType::F32);
+            product::backward(&logits, head, &Addends::none(), &raised);
             copy_rows((&raised, 0), (gradients, first_row), rows, 1.0 / (GAIN * temperature));
         }
     }

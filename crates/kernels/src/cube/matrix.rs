@@ -74,7 +74,7 @@ impl<R: CubeRuntime> Matrix<R> {
     }
 
     /// A matrix over the start of `handle`.
-    fn over(&self, handle: Handle, shape: [usize; 2], dtype: DType) -> Self {
+    pub(super) fn over(&self, handle: Handle, shape: [usize; 2], dtype: DType) -> Self {
         let spare = handle.size_in_used() - bytes(shape, dtype);
         let (client, device) = (self.0.client.clone(), self.0.device.clone());
         Self(CubeTensor::new_contiguous(client, device, Shape::from(shape), handle.offset_end(spare), dtype))
@@ -87,8 +87,12 @@ impl<R: CubeRuntime> Matrix<R> {
 
     /// An uninitialised matrix of the same type with as many rows, and room for their [`bucket`].
     pub fn empty_rows(&self, columns: usize) -> Self {
-        let handle = pool::take(&self.0, bytes([bucket(self.rows()), columns], self.dtype()));
-        self.over(handle, [self.rows(), columns], self.dtype())
+        self.empty_bucket([self.rows(), columns], self.dtype())
+    }
+
+    /// An uninitialised matrix with room for its rows' [`bucket`].
+    pub fn empty_bucket(&self, [rows, columns]: [usize; 2], dtype: DType) -> Self {
+        self.over(pool::take(&self.0, bytes([bucket(rows), columns], dtype)), [rows, columns], dtype)
     }
 
     /// An uninitialised matrix in the device's one scratch buffer, which the next call hands out again.
@@ -146,7 +150,8 @@ impl<R: CubeRuntime> Matrix<R> {
         self.0.dtype
     }
 
-    fn stride(&self) -> usize {
+    /// The values from one row to the next.
+    pub fn stride(&self) -> usize {
         self.0.meta.strides()[0]
     }
 
@@ -188,8 +193,12 @@ impl<R: CubeRuntime> Matrix<R> {
 
     /// A list of 32-bit words on the same device, as a kernel's argument.
     pub(super) fn upload(&self, words: &[u32]) -> ArrayArg<R> {
-        let handle = self.client().create_from_slice(bytemuck::cast_slice(words));
-        self.over(handle, [1, words.len()], DType::U32).array()
+        self.words(words).array()
+    }
+
+    /// A list of 32-bit words on the same device, as one row.
+    pub fn words(&self, words: &[u32]) -> Self {
+        self.over(self.client().create_from_slice(bytemuck::cast_slice(words)), [1, words.len()], DType::U32)
     }
 
     /// The storage as a kernel's argument.

@@ -1,4 +1,4 @@
-//! The GPU kernels, in CubeCL, for CUDA and wgpu alike.
+//! The GPU kernels: in CubeCL for CUDA and wgpu alike, and the hottest again in CUDA C++.
 //!
 //! Nothing here waits for the device, unless `tracing` spans of this crate are enabled at the trace
 //! level: then each span does, so that its duration is that of its kernels. Events at that level give
@@ -8,6 +8,8 @@ mod adamw;
 mod attention;
 mod blend;
 mod copy;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod delta;
 // `#[cube]` generates undocumented items beside each public one.
 #[allow(missing_docs)]
@@ -25,6 +27,7 @@ mod rope;
 mod swiglu;
 pub mod switches;
 mod tile;
+mod uploaded;
 
 use burn::tensor::{DType, Int, Tensor, TensorPrimitive};
 use burn_cubecl::{CubeBackend, CubeRuntime};

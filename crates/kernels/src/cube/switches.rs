@@ -2,6 +2,12 @@
 
 use std::sync::{PoisonError, RwLock};
 
+/// The kernels in CUDA C++. Without them, those in CubeCL do their work.
+pub const CUDA_KERNELS: &str = "cuda-kernels";
+/// Large products through cuBLASLt. Without it, burn multiplies.
+pub const CUBLASLT: &str = "cublaslt";
+/// Compiling CUDA kernels to machine code. Without it, the driver gets PTX.
+pub const CUBIN: &str = "cubin";
 /// Tensor cores through `mma.sync` and `ldmatrix`. Without it, tiles use [`CMMA`].
 pub const MMA: &str = "mma";
 /// Tensor cores through cooperative matrices. Without it, tiles use plain arithmetic.
@@ -35,11 +41,13 @@ pub const KERNELS: [&str; 20] = [
 
 static DISABLED: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// Turns these off for the whole process, and everything else on. A name is [`MMA`], [`CMMA`],
-/// [`AUTOTUNE`], or a kernel as [`Outcome`](crate::check::Outcome) names it, which then gives way
+/// Turns these off for the whole process, and everything else on. A name is one of this
+/// module's constants, or a kernel as [`Outcome`](crate::check::Outcome) names it, which then gives way
 /// to its reference.
 pub fn set_disabled(names: &[String]) {
     *DISABLED.write().unwrap_or_else(PoisonError::into_inner) = names.to_vec();
+    #[cfg(feature = "cuda")]
+    cuda_runtime::load_ptx(!enabled(CUBIN));
 }
 
 /// Whether `name` is in use.

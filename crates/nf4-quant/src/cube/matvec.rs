@@ -15,17 +15,17 @@ const OUTPUTS: usize = 2;
 
 /// Each run of `lanes` units takes [`OUTPUTS`] rows of the weight. `slots` is at least `tokens`.
 #[cube(launch_unchecked)]
-fn nf4_matvec_kernel<E: Float, N: Size>(
+fn nf4_matvec_kernel<E: Float, O: Float, N: Size>(
     packed: &Packed,
     x: &Rows<Vector<E, N>>,
-    output: &mut Rows<E>,
+    output: &mut Rows<O>,
     first_column: usize,
     outputs: usize,
     groups: usize,
     tokens: usize,
     #[comptime] slots: usize,
     #[comptime] lanes: usize,
-    #[define(E)] _dtype: StorageType,
+    #[define(E, O)] _dtypes: [StorageType; 2],
 ) {
     let levels = packed.levels();
     sync_cube();
@@ -78,7 +78,7 @@ fn nf4_matvec_kernel<E: Float, N: Size>(
         let sum = lanes_sum(sums[index], lanes);
         let row = first + index % OUTPUTS;
         if ABSOLUTE_POS.is_multiple_of(lanes) && row < outputs && index / OUTPUTS < tokens {
-            output.set(index / OUTPUTS, first_column + row, E::cast_from(sum));
+            output.set(index / OUTPUTS, first_column + row, O::cast_from(sum));
         }
     }
 }
@@ -91,11 +91,7 @@ pub(super) fn multiply<R: CubeRuntime>(
     first_column: usize,
 ) {
     let ([outputs, inputs], tokens) = (weight.dims, x.rows());
-    assert_eq!(
-        (x.columns(), output.rows(), output.dtype()),
-        (inputs, tokens, x.dtype()),
-        "a product's operands"
-    );
+    assert_eq!((x.columns(), output.rows()), (inputs, tokens), "a product's operands");
     assert!(first_column + outputs <= output.columns() && tokens > 0, "the output is too small");
     let (vector, lanes) = (Matrix::vector_size(&[x], &[]), lanes(x.client()));
     let (count, dim) = units(outputs.div_ceil(OUTPUTS) * lanes);
@@ -115,7 +111,7 @@ pub(super) fn multiply<R: CubeRuntime>(
             tokens,
             tokens.next_power_of_two(),
             lanes,
-            x.dtype().into(),
+            [x.dtype().into(), output.dtype().into()],
         );
     }
 }

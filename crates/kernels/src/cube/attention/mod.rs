@@ -9,8 +9,10 @@ use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
+#[cfg(feature = "cuda")]
+use super::cuda::attention::Attention;
 use super::grid::units;
-use super::lists::List;
+use super::lists::{List, list, runs};
 use super::matrix::{Matrix, Rows};
 use crate::{Heads, Spans};
 use backward::{attend_backward_groups_kernel, attend_backward_keys_kernel, attend_backward_queries_kernel};
@@ -33,21 +35,26 @@ pub(super) fn forward<R: CubeRuntime>(
     let (kv, key_column) = cache.map_or((qkv, heads.query_width()), |cache| (cache, 0));
     check(qkv, kv, heads, spans);
     assert_eq!(kv.columns(), key_column + 2 * heads.key_width(), "the cache's width");
-    let sizes = TileSizes::forward(qkv, heads)?;
-    let (rows, vector) = (sizes.tiling.cube_rows(), Matrix::vector_size(&[qkv, kv], &[heads.size]));
-    let keys_seen: usize = spans.as_slice().iter().map(|span| span.history() + span.queries.len()).sum();
     let output = qkv.empty_rows(heads.query_width());
     let log_sum_exp = qkv.empty([qkv.rows(), heads.queries], DType::F32);
+    #[cfg(feature = "cuda")]
+    if let Some(attention) = Attention::of(&[qkv, kv], heads) {
+        // SAFETY: the inputs were just checked, and the results made to fit them.
+        unsafe { attention.forward(qkv, cache, spans, [&output, &log_sum_exp]) };
+        return Some([output, log_sum_exp]);
+    }
+    let sizes = TileSizes::forward(qkv, heads)?;
+    let (rows, vector) = (sizes.tiling.cube_rows(), Matrix::vector_size(&[qkv, kv], &[heads.size]));
     // SAFETY: the list names only the spans' rows, which were just checked.
     unsafe {
         attend_kernel::launch_unchecked(
             qkv.client(),
-            CubeCount::new_2d(heads.queries as u32, work::runs(spans, rows) as u32),
+            CubeCount::new_2d(heads.queries as u32, runs(spans, rows) as u32),
             sizes.tiling.cube_dim(),
             vector,
             qkv.argument_using(vector, output.values()),
-            kv.argument_using(vector, keys_seen * 2 * heads.key_width()),
-            work::list(qkv, spans, List::Queries(rows)),
+            kv.argument_using(vector, spans.keys_seen() * 2 * heads.key_width()),
+            list(qkv, spans, List::Queries(rows)).array_using(0),
             output.argument(vector),
             log_sum_exp.argument(1),
             key_column,
@@ -71,14 +78,20 @@ pub(super) fn backward<R: CubeRuntime>(
     let [output, d_output] =
         [output, d_output].map(|matrix| matrix.expect([tokens, heads.query_width()], dtype));
     let log_sum_exp = log_sum_exp.expect([tokens, heads.queries], DType::F32);
+    let d_qkv = qkv.empty_rows(heads.width());
+    #[cfg(feature = "cuda")]
+    if let Some(attention) = Attention::of(&[qkv, &output, &d_output, &log_sum_exp], heads) {
+        // SAFETY: the inputs were just checked, and the result made to fit them.
+        let parts = unsafe { attention.backward([qkv, &output, &log_sum_exp, &d_output], spans, &d_qkv) };
+        parts.inspect(|parts| add_groups(parts, heads, &d_qkv));
+        return Some(d_qkv);
+    }
     let sizes = TileSizes::backward(qkv, heads)?;
     let (rows, vector) =
         (sizes.tiling.cube_rows(), Matrix::vector_size(&[qkv, &output, &d_output], &[heads.size]));
-    let runs = work::runs(spans, rows) as u32;
-    let d_qkv = qkv.empty_rows(heads.width());
+    let runs = runs(spans, rows) as u32;
     let overlaps = qkv.empty([tokens, heads.queries], DType::F32);
     let parts = qkv.scratch([tokens, 2 * heads.query_width()], DType::F32);
-    let (count, dim) = units(tokens * 2 * heads.key_width() / vector);
     // SAFETY: the lists name only the spans' rows, and every shape was just checked.
     unsafe {
         attend_backward_queries_kernel::launch_unchecked(
@@ -90,7 +103,7 @@ pub(super) fn backward<R: CubeRuntime>(
             output.argument(vector),
             d_output.argument(vector),
             log_sum_exp.argument(1),
-            work::list(qkv, spans, List::Queries(rows)),
+            list(qkv, spans, List::Queries(rows)).array_using(0),
             overlaps.argument(1),
             d_qkv.argument(vector),
             sizes,
@@ -105,24 +118,38 @@ pub(super) fn backward<R: CubeRuntime>(
             d_output.argument(vector),
             log_sum_exp.argument(1),
             overlaps.argument(1),
-            work::list(qkv, spans, List::Keys(rows)),
+            list(qkv, spans, List::Keys(rows)).array_using(0),
             parts.argument(1),
             sizes,
             dtype.into(),
         );
+    }
+    add_groups(&parts, heads, &d_qkv);
+    Some(d_qkv)
+}
+
+/// Writes the keys' and values' gradients, from each query head's part of them.
+fn add_groups<R: CubeRuntime>(parts: &Matrix<R>, heads: Heads, d_qkv: &Matrix<R>) {
+    let (tokens, vector) = (d_qkv.rows(), Matrix::vector_size(&[d_qkv], &[heads.size]));
+    assert_eq!(
+        [parts.rows(), parts.columns(), d_qkv.columns()],
+        [tokens, 2 * heads.query_width(), heads.width()]
+    );
+    let (count, dim) = units(tokens * 2 * heads.key_width() / vector);
+    // SAFETY: the shapes were just checked.
+    unsafe {
         attend_backward_groups_kernel::launch_unchecked(
-            client,
+            d_qkv.client(),
             count,
             dim,
             vector,
             parts.argument(vector),
-            d_qkv.argument(vector),
+            d_qkv.argument_using(vector, tokens * 2 * heads.key_width()),
             tokens,
             heads,
-            dtype.into(),
+            d_qkv.dtype().into(),
         );
     }
-    Some(d_qkv)
 }
 
 #[cube(launch_unchecked)]
@@ -155,7 +182,7 @@ pub(super) fn cache_keys<R: CubeRuntime>(cache: &Matrix<R>, qkv: &Matrix<R>, hea
             dim,
             vector,
             qkv.argument(vector),
-            work::list(qkv, spans, List::CacheRows),
+            list(qkv, spans, List::CacheRows).array_using(0),
             cache.argument(vector),
             heads.query_width() / vector,
             vectors,

@@ -73,6 +73,11 @@ INLINE void copy_async(u32 target, const void *source, bool inside = true) {
                  : "memory");
 }
 
+// The same for 8 aligned bytes.
+INLINE void copy_pair_async(u32 target, const void *source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Closes a group of this thread's copies.
 INLINE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

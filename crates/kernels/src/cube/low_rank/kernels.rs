@@ -12,7 +12,7 @@ use crate::cube::tile::{Block, Multiplier, Tile, Tiling, get_vector, plane, plan
 pub(super) const RANKS: usize = 16;
 /// The columns of a tile that is read from the wide matrix.
 pub(super) const READ_COLUMNS: usize = 128;
-/// The columns of a tile that is added to the wide matrix.
+/// The columns of a tile that is written to the wide matrix.
 pub(super) const WRITE_COLUMNS: usize = 64;
 
 /// The tokens of a tile in [`low_rank_gradient_kernel`].
@@ -113,7 +113,7 @@ pub(super) fn low_rank_down_sum_kernel<E: Float>(
     }
 }
 
-/// `wide += mask(narrow·factor)`, for every factor that has columns in the cube's tile.
+/// `wide = Σ mask(narrow·factor)`, over every factor that has columns in the cube's tile.
 #[cube(launch_unchecked)]
 pub(super) fn low_rank_up_kernel<E: Float, N: Size>(
     narrow: &Rows<E>,
@@ -162,30 +162,21 @@ pub(super) fn low_rank_up_kernel<E: Float, N: Size>(
             }
         }
     }
-    let mut addend = Tile::<E>::new(comptime!(tiling.cube_rows()), WRITE_COLUMNS, tiling);
-    addend.put(&sums, plane_row(tiling));
+    let mut term = Tile::<E>::new(comptime!(tiling.cube_rows()), WRITE_COLUMNS, tiling);
+    term.put(&sums, plane_row(tiling));
     sync_cube();
     let size = N::value();
     let vectors = comptime!(WRITE_COLUMNS / size);
     let count = comptime!(tiling.cube_rows() * vectors);
     let steps = comptime!(count / tiling.units());
     let unroll = comptime!(tiling.unrolls(count));
-    // All reads come before the writes, which the compiler could not otherwise move them past.
-    let mut olds = Array::<Vector<E, N>>::new(steps);
-    #[unroll(unroll)]
-    for step in 0..steps {
-        let index = step * comptime!(tiling.units()) + UNIT_POS as usize;
-        let column = min(first_column / size + index % vectors, columns / size - 1);
-        olds[step] = wide.get(min(first_row + index / vectors, rows - 1), column);
-    }
     #[unroll(unroll)]
     for step in 0..steps {
         let index = step * comptime!(tiling.units()) + UNIT_POS as usize;
         let row = first_row + index / vectors;
         let column = first_column / size + index % vectors;
         if row < rows && column < columns / size {
-            let added = widen(get_vector::<E, N>(&addend, index / vectors, index % vectors));
-            wide.set(row, column, Vector::cast_from(widen(olds[step]) + added));
+            wide.set(row, column, get_vector::<E, N>(&term, index / vectors, index % vectors));
         }
     }
 }

@@ -119,7 +119,7 @@ impl<'a, R: CubeRuntime> Factors<'a, R> {
         narrow
     }
 
-    /// Adds `mask(narrow·factor)` to the wide matrix, for each factor.
+    /// Sets the wide matrix to the sum of `mask(narrow·factor)` over the factors.
     pub fn up(&self, narrow: Matrix<R>) {
         let (wide, narrow) = (self.wide, narrow.expect(self.narrow_shape(), self.wide.dtype()));
         let _span = timed!(wide.client(), "low_rank_up");

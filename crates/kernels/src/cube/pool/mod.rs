@@ -141,7 +141,7 @@ pub fn most_reserved<R: CubeRuntime>(device: &R::Device) -> u64 {
 /// Gives back every buffer that no tensor holds, before work that needs others. This must follow a
 /// failed allocation, whose buffer would otherwise be handed out again.
 pub fn release<R: CubeRuntime>(device: &R::Device) {
-    super::lists::forget_lists();
+    super::uploaded::forget_lists();
     with_pool::<R, _>(device, |pool| {
         (pool.shelf, pool.scratch) = Default::default();
         pool.give_back(&R::client(device));

@@ -1,0 +1,133 @@
+//! Work on its way to the driver.
+//!
+//! A launch whose kernel is still compiling waits here, with all that follows it, while the host goes on. So the
+//! kernels of a whole step compile side by side.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::driver::{RawStream, Result};
+use crate::kernel::{Image, Launch, Module};
+use crate::pinned::{Offload, Staging};
+
+/// What queued work may use.
+#[derive(Debug)]
+pub(crate) struct Resources {
+    pub stream: RawStream,
+    pub staging: Staging,
+    pub offload: Offload,
+}
+
+type Task = dyn FnOnce(&mut Resources) -> Result + Send;
+
+enum Work {
+    Launch(Arc<Module>, Launch),
+    /// Of a host buffer. It happens even after a failure.
+    Release(u64),
+    Other(Box<Task>),
+}
+
+pub(crate) struct Queue {
+    pub resources: Resources,
+    waiting: VecDeque<Work>,
+    /// The first failure since the last was reported. No work runs meanwhile, as its inputs could hold anything.
+    fault: Option<String>,
+    compilers: rayon::ThreadPool,
+}
+
+impl Queue {
+    /// Each compiler takes a few hundred MiB.
+    const MOST_COMPILERS: usize = 12;
+
+    pub fn new() -> Result<Self> {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(Self::MOST_COMPILERS);
+        let compilers = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(32 << 20).build();
+        Ok(Self {
+            resources: Resources {
+                stream: RawStream::new()?,
+                staging: Staging::new()?,
+                offload: Offload::new()?,
+            },
+            waiting: VecDeque::new(),
+            fault: None,
+            compilers: compilers.map_err(|error| error.to_string())?,
+        })
+    }
+
+    /// A module that starts to compile now.
+    pub fn compile(&self, compile: impl FnOnce() -> Result<Image> + Send + 'static) -> Arc<Module> {
+        let module = Arc::<Module>::default();
+        let result = module.clone();
+        self.compilers.spawn_fifo(move || {
+            let compiled = catch_unwind(AssertUnwindSafe(compile));
+            result
+                .image
+                .get_or_init(|| compiled.unwrap_or_else(|_| Err("a kernel's compiler panicked".into())));
+        });
+        module
+    }
+
+    /// Keeps the failure, if it is the first.
+    pub fn note<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|fault| _ = self.fault.get_or_insert(fault)).ok()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.fault.is_some()
+    }
+
+    /// # Safety
+    /// The parameters must be the entry's, and keep it within live memory.
+    pub unsafe fn launch(&mut self, module: Arc<Module>, launch: Launch) {
+        if !launch.blocks.contains(&0) {
+            self.waiting.push_back(Work::Launch(module, launch));
+            self.advance(false);
+        }
+    }
+
+    pub fn push(&mut self, work: impl FnOnce(&mut Resources) -> Result + Send + 'static) {
+        self.waiting.push_back(Work::Other(Box::new(work)));
+        self.advance(false);
+    }
+
+    pub fn release_offloaded(&mut self, id: u64) {
+        self.waiting.push_back(Work::Release(id));
+        self.advance(false);
+    }
+
+    /// Hands work to the driver: all of it if `waits`, or else up to the first kernel that is still compiling.
+    pub fn advance(&mut self, waits: bool) {
+        while let Some(work) = self.waiting.pop_front() {
+            let result = match work {
+                Work::Release(id) => {
+                    self.resources.offload.release(id);
+                    continue;
+                }
+                _ if self.has_failed() => continue,
+                Work::Launch(ref module, _) if !waits && module.image.get().is_none() => {
+                    return self.waiting.push_front(work);
+                }
+                // SAFETY: whoever queued it vouched for it.
+                Work::Launch(module, launch) => unsafe { module.launch(&launch, self.resources.stream) },
+                Work::Other(work) => work(&mut self.resources),
+            };
+            self.note(result);
+        }
+    }
+
+    /// Waits for the card, and keeps any failure for [`report`](Self::report).
+    pub fn finish(&mut self) {
+        self.advance(true);
+        let finished = self.resources.stream.finish();
+        self.note(finished);
+    }
+
+    /// The first failure, once. Work that is queued after this runs again.
+    pub fn report(&mut self) -> Result {
+        let Some(fault) = self.fault.take() else { return Ok(()) };
+        // The work that would have ordered these copies was dropped.
+        drop(self.resources.offload.stream.finish());
+        Err(fault)
+    }
+}
