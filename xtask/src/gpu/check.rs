@@ -231,7 +231,7 @@ impl Rig<'_> {
     /// Assembles every kernel that training at real shapes and the short check launch.
     fn registers(&self, verdict: &mut Verdict, capability: u32) -> Result<()> {
         let folder = self.folder()?;
-        let card = self.idle_card(capability, 16_384).env("SIMULATED_CUDA_PTX", &folder);
+        let card = self.idle_card(capability, 16_384).env("SIMULATED_CUDA_MODULES", &folder);
         for (shape, dropout) in self.shapes()?.iter().zip(["0", "0.1", "0"]) {
             let options = card.with("--model", shape).with("--lora-dropout", dropout);
             self.temper.run("bench", &options.and("--per-device-train-batch-size 1 --max-steps 1"))?;

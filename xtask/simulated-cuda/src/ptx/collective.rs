@@ -2,16 +2,15 @@
 
 use std::array::from_fn;
 
-use crate::memory::{Memory, Space, bits};
-use crate::parse::Operand;
-use crate::types::{Opcode, Type};
-use crate::{Fault, Lanes};
+use super::memory::{Access, Memory, Space, bits};
+use super::types::{Opcode, Type};
+use super::{Lanes, Operand, address};
+use crate::Fault;
+use crate::wide::wide;
 
 pub enum Collective {
-    /// `bar.warp.sync`.
-    Wait,
-    /// `shfl.sync` across the whole warp: the lane to read, from a lane's own and its operand.
-    Shuffle(fn(usize, usize) -> usize),
+    /// `movmatrix`.
+    Transpose,
     /// `ldmatrix.m8n8`.
     LoadMatrices { transposed: bool },
     /// `mma.m16n8k16.row.col` or `mma.m16n8k8.row.col`, from this type into f32.
@@ -41,11 +40,7 @@ impl Collective {
         let input = if opcode.has("bf16") { Type::Bf16 } else { Type::F16 };
         let floats = opcode.types.iter().all(|kind| kind.is_float()) && !opcode.has("tf32");
         Some(match (opcode.name, &opcode.modifiers[..]) {
-            ("bar", ["warp", "sync"]) => Self::Wait,
-            ("shfl", ["sync", "bfly", _]) => Self::Shuffle(|lane, operand| lane ^ operand),
-            ("shfl", ["sync", "idx", _]) => Self::Shuffle(|_, operand| operand % 32),
-            ("shfl", ["sync", "down", _]) => Self::Shuffle(|lane, operand| lane + operand),
-            ("shfl", ["sync", "up", _]) => Self::Shuffle(usize::wrapping_sub),
+            ("movmatrix", _) => Self::Transpose,
             ("ldmatrix", _) if opcode.has("m8n8") => Self::LoadMatrices { transposed: opcode.has("trans") },
             ("mma", _) if floats && matches!(shape?, [16, 8, 8 | 16]) && opcode.types[0] == Type::F32 => {
                 Self::Mma(input)
@@ -70,22 +65,29 @@ impl Collective {
         operands: &[Operand],
         registers: &mut [Lanes],
         memory: &mut Memory<'_>,
+        thread: usize,
     ) -> Result<(), Fault> {
         let results = match *self {
-            Self::Wait => return Ok(()),
-            Self::Shuffle(source) => {
-                let [values, steps] = [1, 2].map(|operand| &registers[operands[operand][0]]);
-                let from: [usize; 32] = from_fn(|lane| source(lane, steps[lane] as u32 as usize));
-                let moved = from_fn(|lane| *values.get(from[lane]).unwrap_or(&values[lane]));
-                vec![moved, from.map(|lane| u64::from(lane < 32))]
+            Self::Transpose => {
+                let rows = &registers[operands[1][0]];
+                let at = |row: usize, column: usize| rows[4 * row + column / 2] >> (column % 2 * 16) & 0xffff;
+                vec![from_fn(|lane| at(lane % 4 * 2, lane / 4) | at(lane % 4 * 2 + 1, lane / 4) << 16)]
             }
-            Self::LoadMatrices { transposed } => load_matrices(operands, registers, memory, transposed)?,
-            Self::Mma(kind) => mma(operands, registers, kind),
+            Self::LoadMatrices { transposed } => {
+                return load_matrices(operands, registers, memory, thread, transposed);
+            }
+            Self::Mma(kind) => {
+                wide(
+                    #[inline(always)]
+                    || mma(operands, registers, kind),
+                );
+                return Ok(());
+            }
             Self::Wmma(kind, shape) => wmma(operands, registers, kind, shape),
             Self::Transfer { stores, space, kind, shape: [rows, columns], by_column } => {
-                let (address, fragment) =
+                let (at, fragment) =
                     if stores { (&operands[0], &operands[1]) } else { (&operands[1], &operands[0]) };
-                let start = registers[address[0]][0].wrapping_add(registers[address[1]][0]);
+                let start = address(registers, at, 0);
                 let (stride, size) = (registers[operands[2][0]][0] as u32 as usize, kind.bits() as usize / 8);
                 if !start.is_multiple_of(32) || !(stride * size).is_multiple_of(16) {
                     return Err(format!("a fragment at {start:#x} with stride {stride} is misaligned"));
@@ -95,7 +97,8 @@ impl Collective {
                     let (row, column, (register, lane, shift)) =
                         (index / columns, index % columns, place(index, kind));
                     let offset = if by_column { column * stride + row } else { row * stride + column };
-                    let bytes = memory.bytes(space, start + (offset * size) as u64, size, 0)?;
+                    let access = if stores { Access::Write } else { Access::Read };
+                    let bytes = memory.bytes(space, start + (offset * size) as u64, size, thread, access)?;
                     match stores {
                         true => bytes.copy_from_slice(
                             &(registers[fragment[register]][lane] >> shift).to_le_bytes()[..size],
@@ -114,45 +117,66 @@ impl Collective {
 /// Lanes `8i..8i + 8` name the rows of the `i`th matrix. Four lanes in turn each get two elements of a row.
 fn load_matrices(
     operands: &[Operand],
-    registers: &[Lanes],
+    registers: &mut [Lanes],
     memory: &mut Memory<'_>,
+    thread: usize,
     transposed: bool,
-) -> Result<Vec<Lanes>, Fault> {
-    let mut results = Vec::new();
-    for matrix in 0..operands[0].len() {
+) -> Result<(), Fault> {
+    let addresses: Lanes = from_fn(|lane| address(registers, &operands[1], lane));
+    for (register, addresses) in operands[0].iter().zip(addresses.chunks(8)) {
         let mut rows = [[0; 8]; 8];
-        for (lane, row) in (8 * matrix..).zip(&mut rows) {
-            let address = registers[operands[1][0]][lane].wrapping_add(registers[operands[1][1]][lane]);
-            let bytes = memory.bytes(Space::Shared, address, 16, 0)?;
-            *row = from_fn(|column| bits(&bytes[2 * column..][..2]));
+        for (row, address) in rows.iter_mut().zip(addresses) {
+            let bytes = memory.bytes(Space::Shared, *address, 16, thread, Access::Read)?.as_chunks().0;
+            *row = from_fn(|column| u16::from_le_bytes(bytes[column]));
         }
-        let at = |row: usize, column: usize| if transposed { rows[column][row] } else { rows[row][column] };
-        results.push(from_fn(|lane| at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16));
+        if transposed {
+            rows = from_fn(|row| from_fn(|column| rows[column][row]));
+        }
+        let pairs = rows.as_flattened();
+        registers[*register] =
+            from_fn(|lane| u64::from(pairs[2 * lane]) | u64::from(pairs[2 * lane + 1]) << 16);
     }
-    Ok(results)
+    Ok(())
 }
 
-fn mma(operands: &[Operand], registers: &[Lanes], kind: Type) -> Vec<Lanes> {
-    let half = |register: usize, group: usize, depth: usize| {
-        kind.float(registers[register][4 * group + depth % 8 / 2] >> (depth % 2 * 16))
-    };
-    // Each register of `b` covers eight of the depth.
-    let within = |depth: usize| depth / 8 < operands[2].len();
-    let a: [[f64; 16]; 16] =
-        from_fn(|row| {
-            from_fn(|depth| {
-                if within(depth) { half(operands[1][row / 8 + depth / 8 * 2], row % 8, depth) } else { 0.0 }
-            })
-        });
-    let b: [[f64; 16]; 8] = from_fn(|column| {
-        from_fn(|depth| if within(depth) { half(operands[2][depth / 8], column, depth) } else { 0.0 })
-    });
-    let result = |register: usize, lane: usize| {
-        let (row, column) = (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2);
-        let product: f64 = a[row].iter().zip(&b[column]).map(|(a, b)| a * b).sum();
-        Type::F32.round(product + Type::F32.float(registers[operands[3][register]][lane]))
-    };
-    (0..4).map(|register| from_fn(|lane| result(register, lane))).collect()
+/// A register as a matrix of 8 by 8, in which four lanes in turn each hold two elements of a row.
+#[inline(always)]
+fn square(register: &Lanes, kind: Type) -> [[f32; 8]; 8] {
+    let mut values = [[0.0; 8]; 8];
+    let pairs = values.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(register);
+    match kind {
+        Type::Bf16 => pairs.for_each(|(pair, bits)| {
+            *pair = [bits << 16, bits >> 16 << 16].map(|it| f32::from_bits(it as u32))
+        }),
+        _ => pairs.for_each(|(pair, bits)| *pair = [*bits, bits >> 16].map(|it| Type::F16.float(it) as f32)),
+    }
+    values
+}
+
+#[inline(always)]
+fn mma(operands: &[Operand], registers: &mut [Lanes], kind: Type) {
+    let mut sums = [[[0.0f32; 8]; 8]; 2];
+    // Each register of `b` covers eight of the depth, and goes with two of `a`.
+    for (a, b) in operands[1].chunks(2).zip(&operands[2]) {
+        let columns = square(&registers[*b], kind);
+        let b: [[f32; 8]; 8] = from_fn(|depth| from_fn(|column| columns[column][depth]));
+        for (sums, a) in sums.iter_mut().zip(a) {
+            for (sums, a) in sums.iter_mut().zip(square(&registers[*a], kind)) {
+                for depth in 0..8 {
+                    *sums = from_fn(|column| sums[column] + a[depth] * b[depth][column]);
+                }
+            }
+        }
+    }
+    let mut results = [[0; 32]; 4];
+    for (index, result) in results.iter_mut().enumerate() {
+        let (sums, before) = (sums[index / 2].as_flattened(), &registers[operands[3][index]]);
+        for lane in 0..32 {
+            result[lane] =
+                (sums[2 * lane + index % 2] + f32::from_bits(before[lane] as u32)).to_bits().into();
+        }
+    }
+    operands[0].iter().zip(results).for_each(|(register, result)| registers[*register] = result);
 }
 
 fn wmma(operands: &[Operand], registers: &[Lanes], kind: Type, [m, n, k]: [usize; 3]) -> Vec<Lanes> {

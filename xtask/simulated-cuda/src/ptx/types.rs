@@ -30,6 +30,7 @@ impl Type {
         })
     }
 
+    #[inline(always)]
     pub fn bits(self) -> u32 {
         match self {
             Self::Unsigned(bits) | Self::Signed(bits) => bits,
@@ -39,15 +40,18 @@ impl Type {
         }
     }
 
+    #[inline(always)]
     pub fn is_float(self) -> bool {
         !matches!(self, Self::Unsigned(_) | Self::Signed(_))
     }
 
     /// Drops the bits beyond the type's.
+    #[inline(always)]
     pub fn cut(self, bits: u64) -> u64 {
         bits & (u64::MAX >> (64 - self.bits()))
     }
 
+    #[inline(always)]
     pub fn integer(self, bits: u64) -> i128 {
         match self {
             Self::Signed(width) => i128::from((bits << (64 - width)) as i64 >> (64 - width)),
@@ -55,10 +59,11 @@ impl Type {
         }
     }
 
+    #[inline(always)]
     pub fn float(self, bits: u64) -> f64 {
         match self {
             Self::F16 => f16::from_bits(bits as u16).into(),
-            Self::Bf16 => bf16::from_bits(bits as u16).into(),
+            Self::Bf16 => f32::from_bits((bits as u32) << 16).into(),
             Self::F32 => f32::from_bits(bits as u32).into(),
             Self::F64 => f64::from_bits(bits),
             _ => self.integer(bits) as f64,
@@ -66,6 +71,7 @@ impl Type {
     }
 
     /// The nearest float, or for an integer type the value cut to its range.
+    #[inline(always)]
     pub fn round(self, value: f64) -> u64 {
         match self {
             Self::F16 => f16::from_f32(value as f32).to_bits().into(),
