@@ -1,10 +1,11 @@
 """PyTorch's and PEFT's side of the GPU bundle. It needs neither TRL nor bitsandbytes.
 
-    gpu_peer.py FUNCTION 'JSON of its arguments'
+    echo 'JSON of its arguments' | gpu_peer.py FUNCTION
 
 Each call is a process of its own, so that it leaves the device's memory free for temper.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,14 +13,18 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
-import peft
 import torch
-import transformers
+
+# Products need PyTorch alone. The rest take seconds to import, which pass before the arguments come.
+if sys.argv[1:] != ["matmuls"]:
+    import peft
+    import transformers
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -30,10 +35,6 @@ def seconds(work: Callable[[], object], device: str) -> float:
     if device != "cpu":
         torch.cuda.synchronize(device)
     return time.perf_counter() - start
-
-
-def versions() -> dict[str, str]:
-    return {module.__name__: module.__version__ for module in (torch, transformers, peft)}
 
 
 def matmuls(shapes: list[list[int]], device: str, dtype: str) -> list[float]:
@@ -55,8 +56,8 @@ def matmuls(shapes: list[list[int]], device: str, dtype: str) -> list[float]:
 def random_model(config: dict[str, Any], dtype: str, device: str) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    return model.to(DTYPES[dtype])
+        settings = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(settings, dtype=DTYPES[dtype])
 
 
 def with_adapter(model: Any) -> Any:
@@ -108,33 +109,45 @@ def train(
     return log
 
 
-def bench(
-    config: dict[str, Any], batch: int, length: int, steps: int, device: str, dtype: str
-) -> dict[str, Any]:
-    """LoRA over unquantised weights, without recomputation, under autocast as in transformers' Trainer."""
-    model = with_adapter(random_model(config, dtype, device)).train()
+def bench(config: dict[str, Any], length: int, steps: int, device: str, dtype: str) -> dict[str, Any] | None:
+    """LoRA over unquantised weights, without recomputation, under autocast as in transformers' Trainer.
+
+    A step has four sequences, or as many as fit. If none does, there is no result.
+    """
+    try:
+        model = random_model(config, dtype, device)
+        # PEFT would draw the adapter's values on the CPU.
+        with torch.device(device):
+            model = with_adapter(model).train()
+    except torch.OutOfMemoryError:
+        return None
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=2e-4, fused=True)
 
-    def step() -> None:
+    def step(batch: int) -> None:
+        optimizer.zero_grad()
         ids = torch.randint(config["vocab_size"], (batch, length), device=device)
         with torch.autocast(torch.device(device).type, DTYPES[dtype], enabled=dtype != "f32"):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
-        optimizer.zero_grad()
 
-    times = [seconds(step, device) for _ in range(steps + 1)][1:]
-    peak = None if device == "cpu" else torch.cuda.max_memory_reserved(device)
-    return {
-        "tokens_per_s": batch * length / statistics.median(times),
-        "step_s": times,
-        "peak_memory_bytes": peak,
-    }
+    for batch in (4, 2, 1):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            times = [seconds(partial(step, batch), device) for _ in range(steps + 1)][1:]
+            return {
+                "batch": batch,
+                "tokens_per_s": batch * length / statistics.median(times),
+                "step_s": times,
+                "peak_memory_bytes": None if device == "cpu" else torch.cuda.max_memory_reserved(device),
+            }
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    return None
 
 
 if __name__ == "__main__":
-    functions: list[Callable[..., object]] = [versions, matmuls, make_model, train, bench]
+    functions: list[Callable[..., object]] = [matmuls, make_model, train, bench]
     chosen = {function.__name__: function for function in functions}[sys.argv[1]]
-    print(json.dumps(chosen(**json.loads(sys.argv[2]))))
+    print(json.dumps(chosen(**json.load(sys.stdin))))

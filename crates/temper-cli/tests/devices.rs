@@ -34,6 +34,12 @@ fn a_bare_config_is_benchmarked_as_its_model_is() {
         ["qwen2", "qwen2/config.json"].map(|model| scratch.json(&format!("bench --model {model} {options}")));
     assert_eq!((&real["random_weights"], &random["random_weights"]), (&false.into(), &true.into()));
     assert_eq!((&real["parameters"], &random["tokens_per_step"]), (&random["parameters"], &48.into()));
+    // Small random weights find each token about as likely as any other.
+    let config: Value =
+        serde_json::from_str(include_str!("../../test-support/fixtures/qwen2/config.json")).unwrap();
+    let steps = random["steps"].as_array().unwrap();
+    assert_eq!(steps.len(), 3);
+    assert_near(&steps[0]["loss"], &number(&config["vocab_size"]).ln().into(), 2e-2);
     let kernels = random["kernels"].as_array().unwrap();
     // One call for each of the fixture's two layers.
     assert!(
@@ -86,6 +92,7 @@ fn a_smoke_benchmark_takes_one_step_on_the_instruction_set_that_is_named() {
     let found: serde_json::Value = serde_json::from_slice(&run("portable").stdout).unwrap();
     assert!(found["device"].as_str().unwrap().starts_with("cpu (portable,"), "{found}");
     assert_eq!(found["step_s"], serde_json::json!([found["first_step_s"]]));
+    assert!(found["matmuls"] == serde_json::json!([]) && found["share_of_peak"].is_null(), "{found}");
     let refused = run("mmx");
     assert!(
         refused.status.code() == Some(2) && String::from_utf8_lossy(&refused.stderr).contains("portable")

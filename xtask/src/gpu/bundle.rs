@@ -13,9 +13,11 @@ use crate::workspace::{self, Binary};
 const MOST_BYTES: u64 = 50 << 20;
 
 /// From the checkout, to the bundle.
-const FILES: [(&str, &str); 7] = [
+const FILES: [(&str, &str); 9] = [
     ("xtask/python/gpu_bundle.py", "run.py"),
+    ("xtask/python/gpu_host.py", "gpu_host.py"),
     ("xtask/python/gpu_peer.py", "gpu_peer.py"),
+    ("xtask/python/gpu_shapes.py", "gpu_shapes.py"),
     ("examples/data/train.jsonl", "chats.jsonl"),
     ("crates/test-support/fixtures/qwen3/tokenizer.json", "tokenizer/tokenizer.json"),
     ("crates/test-support/fixtures/qwen3/tokenizer_config.json", "tokenizer/tokenizer_config.json"),
@@ -65,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     fs::rename(&folder, &out)?;
     println!(
-        "{}: {:.1} MiB; copy it to the host, and run `python3 run.py`",
+        "{}: {:.1} MiB; copy it to the host, and run `python3 run.py report`",
         out.display(),
         bytes as f64 / 1_048_576.0
     );

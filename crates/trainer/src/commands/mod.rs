@@ -12,7 +12,7 @@ mod synth;
 mod train;
 mod validate;
 
-pub use bench::{Benchmark, KernelTime, MatmulRate, bench};
+pub use bench::{Benchmark, KernelTime, MatmulRate, StepResult, bench};
 pub use evaluate::evaluate;
 pub use export::{Drift, Exported, Fidelity, OutputDrift, export};
 pub use plan::plan;

@@ -17,7 +17,7 @@ use crate::job::with_defaults;
 use crate::methods::{TrainingMethod, Workload};
 use crate::{Error, Event, Events, Precision, Result, TrainConfig};
 use profile::Tally;
-pub use report::{Benchmark, KernelTime, MatmulRate};
+pub use report::{Benchmark, KernelTime, MatmulRate, StepResult};
 use steps::{Shape, Steps};
 
 const DEFAULT_STEPS: usize = 5;
@@ -102,7 +102,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         events(Event::Notice(format!("timing {count} steps")));
         device.captured(|| (0..count).map(|_| steps.take()).collect())?
     };
-    let peak_memory_bytes = device.peak_memory();
+    let (peak_memory_bytes, results) = (device.peak_memory(), steps.results.clone());
     let untimed = if given.smoke { 0 } else { config.gradient_accumulation_steps };
     let generated_per_s = steps.generated_per_s.get(untimed..).filter(|rates| !rates.is_empty()).map(median);
     let kernels = if given.smoke {
@@ -114,9 +114,13 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     let gradient_checkpointing = config.recomputes() != Some(false);
     drop(steps);
 
-    events(Event::Notice("timing the device's products".into()));
-    let matmuls = matmul_rates(device, dtype, shape.rows(), layers)?;
-    let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).fold(0.0, f64::max);
+    let matmuls = if given.smoke {
+        Vec::new()
+    } else {
+        events(Event::Notice("timing the device's products".into()));
+        matmul_rates(device, dtype, shape.rows(), layers)?
+    };
+    let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).reduce(f64::max);
     let tokens_per_step = shape.tokens() * config.gradient_accumulation_steps;
     let tokens_per_s = tokens_per_step as f64 / median(&step_s);
     let tflops = tokens_per_s * flops_per_token / 1e12;
@@ -133,11 +137,12 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         tokens_per_step,
         first_step_s,
         step_s,
+        steps: results,
         tokens_per_s,
         peak_memory_bytes,
         tflops,
         matmul_peak_tflops,
-        share_of_peak: tflops / matmul_peak_tflops,
+        share_of_peak: matmul_peak_tflops.map(|peak| tflops / peak),
         matmuls,
         kernels,
     })

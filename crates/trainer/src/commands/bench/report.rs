@@ -36,20 +36,31 @@ pub struct Benchmark {
     pub first_step_s: f64,
     /// Each step that counts.
     pub step_s: Vec<f64>,
+    /// What the first step and those gave. A seed's steps are the same on every device, to rounding.
+    pub steps: Vec<StepResult>,
     /// At the median step.
     pub tokens_per_s: f64,
     /// The most that was reserved on a GPU, or resident for the CPU.
     pub peak_memory_bytes: Option<u64>,
     /// The arithmetic that the model needs, in TFLOP/s. Recomputation does not count.
     pub tflops: f64,
-    /// The best of `matmuls`.
-    pub matmul_peak_tflops: f64,
+    /// The best of `matmuls`, of which `--smoke` times none.
+    pub matmul_peak_tflops: Option<f64>,
     /// The one over the other.
-    pub share_of_peak: f64,
+    pub share_of_peak: Option<f64>,
     /// The products that were timed on their own.
     pub matmuls: Vec<MatmulRate>,
     /// One more step, in which the device finished each kernel before it began the next. Slowest first.
     pub kernels: Vec<KernelTime>,
+}
+
+/// A step's loss, and its gradient's norm before clipping.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct StepResult {
+    pub loss: f64,
+    pub grad_norm: f64,
 }
 
 /// The rate of `[rows, inputs]·[outputs, inputs]ᵀ`.
@@ -108,11 +119,9 @@ impl fmt::Display for Benchmark {
         if let Some(bytes) = self.peak_memory_bytes {
             line("peak memory", format!("{} MiB", grouped(bytes.div_ceil(1 << 20))))?;
         }
-        let (share, peak) = (100.0 * self.share_of_peak, self.matmul_peak_tflops);
-        line(
-            "arithmetic",
-            format!("{:.3} TFLOP/s, {share:.0}% of the measured matmul peak of {peak:.3}", self.tflops),
-        )?;
+        let against_peak = (self.share_of_peak.zip(self.matmul_peak_tflops))
+            .map(|(share, peak)| format!(", {:.0}% of the measured matmul peak of {peak:.3}", 100.0 * share));
+        line("arithmetic", format!("{:.3} TFLOP/s{}", self.tflops, against_peak.unwrap_or_default()))?;
         if self.kernels.is_empty() {
             return Ok(());
         }

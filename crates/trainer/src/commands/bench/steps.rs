@@ -8,6 +8,7 @@ use objectives::{CrossEntropy, Loss, Objective};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::report::StepResult;
 use crate::methods::Workload;
 use crate::{Batch, Prompt, TrainConfig};
 
@@ -18,6 +19,7 @@ pub(super) struct Steps<'a> {
     generator: StdRng,
     /// The speed of each batch's generation.
     pub generated_per_s: Vec<f64>,
+    pub results: Vec<StepResult>,
 }
 
 /// Cross-entropy that waits for the log-probabilities, as a loss over several answers must. What such a loss then
@@ -86,6 +88,7 @@ impl<'a> Steps<'a> {
             workload,
             generator: StdRng::seed_from_u64(config.seed),
             generated_per_s: Vec::new(),
+            results: Vec::new(),
         })
     }
 
@@ -131,6 +134,7 @@ impl<'a> Steps<'a> {
             self.engine.forward_backward(&batch, objective)?;
         }
         let stats = self.engine.optim_step(self.config.learning_rate())?;
+        self.results.push(StepResult { loss: stats.loss, grad_norm: stats.grad_norm });
         if stats.updated || stats.overflowed {
             Ok(start.elapsed().as_secs_f64())
         } else {
