@@ -114,6 +114,15 @@ impl Layout {
     }
 }
 
+impl LoraConfig {
+    /// The parameters of an adapter for a model with `layers`, and its rank in each of those, or 0.
+    pub fn size_over(&self, layers: &[LinearShape]) -> Result<(usize, Vec<usize>), Error> {
+        let layout = Layout::new(self.clone(), layers)?;
+        let ranks = layout.slots.iter().map(|slot| slot.as_ref().map_or(0, |slot| slot.low_rank.rank));
+        Ok((layout.length, ranks.collect()))
+    }
+}
+
 /// Which layers are chosen, and settings that choose them outright: as in PEFT, a parameter that
 /// was chosen by the names of its former modules becomes one of the target parameters.
 fn resolve(mut config: LoraConfig, layers: &[LinearShape]) -> Result<(LoraConfig, Vec<bool>), Error> {

@@ -84,13 +84,19 @@ impl Checkpoint {
         shape: [usize; 3],
         index: usize,
     ) -> Result<TensorData, Error> {
-        let (shard, stored) =
-            self.untaken.get(name).cloned().ok_or_else(|| self.mismatch(name, "is missing"))?;
-        let file = &self.shards[shard];
-        self.check_floats(name, file.dtype(&stored)?, file.shape(&stored).unwrap_or_default(), &shape)?;
+        let matrix = self.read_slice(name, &shape, index)?;
         if index + 1 == shape[0] {
             self.untaken.remove(name);
         }
+        Ok(matrix)
+    }
+
+    /// Reads `tensor[index]` of floats that must have `shape`, and leaves them untaken.
+    pub fn read_slice(&mut self, name: &str, shape: &[usize], index: usize) -> Result<TensorData, Error> {
+        let (shard, stored) =
+            self.untaken.get(name).cloned().ok_or_else(|| self.mismatch(name, "is missing"))?;
+        let file = &self.shards[shard];
+        self.check_floats(name, file.dtype(&stored)?, file.shape(&stored).unwrap_or_default(), shape)?;
         Ok(self.shards[shard].read_slice(&stored, index)?)
     }
 

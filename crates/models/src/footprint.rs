@@ -1,19 +1,31 @@
-//! What a model holds in memory, counted from its config alone.
+//! What a model holds in memory, counted without reading its weights.
 
-use lora::{LayerKind, LinearShape};
+use std::path::Path;
 
-use crate::ModelConfig;
+use burn::tensor::DType;
+use lora::LinearShape;
+
+use crate::checkpoint::Checkpoint;
+use crate::description::packing::{INT8_BITS, NESTED_NF4_BITS, stored_bits};
 use crate::description::{FeedForwardConfig, MatrixSpec, MixerConfig, MlpConfig, ResidualConfig};
+use crate::{ModelConfig, Quantization};
+
+const MOST_EXPERTS_LOOKED_AT: usize = 512;
+
+/// The bits of each weight in one of a matrix's copies, unless they are floats.
+type PackedBits<'a> = &'a dyn Fn(&MatrixSpec, usize) -> Option<f64>;
 
 /// What a model needs in memory and in arithmetic, as counts of values. Multiply each by its type's size.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// The linear layers that `all-linear` adapts.
+    /// The layers that an adapter can change, as the loaded model lists them.
     pub linears: Vec<LinearShape>,
-    /// The weights that quantisation packs: those layers', and routed experts'.
+    /// The weights that quantisation packs: linear modules', and routed experts'.
     pub packable: usize,
-    /// The embedding, the head and the routers.
+    /// The bytes of those that the checkpoint has packed already.
+    pub packed_bytes: usize,
+    /// The embedding, the head and the routers, and all that a quantised checkpoint has left as floats.
     pub dense: usize,
     /// The part of that which can stay in host memory: the embedding, unless it is the head too.
     pub offloadable: usize,
@@ -38,6 +50,16 @@ fn product(layers: &[MatrixSpec]) -> [usize; 2] {
 }
 
 impl Footprint {
+    /// The memory of all the weights, once they are loaded.
+    pub fn weight_bytes(&self, quantization: Quantization, dtype: DType) -> usize {
+        let bits = match quantization {
+            Quantization::Nf4 => NESTED_NF4_BITS,
+            Quantization::Int8 => INT8_BITS,
+            Quantization::None => 8.0 * dtype.size() as f64,
+        };
+        (self.packable as f64 * bits / 8.0) as usize + self.packed_bytes + self.dense * dtype.size()
+    }
+
     /// Each of these three returns the activations that its part keeps.
     fn mlp(&mut self, mlp: &MlpConfig) -> usize {
         let [hidden, width] = mlp.down.dims;
@@ -78,16 +100,45 @@ impl Footprint {
 }
 
 impl ModelConfig {
-    /// What the model holds. Norms and biases are too small to count.
+    /// What the model holds, if it is loaded from floats. Norms and biases are too small to count.
     pub fn footprint(&self) -> Footprint {
-        let size = |matrix: &MatrixSpec| matrix.copies() * matrix.dims[0] * matrix.dims[1];
+        self.count(None)
+    }
+
+    /// The same for its own checkpoint, which may be quantised in whole or in part. The headers of the files in
+    /// `folder` tell which matrices are. Without those, the config's `quantization_config` does.
+    pub fn checkpoint_footprint(&self, folder: Option<&Path>) -> Footprint {
+        // Faults in the weights are left for their loader to name.
+        match (folder.and_then(|folder| Checkpoint::open(folder).ok()), &self.packing) {
+            (Some(checkpoint), _) if checkpoint.is_quantized() => {
+                self.count(Some(&|matrix, copy| stored_bits(matrix, copy, |name| checkpoint.has(name))))
+            }
+            (None, Some(packing)) => self.count(Some(&|matrix, copy| packing.bits(matrix, copy))),
+            _ => self.count(None),
+        }
+    }
+
+    fn count(&self, packed_bits: Option<PackedBits<'_>>) -> Footprint {
+        let size = |matrix: &MatrixSpec| matrix.dims[0] * matrix.dims[1];
         let offloadable = if self.tied_head { 0 } else { size(&self.embedding) };
-        let mut footprint =
-            Footprint { dense: size(&self.head) + offloadable, offloadable, ..Footprint::default() };
-        for matrix in self.matrices() {
-            *if matrix.is_packable() { &mut footprint.packable } else { &mut footprint.dense } +=
-                size(matrix);
-            footprint.linears.extend((matrix.kind == LayerKind::Module).then(|| matrix.linear_shape()));
+        let mut footprint = Footprint { offloadable, ..Footprint::default() };
+        for matrix in self.matrices().chain([&self.embedding]).chain((!self.tied_head).then_some(&self.head))
+        {
+            footprint.linears.push(matrix.linear_shape());
+            let Some(packed_bits) = packed_bits else {
+                *if matrix.is_packable() { &mut footprint.packable } else { &mut footprint.dense } +=
+                    matrix.copies() * size(matrix);
+                continue;
+            };
+            // A config may claim millions of experts, so some of them stand for the rest.
+            let stride = matrix.copies().div_ceil(MOST_EXPERTS_LOOKED_AT);
+            for copy in (0..matrix.copies()).step_by(stride) {
+                let weights = stride.min(matrix.copies() - copy) * size(matrix);
+                match packed_bits(matrix, copy) {
+                    Some(bits) => footprint.packed_bytes += (weights as f64 * bits / 8.0) as usize,
+                    None => footprint.dense += weights,
+                }
+            }
         }
         // Each half also keeps the stream, and as much again for each of its norms.
         let stream = |residual: &ResidualConfig| (1 + residual.norms().count()) * self.hidden;

@@ -43,6 +43,7 @@ mod token_rows;
 mod tokens;
 mod training;
 mod training_pass;
+mod untrained;
 
 pub use architectures::auxiliary_modules;
 pub use cache::Cache;

@@ -138,12 +138,21 @@ fn the_footprint_counts_what_loading_finds() {
         let share = (footprint.packable + footprint.dense) as f64 / model.weights().parameters as f64;
         // The rest is norms, biases and convolutions.
         assert!((0.97..=1.0).contains(&share), "{name}: {share}");
-        for layer in &footprint.linears {
-            let name = layer.name.trim_start_matches("model");
-            assert!(
-                model.linear_layers().iter().any(|own| own.name.ends_with(name) && own.dims == layer.dims),
-                "{name}"
-            );
+        assert_eq!(footprint.linears, model.linear_layers(), "{name}");
+    }
+}
+
+#[test]
+fn a_quantised_checkpoint_s_footprint_is_what_it_takes_once_loaded() {
+    for name in ["llama-nf4", "qwen2-nf4", "mistral-nf4", "mistral-int8", "qwen3_moe-nf4", "qwen3_5_moe-nf4"]
+    {
+        let folder = copy_of(name);
+        let model = load(&folder).unwrap();
+        for weights in [Some(folder.path()), None] {
+            let footprint = model.config().checkpoint_footprint(weights);
+            let share = footprint.weight_bytes(Quantization::None, model.dtype()) as f64
+                / model.weights().bytes as f64;
+            assert!((0.95..=1.01).contains(&share), "{name}, {weights:?}: {share}");
         }
     }
 }

@@ -57,6 +57,7 @@ fn training_follows_the_plan_and_refuses_what_cannot_fit() {
     let roomy = scratch.json(&format!("plan {options} --memory 1GiB --json"));
     let short =
         roomy["peak_bytes"].as_u64().unwrap() - roomy["memory"]["activations"].as_u64().unwrap() * 3 / 4;
+    let short = short * 32 / 31;
     let tight = scratch.json(&format!("plan {options} --memory {short} --json"));
     assert!(
         roomy["steps"] == 2
@@ -91,12 +92,63 @@ fn a_long_context_is_refused_with_the_options_that_make_it_fit() {
     assert!(scratch.json(&format!("{long} {advice}"))["refusal"].is_null());
     scratch.fail(&format!("{long} {advice} --gradient-checkpointing false"), 2, "needs recomputation");
 
-    // Past about 18,000 tokens, burn's own tensors take a page of a quarter of the card.
-    let longer = long.replace("16384", "20000");
+    let longer = long.replace("16384", "30000");
     let refusal = planned(&scratch, &longer)["refusal"].as_str().unwrap().to_owned();
     let shorter = refusal.split_once("try ").unwrap().1.split_once(" (with which it fits)").unwrap().0;
-    assert_eq!(shorter, format!("{advice} --max-length {}", (8_u64 << 30) / 32 / (4 * 3584)));
+    assert!(shorter.starts_with(&format!("{advice} --max-length ")), "{shorter}");
     assert!(scratch.json(&format!("{longer} {shorter}"))["refusal"].is_null());
+}
+
+#[test]
+fn a_thirty_second_of_the_memory_is_left_unused() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    for gibibytes in [8_u64, 12, 24] {
+        let plan = scratch
+            .json(&format!("plan --model @config.json --json --memory {gibibytes}GiB --batch-size 16"));
+        let unused = (gibibytes << 30) - plan["peak_bytes"].as_u64().unwrap();
+        assert!(plan["margin_bytes"] == gibibytes << 25 && unused >= gibibytes << 25, "{plan}");
+    }
+}
+
+#[test]
+fn what_a_quantised_checkpoint_has_left_as_floats_counts_as_floats() {
+    let scratch = Scratch::new();
+    let plan = |version: &str, skipped: &[&str]| {
+        // Qwen3-30B-A3B's shape.
+        let config = json!({
+            "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
+            "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936,
+            "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+            "transformers_version": version,
+            "quantization_config": {
+                "quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_use_double_quant": true,
+                "llm_int8_skip_modules": skipped,
+            },
+        });
+        std::fs::write(scratch.path("config.json"), config.to_string()).unwrap();
+        planned(&scratch, "plan --model @config.json --json --memory 24GiB")
+    };
+    let packed = plan("4.51.0", &["lm_head"]);
+    assert!(packed["refusal"].is_null(), "{packed}");
+    let weights = |plan: &Value| plan["memory"]["weights"].as_f64().unwrap();
+    let each_layer = 128.0 * 3.0 * 2048.0 * 768.0 * (16.0 - 4.127) / 8.0;
+    for (version, skipped, layers) in
+        [("4.51.0", &["mlp"][..], 48.0), ("5.2.0", &[], 48.0), ("4.51.0", &["model.layers.1.mlp"], 1.0)]
+    {
+        let found = plan(version, skipped);
+        assert_near(&json!(weights(&found) - weights(&packed)), &json!(layers * each_layer), 1e-4);
+        let refusal = found["refusal"].as_str().unwrap_or_default();
+        assert_eq!(refusal.contains("the unquantised checkpoint"), layers == 48.0, "{found}");
+    }
+}
+
+#[test]
+fn a_plan_refuses_the_options_that_training_would() {
+    let (scratch, plan) = (Scratch::new(), "plan --model qwen3/config.json --memory 8GiB");
+    scratch.fail(&format!("{plan} --metric-for-best-model reward"), 2, "there is no \"reward\"");
+    scratch.succeed(&format!("{plan} --metric-for-best-model reward --method grpo"));
+    scratch.fail(&format!("{plan} --lora-target-modules query"), 1, "query");
 }
 
 #[test]

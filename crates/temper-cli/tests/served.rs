@@ -187,8 +187,16 @@ fn a_marker_whose_row_is_trained_becomes_the_saved_tokenizers_eos() {
 fn an_untrained_token_with_nothing_to_stand_for_it_has_its_row_trained() {
     let scratch = task();
     copy_fixture(&scratch, "qwen3", "base");
+    let planned = || {
+        scratch.json(&format!("{TRAIN} --model @base --json").replacen("train", "plan", 1))["trainable_parameters"]
+            .clone()
+    };
+    let without_rows = planned();
     forget_markers(&scratch);
+    let with_rows = planned();
     scratch.succeed(&format!("{TRAIN} --model @base"));
+    let trained = &read_json(&scratch.path("run/training_config.json"))["resolved"]["trainable_parameters"];
+    assert!(with_rows == *trained && with_rows != without_rows, "{with_rows}, {trained}");
     assert_eq!(last_token(&scratch), 2);
     assert!(
         !read_json(&scratch.path("run/adapter/adapter_config.json"))["trainable_token_indices"].is_null()

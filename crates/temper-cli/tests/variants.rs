@@ -46,6 +46,9 @@ fn a_new_adapter_has_the_tensors_that_peft_makes_and_changes_nothing() {
     ] {
         let scratch = Scratch::new();
         train(&scratch, &format!("--model {model} --learning-rate 0 {options}"));
+        let plan = scratch.json(&format!("plan {DATA} --lora-r 2 --model {model} {options} --json"));
+        let resolved = &common::read_json(&scratch.path("out/training_config.json"))["resolved"];
+        assert_eq!(plan["trainable_parameters"], resolved["trainable_parameters"], "{theirs}");
         let expected = std::fs::read(fixtures().join(theirs).join("adapter_model.safetensors")).unwrap();
         assert_eq!(tensors(&scratch.adapter_bytes("out")), tensors(&expected), "{theirs}");
         let base = format!("--model {model}");

@@ -63,11 +63,13 @@ pub enum Error {
     OtherBase { model: String },
 
     #[error(
-        "this run needs {} ({parts}), and there is {}; try {remedies}; if there is more, say so with --memory",
+        "this run needs {} ({parts}), and there is {}, less a margin of {}; try {remedies}; if there is more, \
+         say so with --memory",
         size(*.needed),
-        size(*.available)
+        size(*.available),
+        size(*.margin)
     )]
-    DoesNotFit { needed: u64, parts: String, available: u64, remedies: String },
+    DoesNotFit { needed: u64, parts: String, available: u64, margin: u64, remedies: String },
 
     #[error("stopped after step {step}, which is saved; the same command goes on from there")]
     Stopped { step: u64 },

@@ -13,6 +13,7 @@ mod tests;
 
 use std::path::Path;
 
+use crate::description::packing::Packing;
 use crate::json::Settings;
 use crate::{Error, ModelConfig};
 use family::Family;
@@ -60,9 +61,7 @@ impl ModelConfig {
     /// Reads a `config.json` on its own, under any name.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         let settings = Settings::open(path)?;
-        if let Some(quantization) = settings.child("quantization_config")? {
-            quantization.only("quant_method", "bitsandbytes".to_owned())?;
-        }
+        let packing = Packing::read(&settings)?;
         let found: String = settings.required("model_type")?;
         let Some(family) = FAMILIES.iter().find(|own| own.model_type == found.trim_end_matches("_text"))
         else {
@@ -74,6 +73,7 @@ impl ModelConfig {
         model.architecture = family.model_type.into();
         model.tied_head |= settings.flag("tie_word_embeddings")?;
         model.is_merged = settings.flag("temper_merged")?;
+        model.packing = packing;
         Ok(model)
     }
 }

@@ -161,6 +161,7 @@ impl Decoder {
             logit_scale: 1.0,
             gguf,
             has_multimodal_class: false,
+            packing: None,
         }
     }
 

@@ -5,6 +5,7 @@
 
 mod gguf;
 mod layer;
+pub(crate) mod packing;
 mod rope;
 mod tensors;
 
@@ -15,6 +16,8 @@ pub use layer::{
 };
 pub use rope::Rope;
 pub use tensors::{MatrixSpec, Permutation, Transform, VectorSpec};
+
+use packing::Packing;
 
 /// A model's whole description.
 #[derive(Debug, Clone, PartialEq)]
@@ -51,6 +54,7 @@ pub struct ModelConfig {
     /// The model as llama.cpp knows it.
     pub gguf: GgufConfig,
     pub(crate) has_multimodal_class: bool,
+    pub(crate) packing: Option<Packing>,
 }
 
 impl ModelConfig {
@@ -76,6 +80,11 @@ impl ModelConfig {
     /// The weight that a mixture's config gives its routers' auxiliary loss. Other models have none.
     pub fn router_loss_weight(&self) -> Option<f64> {
         self.router().map(|router| router.loss_weight)
+    }
+
+    /// Whether the config says that its checkpoint is quantised.
+    pub fn is_quantized(&self) -> bool {
+        self.packing.is_some()
     }
 
     /// Whether transformers also loads it inside a model with a vision tower, under other names.

@@ -9,6 +9,7 @@ use super::validate::validate_steps;
 use crate::inputs::ModelSource;
 use crate::job::{Job, Resolved, with_defaults};
 use crate::memory::{Budget, Load};
+use crate::methods;
 use crate::{DeviceChoice, Event, Events, MemoryPlan, Result, TrainConfig};
 
 /// Works out what [`train`](crate::train()) would choose and need.
@@ -32,31 +33,37 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Mem
         }
     }
     validate_steps(&config)?;
-    let method = config.method.implementation();
+    let mut method = config.method.implementation();
     let config = with_defaults(&config, &*method, events)?;
+    // A plan starts none of the user's programs, and so cannot know their rewards' names.
+    if config.objective.grpo.reward_command.is_empty() {
+        methods::start(&mut *method, &config, events)?;
+        methods::check_metric(&config, &*method)?;
+    }
     let device = match config.memory {
         Some(_) if config.model.device != DeviceChoice::Cpu => None,
         _ => Some(Device::choose(config.model.device)?.0),
     };
-    let (model, job) = match config.model.model.as_deref().map(Path::new).filter(|_| !has_data) {
-        Some(file) if file.is_file() => (ModelConfig::from_file(file)?, None),
-        Some(folder) if folder.is_dir() => (ModelConfig::load(folder)?, None),
+    let (model, weights) = match config.model.model.as_deref().map(Path::new).filter(|_| !has_data) {
+        Some(path) if path.exists() => {
+            let folder = if path.ends_with("config.json") { path.with_file_name(".") } else { path.into() };
+            (ModelConfig::load(path)?, Some(folder))
+        }
         _ => {
             let source = ModelSource::open(&config.model, events)?;
-            let read = || {
-                let config = Resolved::new(config.clone(), method.task(), &source, events)?;
-                Job::read(config, &*method, &source, events)
-            };
-            let job = has_data.then(read).transpose()?;
-            (source.config, job)
+            if has_data {
+                let config = Resolved::new(config, method.task(), &source, events)?;
+                let job = Job::read(config, &*method, &source, events)?;
+                let load = Load::of(&job.config, &job.workload, Some(&job.train));
+                return Ok(MemoryPlan::new(&Budget::of_job(&job, &source, device)?, load, Some(job.steps)));
+            }
+            let weights = source.weights_at_hand();
+            (source.config, weights)
         }
     };
-    let config = job.as_ref().map_or(&config, |job| &job.config);
-    let workload = method.workload(config);
-    let load = Load::of(config, &workload, job.as_ref().map(|job| &job.train));
-    Ok(MemoryPlan::new(
-        &Budget::new(config, &workload, &model, device)?,
-        load,
-        job.as_ref().map(|job| job.steps),
-    ))
+    // With no tokenizer to ask, each word is taken for a token of its own.
+    let (workload, tokens) =
+        (method.workload(&config), (0..config.lora.trainable_tokens.len() as u32).collect());
+    let budget = Budget::new(&config, &workload, (&model, weights.as_deref()), tokens, device)?;
+    Ok(MemoryPlan::new(&budget, Load::of(&config, &workload, None), None))
 }

@@ -12,6 +12,7 @@ mod model;
 mod record;
 mod rows;
 pub(crate) mod run_files;
+mod turn_end;
 
 pub(crate) use datasets::{Reader, UNLIMITED_TOKENS};
 pub(crate) use download::{fetch, hub_event};

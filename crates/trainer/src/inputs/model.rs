@@ -140,8 +140,7 @@ impl ModelSource {
         source.is_multimodal &= source.config.has_multimodal_class();
         if source.quantization == Quantization::Nf4 && source.trained_quantization.is_none() {
             // Weights that are not at hand are looked at once they have been downloaded.
-            let offline = source.hub.clone().with_local_files_only(true);
-            let folder = fetch(&source.name, Needs::Weights, &offline, &mut drop).ok();
+            let folder = source.weights_at_hand();
             source.keep_fine_tune(folder.as_deref(), options.quantization.is_some(), events);
         }
         Ok(source)
@@ -187,7 +186,12 @@ impl ModelSource {
         Ok(folder)
     }
 
-    /// What identifies those weights.
+    /// That folder, unless it would take a download.
+    pub fn weights_at_hand(&self) -> Option<PathBuf> {
+        fetch(&self.name, Needs::Weights, &self.hub.clone().with_local_files_only(true), &mut drop).ok()
+    }
+
+    /// What identifies the weights.
     pub fn fingerprint(&self, events: Events<'_>) -> Result<&Fingerprint> {
         self.base.check(&self.name, &self.fetch_weights(events)?, events)
     }

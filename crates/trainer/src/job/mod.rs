@@ -2,6 +2,7 @@
 
 mod epochs;
 mod resolve;
+mod token_rows;
 
 use std::path::Path;
 

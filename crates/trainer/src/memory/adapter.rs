@@ -6,6 +6,8 @@ use lora::LoraConfig;
 use models::Footprint;
 use tensor_file::TensorFile;
 
+use crate::Result;
+
 /// What an adapter adds to a run's memory.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct AdapterSize {
@@ -16,17 +18,13 @@ pub(crate) struct AdapterSize {
 }
 
 impl AdapterSize {
-    /// A new adapter on the model's plain linear layers.
-    pub fn of_new(lora: &LoraConfig, footprint: &Footprint) -> Self {
-        // Targets that match nothing here get their error from the loaded model, which knows more names.
-        let chosen = lora.targets.select(&footprint.linears).unwrap_or_default();
-        let mut size = Self::default();
-        for (layer, _) in footprint.linears.iter().zip(chosen).filter(|(_, chosen)| *chosen) {
-            let [outputs, inputs] = layer.dims;
-            size.parameters += lora.rank * (outputs + inputs);
-            size.kept += lora.rank + usize::from(lora.decomposed) * outputs;
-        }
-        size
+    /// A new adapter. A token goes through only `active` of a stack's experts.
+    pub fn of_new(lora: &LoraConfig, footprint: &Footprint, active: usize) -> Result<Self> {
+        let (parameters, ranks) = lora.size_over(&footprint.linears)?;
+        let kept = footprint.linears.iter().zip(ranks).filter(|(_, rank)| *rank > 0).map(|(layer, rank)| {
+            layer.copies().min(active) * rank + usize::from(lora.decomposed) * layer.dims[0]
+        });
+        Ok(Self { parameters, kept: kept.sum() })
     }
 
     /// An adapter in PEFT's file.

@@ -1,6 +1,7 @@
 //! The estimate of a run's memory, and the search for the fastest way that fits.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use engine::{Device, MomentStorage};
 use models::{Footprint, ModelConfig};
@@ -9,10 +10,19 @@ use tensor_file::TensorFile;
 use super::adapter::AdapterSize;
 use super::load::Load;
 use super::parts::MemoryParts;
+use crate::inputs::ModelSource;
+use crate::job::Job;
 use crate::methods::Workload;
+use crate::text::size;
 use crate::{Error, Precision, Quantization, Result, TrainConfig};
 
 const MIB: f64 = (1 << 20) as f64;
+/// A plan leaves one part in this many of the memory unused, for the estimate's own error.
+const MARGIN_DIVISOR: u64 = 32;
+/// What NVIDIA's driver takes as a process starts, on the largest cards.
+const CONTEXT_BYTES: f64 = 500.0 * MIB;
+/// What it takes later: the kernels' code, and cuBLASLt's own and its workspace.
+const LIBRARY_BYTES: f64 = 96.0 * MIB;
 /// Longer passes are no faster, on a CPU and on a GPU, so they are not chosen even if they fit.
 const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
 /// Below this, short passes cost more than recomputation does.
@@ -54,22 +64,36 @@ pub(crate) struct Budget<'a> {
 }
 
 impl<'a> Budget<'a> {
-    /// `None` stands for a GPU that is not there.
+    /// For a run whose data has been read. `None` stands for a GPU that is not there.
+    pub fn of_job(job: &'a Job, source: &'a ModelSource, device: Option<Device>) -> Result<Self> {
+        let tokens =
+            if job.config.model.adapter.is_none() { job.foreseen_tokens(source)? } else { Vec::new() };
+        let weights = source.weights_at_hand();
+        Self::new(&job.config, &job.workload, (&source.config, weights.as_deref()), tokens, device)
+    }
+
+    /// `weights` is the model's folder, if they are at hand. A new adapter trains the rows of `tokens` too.
     pub fn new(
         config: &'a TrainConfig,
         workload: &'a Workload,
-        model: &'a ModelConfig,
+        (model, weights): (&'a ModelConfig, Option<&Path>),
+        tokens: Vec<u32>,
         device: Option<Device>,
     ) -> Result<Self> {
-        let (footprint, asked) = (model.footprint(), config.model.dtype);
-        let stored = config
-            .model
-            .adapter
-            .as_ref()
-            .and_then(|folder| TensorFile::open(&folder.join("adapter_model.safetensors")).ok());
+        let (footprint, asked) = (model.checkpoint_footprint(weights), config.model.dtype);
+        let stored = config.model.adapter.as_ref().map(|folder| {
+            ["safetensors", "bin"]
+                .iter()
+                .find_map(|kind| TensorFile::open(&folder.join(format!("adapter_model.{kind}"))).ok())
+        });
         let adapter = match stored {
-            Some(file) => AdapterSize::of_stored(&file),
-            None => AdapterSize::of_new(&config.lora.config()?, &footprint),
+            // A fault in it is left for its loader to name.
+            Some(file) => file.as_ref().map(AdapterSize::of_stored).unwrap_or_default(),
+            None => {
+                let mut lora = config.lora.config()?;
+                (lora.embedding_tokens, lora.head_tokens) = (tokens.clone(), tokens);
+                AdapterSize::of_new(&lora, &footprint, model.router().map_or(1, |router| router.active))?
+            }
         };
         Ok(Self {
             precision: device
@@ -82,6 +106,11 @@ impl<'a> Budget<'a> {
             footprint,
             adapter,
         })
+    }
+
+    /// The part of the available memory that no plan uses.
+    pub fn margin(&self) -> Option<u64> {
+        self.available.map(|bytes| bytes / MARGIN_DIVISOR)
     }
 
     /// The activations and their gradients at a pass's peak, in values.
@@ -107,11 +136,6 @@ impl<'a> Budget<'a> {
     fn parts(&self, tokens: usize, recomputed: usize, storage: MomentStorage) -> MemoryParts {
         let (config, footprint, hidden) = (self.config, &self.footprint, self.model.hidden);
         let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter.parameters as f64);
-        let packed = match config.model.quantization.unwrap_or_default() {
-            Quantization::Nf4 => 4.127 / 8.0,
-            Quantization::Int8 => 1.0,
-            Quantization::None => value,
-        };
         // The head's gradients and their scaled copy are f32.
         let training = self.pass_values(tokens, recomputed) as f64 * value + (8 * tokens * hidden) as f64;
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
@@ -123,14 +147,13 @@ impl<'a> Budget<'a> {
         let saving = if self.is_gpu { 0.0 } else { 8.0 * parameters };
         let activations = training.max(sampling).max(saving);
         let overhead = if self.is_gpu {
-            // The driver's context, one decoded weight or a chunk of logits, and the pool's slack.
+            // A card's free memory is measured with the context already there, and `--memory` must hold it.
+            let context = if config.memory.is_some() { CONTEXT_BYTES } else { 0.0 };
+            // One decoded weight or a chunk of logits, and the pool's slack.
             let largest = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).max();
             let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;
             let scratch = logits.min(self.available.map_or(f64::MAX, |bytes| bytes as f64 / 32.0));
-            // cubecl's pool answers a tensor of over a thirty-second of the card with a page of a quarter.
-            let page =
-                self.available.filter(|bytes| (4 * tokens * hidden) as u64 > bytes / 32).unwrap_or(0) / 4;
-            500.0 * MIB + scratch.max(largest.unwrap_or(0) as f64 * value) + 0.25 * activations + page as f64
+            context + LIBRARY_BYTES + scratch.max(largest.unwrap_or(0) as f64 * value) + 0.25 * activations
         } else {
             // The program, a tokenizer's tables, and the gaps that glibc leaves.
             40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations
@@ -141,10 +164,12 @@ impl<'a> Budget<'a> {
             MomentStorage::Packed => 2.016,
             MomentStorage::Paged => 0.0,
         };
-        let dense = footprint.dense
-            - if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
+        let (quantization, dtype) = (config.model.quantization.unwrap_or_default(), self.precision.dtype());
+        let offloaded =
+            if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
         MemoryParts {
-            weights: (footprint.packable as f64 * packed + dense as f64 * value) as u64,
+            weights: (footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size())
+                as u64,
             adapter: (parameters * if has_reference { 12.0 } else { 8.0 }) as u64,
             optimizer: (parameters * moments) as u64,
             activations: activations as u64,
@@ -153,7 +178,7 @@ impl<'a> Budget<'a> {
     }
 
     fn holds(&self, parts: MemoryParts) -> bool {
-        self.available.is_none_or(|bytes| parts.total() <= bytes)
+        self.available.zip(self.margin()).is_none_or(|(bytes, margin)| parts.total() <= bytes - margin)
     }
 
     /// The most tokens that fit in one pass.
@@ -234,9 +259,27 @@ impl<'a> Budget<'a> {
             .then(|| format!("{} --max-length {context} (with which it fits)", flags.join(" ")))
     }
 
+    /// What would make the frozen weights much smaller, if anything.
+    fn smaller_weights(&self) -> Option<String> {
+        if self.footprint.packable > 0 {
+            let is_nf4 = self.config.model.quantization.unwrap_or_default() == Quantization::Nf4;
+            return (!is_nf4).then(|| "--quantization nf4".into());
+        }
+        let [own, least] = [&self.footprint, &self.model.footprint()].map(|footprint| {
+            footprint.weight_bytes(models::Quantization::Nf4, self.precision.dtype()) as u64
+        });
+        (own > least + least / 8).then(|| {
+            format!(
+                "the unquantised checkpoint (which takes {} in NF4; this one is used as it is)",
+                size(least)
+            )
+        })
+    }
+
     /// Refuses a run that does not fit.
     pub fn require(&self, fit: &Fit) -> Result<()> {
-        let Some(available) = self.available.filter(|_| !self.holds(fit.parts)) else {
+        let Some((available, margin)) = self.available.zip(self.margin()).filter(|_| !self.holds(fit.parts))
+        else {
             return Ok(());
         };
         let config = self.config;
@@ -246,12 +289,17 @@ impl<'a> Budget<'a> {
                 .or((fit.recomputed_layers == 0).then(|| "--gradient-checkpointing true".into())),
             config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
             context.map(|tokens| format!("--max-length {tokens}")),
-            (config.model.quantization.unwrap_or_default() != Quantization::Nf4)
-                .then(|| "--quantization nf4".into()),
+            self.smaller_weights(),
             (fit.storage == MomentStorage::Full).then(|| "--optim paged_adamw_8bit".into()),
             Some("a lower --lora-r or a smaller model".to_owned()),
         ];
         let remedies = remedies.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        Err(Error::DoesNotFit { needed: fit.parts.total(), parts: fit.parts.listed(), available, remedies })
+        Err(Error::DoesNotFit {
+            needed: fit.parts.total(),
+            parts: fit.parts.listed(),
+            available,
+            margin,
+            remedies,
+        })
     }
 }

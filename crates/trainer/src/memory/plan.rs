@@ -19,6 +19,8 @@ pub struct MemoryPlan {
     pub peak_bytes: u64,
     /// The memory that there is, where that is known.
     pub available_bytes: Option<u64>,
+    /// The part of it that is left unused, for the estimate's own error.
+    pub margin_bytes: Option<u64>,
     /// Why it would be refused, if it would.
     pub refusal: Option<String>,
     /// Whether layers would be computed again.
@@ -41,7 +43,9 @@ impl fmt::Display for MemoryPlan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_unknown = |text: Option<String>| text.unwrap_or("unknown".into());
         writeln!(formatter, "peak memory: {}", self.memory)?;
-        writeln!(formatter, "available: {}", or_unknown(self.available_bytes.map(size)))?;
+        let available = (self.available_bytes.zip(self.margin_bytes))
+            .map(|(bytes, margin)| format!("{}, of which {} is kept as a margin", size(bytes), size(margin)));
+        writeln!(formatter, "available: {}", or_unknown(available))?;
         writeln!(formatter, "recomputation: {}", recomputation(self.recomputed_layers, self.layers))?;
         writeln!(formatter, "tokens in a pass: up to {}", grouped(self.micro_batch_tokens as u64))?;
         writeln!(
@@ -62,6 +66,7 @@ impl MemoryPlan {
             memory: fit.parts,
             peak_bytes: fit.parts.total(),
             available_bytes: budget.available,
+            margin_bytes: budget.margin(),
             refusal: budget.require(&fit).err().map(|refusal| refusal.to_string()),
             gradient_checkpointing: fit.recomputed_layers > 0,
             recomputed_layers: fit.recomputed_layers,

@@ -54,3 +54,16 @@ pub(crate) fn start(method: &mut dyn TrainingMethod, config: &TrainConfig, event
     }
     method.start(config)
 }
+
+/// Refuses a `--metric-for-best-model` that the evaluations of `method`, which has started, will not have.
+pub(crate) fn check_metric(config: &TrainConfig, method: &dyn TrainingMethod) -> Result<()> {
+    let metric = config.evaluation.metric();
+    let names = [method.metric_names(), score::metric_names(&config.evaluation.score)?].concat();
+    if metric == "loss" || names.iter().any(|name| name == metric) {
+        return Ok(());
+    }
+    Err(Error::option(
+        "metric-for-best-model",
+        format!("there is no {metric:?}; there are loss, {}", names.join(", ")),
+    ))
+}

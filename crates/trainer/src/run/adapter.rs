@@ -1,6 +1,6 @@
 //! The adapter that a run starts from.
 
-use chat_data::{ChatTokenizer, LossOn, Message, SpecialTokens};
+use chat_data::SpecialTokens;
 use lora::{KeyStyle, LoraConfig, Targets};
 
 use crate::job::Job;
@@ -8,7 +8,7 @@ use crate::{Error, Event, Events, LoraInit, Result, TrainConfig, Trainer};
 
 pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
     let config = &job.config;
-    let tokens = token_ids(trainer.tokenizer(), &config.lora.trainable_tokens)?;
+    let tokens = job.named_tokens(trainer.tokenizer())?;
     if let Some(folder) = &config.model.adapter {
         trainer.load_adapter(folder, config.seed)?;
     }
@@ -23,9 +23,8 @@ pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> R
     if asked.key_style != KeyStyle::Text && !trainer.source.config.has_multimodal_class() {
         return Err(Error::option("adapter-keys", "this architecture has no multimodal class; use text"));
     }
-    // Where the model chose the tokens that it learns from, none may stand for another.
     let trained = &own.as_ref().unwrap_or(&asked).embedding_tokens;
-    let needed = trainer.needed_turn_end(trained, own.is_some()).filter(|_| job.workload.sampling.is_none());
+    let needed = job.turn_end(&trainer.source, &untrained_tokens(trainer), trained, own.is_some());
     let turn_end = own.as_ref().and(trainer.source.turn_end.clone()).or(needed);
     trainer.source.turn_end.clone_from(&turn_end);
     match own {
@@ -92,44 +91,19 @@ fn go_on(
     Ok(trainer.engine.adjust_adapter(asked.dropout, asked.key_style)?)
 }
 
-/// Each word is a token's number, or its text.
-fn token_ids(tokenizer: &ChatTokenizer, words: &[String]) -> Result<Vec<u32>> {
-    let (mut ids, opening) = (Vec::new(), tokenizer.encode("")?);
-    for word in words {
-        let encoded = tokenizer.encode(word)?;
-        // The BOS that `encode` may add is not part of the word, unless it is all of it.
-        let own = encoded.strip_prefix(&opening[..]).filter(|own| !own.is_empty()).unwrap_or(&encoded);
-        let id = match (word.parse(), own) {
-            (Ok(id), _) | (_, &[id]) if !word.is_empty() => id,
-            _ => {
-                return Err(Error::option(
-                    "trainable-tokens",
-                    format!("{word:?} is {} tokens, not one", own.len()),
-                ));
-            }
-        };
-        if !ids.contains(&id) {
-            ids.push(id);
-        }
-    }
-    Ok(ids)
-}
-
 fn quoted(trainer: &Trainer, tokens: &[u32]) -> Result<String> {
     let quote =
         |token: &u32| Ok(format!("'{}'", trainer.tokenizer().decode(&[*token], SpecialTokens::Keep)?));
     Ok(tokens.iter().map(quote).collect::<Result<Vec<_>>>()?.join(" "))
 }
 
-/// The markers that open a turn are in the loss with `--loss-on all`, and the model never has to write them.
+fn untrained_tokens(trainer: &Trainer) -> Vec<u32> {
+    trainer.engine.untrained_tokens(&trainer.tokenizer().added_tokens())
+}
+
 fn unlearnable_tokens(trainer: &Trainer, job: &Job, lora: &LoraConfig) -> Vec<u32> {
-    let (tokenizer, mut tokens) = (trainer.tokenizer(), trainer.unlearnable_tokens(&job.train));
-    tokens.retain(|token| !lora.embedding_tokens.contains(token));
-    if job.config.data.loss_on == LossOn::All {
-        let opening = tokenizer.prompt(&[Message::user("Hi")]).unwrap_or_default();
-        tokens.retain(|token| !opening.contains(token) || tokenizer.stop_tokens().contains(token));
-    }
-    tokens
+    let (untrained, turn_end) = (untrained_tokens(trainer), trainer.source.turn_end.as_ref());
+    job.unlearnable_tokens(trainer.tokenizer(), &untrained, &lora.embedding_tokens, turn_end)
 }
 
 /// Adds the rows of `tokens` to a new adapter.

@@ -20,8 +20,8 @@ pub use report::Report;
 use crate::config::{changed_options, require_dataset};
 use crate::inputs::{ModelSource, RowSettings};
 use crate::job::{Job, Resolved, with_defaults};
-use crate::memory::{Budget, Load};
-use crate::methods::{self, OwnRewards, TrainingMethod, score};
+use crate::memory::{Budget, Fit, Load};
+use crate::methods::{self, OwnRewards, TrainingMethod};
 use crate::{Error, Event, Events, Method, Result, TrainConfig};
 use attempts::Attempts;
 use earlier::EarlierRun;
@@ -118,9 +118,12 @@ impl<'a> Run<'a> {
             say_finished(&report, &job, events);
             return Ok(report);
         }
-        let budget = Budget::new(&job.config, &job.workload, &source.config, Some(device.0))?;
-        let fit = budget.fit(Load::of(&job.config, &job.workload, Some(&job.train)));
-        budget.require(&fit)?;
+        let mut fit = plan(&job, &source, device.0)?;
+        // Until its files are here, only its config says which of a quantised checkpoint's layers are packed.
+        if source.config.is_quantized() && source.weights_at_hand().is_none() {
+            source.weights(events)?;
+            fit = plan(&job, &source, device.0)?;
+        }
         events(Event::Notice(format!("memory: about {}", fit.parts)));
 
         let mut own_base = Base::default();
@@ -148,11 +151,17 @@ fn read(
     let config = Resolved::new(config, method.task(), &source, events)?;
 
     methods::start(method, &config, events)?;
-    check_metric(&config, method)?;
+    methods::check_metric(&config, method)?;
     let job = Job::read(config, method, &source, events)?.without_invalid(method, events)?;
     source.rows = Some(RowSettings::of_run(&job.config, method.task(), &job.train, &source.tokenizer)?);
     job.datasets().try_for_each(|dataset| method.check(dataset, &source.tokenizer, events))?;
     Ok((job, source, device))
+}
+
+fn plan(job: &Job, source: &ModelSource, device: Device) -> Result<Fit> {
+    let budget = Budget::of_job(job, source, Some(device))?;
+    let fit = budget.fit(Load::of(&job.config, &job.workload, Some(&job.train)));
+    budget.require(&fit).map(|()| fit)
 }
 
 fn say_finished(report: &Report, job: &Job, events: Events<'_>) {
@@ -161,16 +170,4 @@ fn say_finished(report: &Report, job: &Job, events: Events<'_>) {
     if job.scorer.is_some() && report.evaluation.as_ref().is_none_or(|own| own.scores.is_empty()) {
         events(Event::Warning("--score has no effect on a finished run; give it to `temper eval`".into()));
     }
-}
-
-fn check_metric(config: &TrainConfig, method: &dyn TrainingMethod) -> Result<()> {
-    let metric = config.evaluation.metric();
-    let names = [method.metric_names(), score::metric_names(&config.evaluation.score)?].concat();
-    if metric == "loss" || names.iter().any(|name| name == metric) {
-        return Ok(());
-    }
-    Err(Error::option(
-        "metric-for-best-model",
-        format!("there is no {metric:?}; there are loss, {}", names.join(", ")),
-    ))
 }

@@ -2,7 +2,7 @@
 
 mod load;
 mod prompts;
-mod turn_end;
+mod stop_tokens;
 
 use std::borrow::Cow;
 use std::path::Path;
