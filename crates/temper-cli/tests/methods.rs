@@ -46,6 +46,31 @@ fn assert_matches_trl(method: &str, more: &str) {
 }
 
 #[test]
+fn an_evaluation_takes_the_method_s_settings_from_the_adapter_but_no_command() {
+    for (method, settings, other) in [
+        (DPO, "--beta 0.7 --loss-type ipo", "--beta 0.1"),
+        (GRPO, "--reward regex:^[a-m]", "--reward length"),
+    ] {
+        let scratch = Scratch::new();
+        scratch.succeed(&format!("train {method} {settings} --lr 5e-3 --max-steps 2 --output-dir @out"));
+        std::fs::rename(scratch.path("out/adapter"), scratch.path("moved")).unwrap();
+        let loss = |more: &str| {
+            scratch.json(&format!("eval {method} --adapter @moved --json {more}"))["loss"].clone()
+        };
+        let inherited = loss("");
+        assert_eq!(inherited, loss(&format!("{settings} --inherit false")));
+        assert!(inherited != loss("--inherit false") && inherited != loss(other), "{method}");
+
+        common::edit(&scratch, "moved/temper.json", |record| {
+            for name in ["reward-command", "reward_command"] {
+                record["objective"]["options"][name] = serde_json::json!(["false"]);
+            }
+        });
+        assert_eq!(loss(""), inherited);
+    }
+}
+
+#[test]
 fn ten_dpo_steps_match_trl_however_they_are_split() {
     assert_matches_trl("dpo", "");
     assert_matches_trl("dpo", "--micro-batch-tokens 150");

@@ -18,13 +18,21 @@ const WRONG_ROWS: &str = "runs/wrong_rows.jsonl";
 /// Measures a model, with or without an adapter, on a dataset. DPO's reference is the bare model.
 pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<Evaluation> {
     let events: Events<'_> = &mut on_event;
-    let (mut method, run) = (config.method.implementation(), config.as_run());
+    let (mut method, mut run) = (config.method.implementation(), config.as_run());
     let task = method.task();
     config.validate(task)?;
     method.validate(&config.objective)?;
-    methods::start(&mut *method, &run, events)?;
     let device = Device::choose(config.model.device)?;
     let source = ModelSource::open(&config.model, events)?;
+
+    if let Some(trained) = &source.objective {
+        let filled = trained.fill(&run.objective, method.name(), |name| source.given.contains(name), events);
+        let refusal =
+            |cause| Error::option("adapter", format!("its record is damaged ({cause}); add --inherit false"));
+        run.objective = filled.map_err(refusal)?;
+        method.validate(&run.objective)?;
+    }
+    methods::start(&mut *method, &run, events)?;
 
     let mut options = config.data.clone();
     options.max_length = method.workload(&run).max_prompt_length.unwrap_or(options.max_length);
@@ -36,7 +44,7 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
 
     let batch_size = config.per_device_eval_batch_size;
     let held_out = HeldOut { config: &run, dataset: &dataset, batch_size, pass_tokens: PASS_TOKENS };
-    let limits = &config.objective.sampling;
+    let limits = &run.objective.sampling;
     let Some(mut scorer) = Scorer::read(&config.score, (&reader, &config.dataset), &dataset, limits, events)?
     else {
         let trainer = Trainer::from_source(source, device, &config.model, events)?;

@@ -12,6 +12,7 @@ use super::download::fetch;
 use super::fingerprint::Fingerprint;
 use super::foreign::foreign_tokenizer;
 use super::merged::MergedRecord;
+use super::objective::ObjectiveSettings;
 use super::record::{PeftBase, Record, TurnEnd};
 use super::rows::RowSettings;
 use crate::event::Events;
@@ -29,6 +30,8 @@ pub(crate) struct ModelSource<Config = ModelConfig> {
     pub base: BaseCheck,
     /// How rows became, or are becoming, the adapter's examples.
     pub rows: Option<RowSettings>,
+    /// The settings of the method that the adapter was, or is being, trained by.
+    pub objective: Option<ObjectiveSettings>,
     /// Whether the adapter's run had `--legacy-rows`, as every run from before the option had.
     pub has_legacy_rows: bool,
     /// See [`ModelOptions::given`].
@@ -109,6 +112,7 @@ impl<Config> ModelSource<Config> {
             is_multimodal: settings["text_config"].is_object(),
             base: BaseCheck::new(options, record.as_ref(), base.name.as_ref() != Some(&name)),
             rows,
+            objective: inherited.and_then(|record| record.objective.clone()),
             has_legacy_rows: record
                 .as_ref()
                 .map_or(rows_are_legacy, |record| record.rows.as_ref().is_none_or(|rows| rows.legacy_rows)),
@@ -213,6 +217,7 @@ impl ModelSource {
             revision: self.hub.revision.clone(),
             base: self.base.found().cloned(),
             rows: self.rows.clone(),
+            objective: self.objective.clone(),
             quantization: self.quantization,
             system_prompt: self.system_prompt.clone(),
             template,

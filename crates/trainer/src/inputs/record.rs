@@ -6,6 +6,7 @@ use chat_data::TemplateOptions;
 use serde::{Deserialize, Serialize};
 
 use super::fingerprint::Fingerprint;
+use super::objective::ObjectiveSettings;
 use super::rows::RowSettings;
 use crate::stored::{read_json, read_versioned, write_versioned};
 use crate::{Quantization, Result};
@@ -21,6 +22,8 @@ pub(crate) struct Record {
     /// Its weights. Earlier adapters lack this, and `rows`.
     pub base: Option<Fingerprint>,
     pub rows: Option<RowSettings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub objective: Option<ObjectiveSettings>,
     pub quantization: Quantization,
     pub system_prompt: Option<String>,
     /// With these, the folder's own tokenizer and template load as they were in training.

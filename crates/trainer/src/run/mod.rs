@@ -18,7 +18,7 @@ pub use base::Base;
 pub use report::Report;
 
 use crate::config::{changed_options, require_dataset};
-use crate::inputs::{ModelSource, RowSettings};
+use crate::inputs::{ModelSource, ObjectiveSettings, RowSettings};
 use crate::job::{Job, Resolved, with_defaults};
 use crate::memory::{Budget, Fit, Load};
 use crate::methods::{self, OwnRewards, TrainingMethod};
@@ -154,6 +154,8 @@ fn read(
     methods::check_metric(&config, method)?;
     let job = Job::read(config, method, &source, events)?.without_invalid(method, events)?;
     source.rows = Some(RowSettings::of_run(&job.config, method.task(), &job.train, &source.tokenizer)?);
+    source.objective =
+        ObjectiveSettings::of_run(&job.config.objective, method.name(), |it| method.uses_option(it));
     job.datasets().try_for_each(|dataset| method.check(dataset, &source.tokenizer, events))?;
     Ok((job, source, device))
 }

@@ -1,0 +1,73 @@
+//! The settings of the method that an adapter was trained by, which its evaluation takes too.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::config::changed_options;
+use crate::event::Events;
+use crate::{Event, MethodOptions};
+
+/// These go together, since the weights are by position.
+const REWARDS: [&str; 3] = ["reward", "reward-command", "reward-weights"];
+/// These belong to a machine, or are kept with the rows' settings.
+const LEFT_OUT: [&str; 3] = ["cache-memory", "max-prompt-length", "reward-timeout"];
+
+/// Part of an adapter's record. That is uploaded, and may come from a stranger, so it holds no command.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ObjectiveSettings {
+    method: String,
+    /// Those that did not have their defaults, by their flags' names.
+    options: Map<String, Value>,
+    #[serde(default)]
+    has_reward_command: bool,
+}
+
+fn field(option: &str) -> String {
+    option.replace('-', "_")
+}
+
+impl ObjectiveSettings {
+    /// Those of `options` that the `method` of this name `uses`, if there are any.
+    pub fn of_run(options: &MethodOptions, method: &str, uses: impl Fn(&str) -> bool) -> Option<Self> {
+        let (mut names, fields) = (changed_options(options), json!(options));
+        names.retain(|name| uses(name) && !LEFT_OUT.contains(&name.as_str()));
+        let has_reward_command = names.iter().any(|name| name == "reward-command");
+        let kept = names.iter().filter(|name| !(has_reward_command && REWARDS.contains(&name.as_str())));
+        let options = kept.map(|name| (name.clone(), fields[field(name)].clone())).collect();
+        (!names.is_empty()).then(|| Self { method: method.into(), options, has_reward_command })
+    }
+
+    /// `options` for `method`, with what is unset filled in. `is_given` knows those that were given their default.
+    pub fn fill(
+        &self,
+        options: &MethodOptions,
+        method: &str,
+        is_given: impl Fn(&str) -> bool,
+        events: Events<'_>,
+    ) -> serde_json::Result<MethodOptions> {
+        let (changed, mut fields, mut taken) = (changed_options(options), json!(options), Vec::new());
+        if method != self.method {
+            return Ok(options.clone());
+        }
+        let is_set = |name: &str| is_given(name) || changed.iter().any(|other| other == name);
+        let has_rewards = is_set("reward") || is_set("reward-command");
+        for (name, value) in self.options.iter().map(|(name, value)| (name.as_str(), value)) {
+            // Only the exact spelling of a flag, so that no other can stand for a command.
+            let is_allowed =
+                name != "reward-command" && !name.contains('_') && fields.get(field(name)).is_some();
+            if is_allowed && !is_set(name) && !(has_rewards && REWARDS.contains(&name)) {
+                fields[field(name)] = value.clone();
+                taken.push(format!("--{name} {value}"));
+            }
+        }
+        if !taken.is_empty() {
+            events(Event::Notice(format!("as the adapter was trained: {}", taken.join(", "))));
+        }
+        if self.has_reward_command && !has_rewards {
+            let cause = "the adapter was trained with --reward-command, which is never taken from its folder, so \
+                         this is another reward; give the run's rewards again";
+            events(Event::Warning(cause.into()));
+        }
+        serde_json::from_value(fields)
+    }
+}
