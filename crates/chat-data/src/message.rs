@@ -74,6 +74,14 @@ impl Message {
         pairs.into_iter().flatten().map(|[start, end]| start..end).collect()
     }
 
+    /// Its content without those.
+    pub(crate) fn unmasked_content(&self) -> String {
+        let masked = self.masked_bytes();
+        let kept =
+            self.content().char_indices().filter(|(at, _)| !masked.iter().any(|part| part.contains(at)));
+        kept.map(|(_, character)| character).collect()
+    }
+
     pub(crate) fn tool_calls(&self) -> &[Value] {
         self.fields.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use crate::{Sequence, WarningKind};
 
 /// Raise this when the layout changes, or when the same row and options would give other tokens.
-pub(crate) const FORMAT_VERSION: u64 = 6;
+pub(crate) const FORMAT_VERSION: u64 = 7;
 const MAGIC: [u8; 8] = *b"chatdata";
 const SUPERVISED: u32 = 1 << 31;
 

@@ -295,7 +295,7 @@ impl<'a> Reader<'a> {
                 let turns = answers.drain(..).next().unwrap_or_default();
                 own_answer
                     .or(turns.into_iter().rfind(Message::is_assistant))
-                    .map(|turn| turn.content().into())
+                    .map(|turn| turn.unmasked_content())
             }
         };
         let reference = |value: &Value| {

@@ -1,6 +1,6 @@
 //! The keys and the parts of a turn.
 
-use chat_data::WarningKind;
+use chat_data::{Task, WarningKind};
 use serde_json::{Value, json};
 
 use crate::support::{Bench, assert_says, chat, untagged, warnings};
@@ -50,10 +50,13 @@ fn a_part_of_an_answer_is_masked_alone() {
     let answer =
         json!([{"role": "assistant", "content": [part("JK", false), part("XZ", true), part("J", false)]}]);
     let question = json!([{"role": "user", "content": "JK"}]);
-    let bench = Bench::new();
+    let (bench, mut prompts) = (Bench::new(), Bench::new());
+    prompts.task = Task::Prompts;
     for row in
         [json!({"messages": [question[0], answer[0]]}), json!({"prompt": question, "completion": answer})]
     {
+        // A score expects only what the model learns to write.
+        assert_eq!(prompts.load(std::slice::from_ref(&row)).unwrap().example(0).columns["answer"], "XZ");
         let dataset = bench.load(&[row]).unwrap();
         assert_eq!(bench.show_all(&dataset), ["(user\nJK)(assistant\nJK«XZ»J«)»"]);
         assert_eq!(warnings(&dataset), [(WarningKind::MutedTurn, vec![1])]);
