@@ -152,6 +152,16 @@ fn more_steps_extend_a_run_past_any_damaged_file() {
 }
 
 #[test]
+fn an_option_with_no_effect_does_not_make_another_run() {
+    let scratch = Scratch::new();
+    let args = format!("{BASE} {SFT} --adapter qwen3/adapter --lr-scheduler-type constant --output-dir @out");
+    scratch.succeed(&format!("{args} --max-steps 1 --beta 0.3"));
+    scratch.fail(&format!("{args} --max-steps 2 --lora-dropout 0.2"), 1, "--lora-dropout was 0.1");
+    let (_, said) = scratch.succeed(&format!("{args} --max-steps 2 --top-k 3 --lora-r 3 --warmup-steps 5"));
+    assert!(said.contains("resuming after step 1"), "{said}");
+}
+
+#[test]
 fn a_finished_run_is_left_alone_and_a_changed_one_is_refused() {
     let (scratch, args) = (Scratch::new(), format!("{BASE} {SFT} --max-steps 3 --output-dir @out"));
     scratch.succeed(&args);

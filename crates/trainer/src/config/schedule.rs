@@ -155,7 +155,12 @@ impl ScheduleOptions {
         let steps = self.max_steps.unwrap_or(0);
         require(steps >= -1, "max-steps", steps, "positive, or 0 or -1 to go by epochs")?;
         let epochs = self.num_train_epochs;
-        require(steps > 0 || epochs > 0.0 && epochs <= 1e9, "num-train-epochs", epochs, "a positive number")
+        Ok(require(
+            steps > 0 || epochs > 0.0 && epochs <= 1e9,
+            "num-train-epochs",
+            epochs,
+            "a positive number",
+        )?)
     }
 
     fn validate_kwargs(&self, peak: f64) -> Result<()> {
@@ -194,18 +199,26 @@ impl ScheduleOptions {
         kwargs.min_lr.or(kwargs.min_lr_rate.map(|share| share * peak)).or(own).unwrap_or(usual)
     }
 
-    /// The options that this schedule has no use for.
-    pub(crate) fn idle_option(&self) -> Option<&'static str> {
+    /// The options that this schedule has no use for, by their fields' names.
+    pub(crate) fn unread_options(&self) -> &'static [&'static str] {
         match self.lr_scheduler_type {
-            Scheduler::Constant if self.warmup_steps + self.warmup_ratio > 0.0 => Some(
+            Scheduler::Constant => &["min_learning_rate", "warmup_ratio", "warmup_steps"],
+            Scheduler::ConstantWithWarmup | Scheduler::InverseSqrt => &["min_learning_rate"],
+            _ => &[],
+        }
+    }
+
+    /// A warning of one of those that was given.
+    pub(crate) fn idle_option(&self) -> Option<&'static str> {
+        let is_unread = |name| self.unread_options().contains(&name);
+        if is_unread("warmup_steps") && self.warmup_steps + self.warmup_ratio > 0.0 {
+            Some(
                 "the constant schedule has no warm-up; for one, use --lr-scheduler-type constant_with_warmup",
-            ),
-            Scheduler::Constant | Scheduler::ConstantWithWarmup | Scheduler::InverseSqrt
-                if self.min_learning_rate > 0.0 =>
-            {
-                Some("this schedule has no lowest rate, so --min-learning-rate has no effect")
-            }
-            _ => None,
+            )
+        } else if is_unread("min_learning_rate") && self.min_learning_rate > 0.0 {
+            Some("this schedule has no lowest rate, so --min-learning-rate has no effect")
+        } else {
+            None
         }
     }
 

@@ -12,7 +12,7 @@ use crate::memory::recomputation;
 use crate::methods::{TrainingMethod, script_checksums};
 use crate::stored::checksum;
 use crate::text::grouped;
-use crate::{Event, Events, Result, RunPlan, Trainer};
+use crate::{Event, Events, Result, RunPlan, TrainConfig, Trainer};
 
 /// Puts the trainer where the run starts, whatever it did before.
 pub(super) fn configure(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
@@ -60,7 +60,20 @@ pub(super) fn settings(job: &Job, method: &dyn TrainingMethod, is_users_own: boo
     if is_users_own {
         resolved[OWN_METHOD] = json!({"name": method.name(), "settings": method.loss_settings(&job.config)});
     }
-    Ok(Settings::new(&job.config, resolved))
+    Ok(Settings::new(&job.config, resolved, idle_options(&job.config, method)))
+}
+
+/// The options that change nothing in this run, whatever their values, by their fields' names.
+fn idle_options(config: &TrainConfig, method: &dyn TrainingMethod) -> Vec<String> {
+    let names = |group: Value| Vec::from_iter(group.as_object().into_iter().flatten().map(|it| it.0.clone()));
+    let mut idle = names(json!(config.objective));
+    idle.retain(|name| !method.uses_option(&name.replace('_', "-")));
+    if config.model.adapter.is_some() {
+        let is_adapters_own = |name: &String| !["lora_dropout", "adapter_keys"].contains(&name.as_str());
+        idle.extend(names(json!(config.lora)).into_iter().filter(is_adapters_own));
+    }
+    idle.extend(config.schedule.unread_options().iter().map(|name| name.to_string()));
+    idle
 }
 
 /// What `training_config.json` records about choices that were made with the model loaded.

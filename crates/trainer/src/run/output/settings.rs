@@ -73,7 +73,11 @@ const CONTENTS: [(&str, &str); 4] = [
 ];
 
 /// A config under its options' names, and under `resolved` what was found out about the run.
-pub(crate) struct Settings(Map<String, Value>);
+pub(crate) struct Settings {
+    fields: Map<String, Value>,
+    /// The options that the run does not read. They are not stored.
+    idle: Vec<String>,
+}
 
 fn fields(config: &TrainConfig) -> Map<String, Value> {
     match serde_json::to_value(config) {
@@ -84,28 +88,30 @@ fn fields(config: &TrainConfig) -> Map<String, Value> {
 
 impl Settings {
     /// `resolved` has `steps` and the [`CONTENTS`].
-    pub fn new(config: &TrainConfig, resolved: Value) -> Self {
+    pub fn new(config: &TrainConfig, resolved: Value, idle: Vec<String>) -> Self {
         let mut fields = fields(config);
         fields.insert("resolved".into(), resolved);
         // Repeating the run from this file must not move it aside, nor upload over its result.
         fields.insert("overwrite".into(), json!(false));
         fields.insert("push".into(), json!(false));
-        Self(fields)
+        Self { fields, idle }
     }
 
     /// The config that they describe, unless the file was edited out of shape.
     pub fn config(self) -> Option<TrainConfig> {
-        serde_json::from_value(self.0.into()).ok()
+        serde_json::from_value(self.fields.into()).ok()
     }
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(SETTINGS);
-        path.exists().then(|| read_versioned(&path, SETTINGS_VERSION).map(Self)).transpose()
+        path.exists()
+            .then(|| read_versioned(&path, SETTINGS_VERSION).map(|fields| Self { fields, idle: Vec::new() }))
+            .transpose()
     }
 
     /// Writes them with `more` facts, which are for people to read.
     pub fn write(&self, folder: &Path, more: Value) -> Result<()> {
-        let mut fields = self.0.clone();
+        let mut fields = self.fields.clone();
         // It is leave for one edit, and not for the next.
         fields.insert("allow_edited_reward".into(), json!(false));
         if let (Some(Value::Object(resolved)), Value::Object(more)) = (fields.get_mut("resolved"), more) {
@@ -116,11 +122,11 @@ impl Settings {
 
     /// Null if there is no such option.
     pub fn get(&self, option: &str) -> &Value {
-        self.0.get(option).unwrap_or(&Value::Null)
+        self.fields.get(option).unwrap_or(&Value::Null)
     }
 
     fn resolved(&self, name: &str) -> &Value {
-        self.0.get("resolved").map_or(&Value::Null, |resolved| &resolved[name])
+        self.fields.get("resolved").map_or(&Value::Null, |resolved| &resolved[name])
     }
 
     pub fn steps(&self) -> u64 {
@@ -130,7 +136,7 @@ impl Settings {
     pub fn stops_early_as(&self, other: &Self) -> bool {
         ["early_stopping_patience", "early_stopping_threshold"]
             .iter()
-            .all(|name| self.0.get(*name) == other.0.get(*name))
+            .all(|name| self.fields.get(*name) == other.fields.get(*name))
     }
 
     /// A run from before `legacy_rows` has hashes of tokens that some files no longer give, since they were
@@ -144,7 +150,7 @@ impl Settings {
             && ["dataset", "eval_dataset"].iter().all(|name| self.get(name) == new.get(name))
             && ["train_rows", "eval_rows"].iter().all(|name| self.resolved(name) == new.resolved(name))
             && files.iter().all(|file| modified(file).is_some_and(|time| Some(time) < began));
-        if let Some(resolved) = self.0.get_mut("resolved").filter(|_| is_accepted) {
+        if let Some(resolved) = self.fields.get_mut("resolved").filter(|_| is_accepted) {
             HASHES.iter().for_each(|name| resolved[name] = new.resolved(name).clone());
         }
         is_accepted
@@ -160,11 +166,12 @@ impl Settings {
         let around = [json!(SyntheticOptions::default()), json!(PushOptions::default())];
         let is_free = |name: &str| {
             FREE.contains(&name)
+                || new.idle.iter().any(|idle| idle == name)
                 || around.iter().any(|group| group.get(name).is_some())
                 || is_same_base == Some(true) && BASE.contains(&name)
         };
-        for (name, value) in new.0.iter().filter(|(name, _)| !is_free(name)) {
-            let old = self.0.get(name).or(defaults.get(name)).unwrap_or(&Value::Null);
+        for (name, value) in new.fields.iter().filter(|(name, _)| !is_free(name)) {
+            let old = self.fields.get(name).or(defaults.get(name)).unwrap_or(&Value::Null);
             if old != value {
                 differences.push(format!(
                     "--{} was {}, and is now {}",
