@@ -1,4 +1,3 @@
-use std::fmt::Display;
 use std::path::PathBuf;
 
 /// A result with this crate's [`Error`].
@@ -43,19 +42,4 @@ pub enum Error {
 
     #[error(transparent)]
     Tensors(#[from] tensor_file::Error),
-}
-
-/// Refuses an option's value unless it `is_allowed`.
-pub(crate) fn require(
-    is_allowed: bool,
-    option: &'static str,
-    value: impl Display,
-    allowed: &str,
-) -> Result<()> {
-    let refusal = || Error::Option { option, cause: format!("{value} is not allowed; it must be {allowed}") };
-    is_allowed.then_some(()).ok_or_else(refusal)
-}
-
-pub(crate) fn require_not_negative(option: &'static str, value: f64) -> Result<()> {
-    require(value >= 0.0 && (value as f32).is_finite(), option, value, "a number, 0 or more")
 }

@@ -26,6 +26,7 @@ mod error;
 mod event;
 mod executor;
 mod optimizer;
+pub mod option_checks;
 mod precision;
 mod sampling;
 mod verbs;

@@ -9,9 +9,9 @@ use models::{LoadOptions, ModelConfig, TrainingPass, WeightSummary};
 use objectives::{Metrics, Objective};
 use tensor_file::TensorFile;
 
-use crate::error::{require, require_not_negative};
 use crate::executor::{AdapterInfo, Executor, LossGradient, Policy};
 use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions};
+use crate::option_checks::{require, require_not_negative};
 use crate::sampling::{self, Generated, Prompt, Sampling};
 use crate::{Batch, Device, Error, Event, Result};
 

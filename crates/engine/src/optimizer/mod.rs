@@ -11,7 +11,7 @@ pub use state::MomentStorage;
 pub(crate) use state::OptimizerState;
 
 use crate::Result;
-use crate::error::{require, require_not_negative};
+use crate::option_checks::{require, require_not_negative};
 
 const DEFAULT: OptimizerOptions = OptimizerOptions {
     optim: Optimizer::AdamW,

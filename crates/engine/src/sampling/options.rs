@@ -4,9 +4,8 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::error::require;
+use crate::option_checks::{require, require_count};
 
-const MAX_COUNT: usize = 1 << 24;
 const DEFAULT: Sampling = Sampling {
     max_completion_length: 256,
     temperature: None,
@@ -61,11 +60,8 @@ impl Sampling {
 
     /// Refuses values that make no sense.
     pub fn validate(&self) -> Result<()> {
-        for (option, count) in
-            [("max-completion-length", self.max_completion_length), ("cache-memory", self.cache_memory)]
-        {
-            require((1..=MAX_COUNT).contains(&count), option, count, &format!("from 1 to {MAX_COUNT}"))?;
-        }
+        require_count("max-completion-length", self.max_completion_length)?;
+        require_count("cache-memory", self.cache_memory)?;
         let temperature = self.temperature.unwrap_or(0.0);
         require(
             temperature == 0.0 || (1e-4..=1e4).contains(&temperature),

@@ -14,6 +14,7 @@ mod train;
 
 pub use adapter::{AdapterKeys, LoraInit, LoraOptions};
 pub use bytes::Bytes;
+pub(crate) use engine::option_checks::{require, require_count, require_not_negative};
 pub use engine::{DeviceChoice, DoctorConfig, Optimizer, OptimizerOptions, Precision, Sampling};
 pub use export::{ExportConfig, ExportFormat, GgufType, MergeBase};
 pub(crate) use method::built_in_rewards;
@@ -27,8 +28,6 @@ pub use sources::Layers;
 pub use synth::{SynthConfig, SyntheticOptions, TeacherOptions};
 pub(crate) use train::require_dataset;
 pub use train::{EvalConfig, TrainConfig};
-
-use crate::{Error, Result};
 
 /// Makes each group's `Default` the defaults of its flags, so that they are stated once.
 macro_rules! default_from_flags {
@@ -60,29 +59,6 @@ default_from_flags!(
     TeacherOptions,
     TrainConfig
 );
-
-/// Refuses an option's value unless it `is_allowed`.
-pub(crate) fn require(
-    is_allowed: bool,
-    option: &'static str,
-    value: impl std::fmt::Display,
-    allowed: &str,
-) -> Result<()> {
-    if is_allowed {
-        Ok(())
-    } else {
-        Err(Error::option(option, format!("{value} is not allowed; it must be {allowed}")))
-    }
-}
-
-pub(crate) fn require_not_negative(option: &'static str, value: f64) -> Result<()> {
-    require(value >= 0.0 && (value as f32).is_finite(), option, value, "a number, 0 or more")
-}
-
-pub(crate) fn require_count(option: &'static str, value: usize) -> Result<()> {
-    const LIMIT: usize = 1 << 24;
-    require((1..=LIMIT).contains(&value), option, value, &format!("from 1 to {LIMIT}"))
-}
 
 /// A choice as its flag spells it.
 pub(crate) fn spelling(choice: &impl clap::ValueEnum) -> String {

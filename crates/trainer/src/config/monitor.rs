@@ -149,12 +149,8 @@ impl Every {
 }
 
 fn require_interval(option: &'static str, steps: f64) -> Result<()> {
-    require(
-        steps > 0.0 && (steps < 1.0 || steps.fract() == 0.0),
-        option,
-        steps,
-        "a number of steps, or a share below 1",
-    )
+    let is_allowed = steps > 0.0 && (steps < 1.0 || steps.fract() == 0.0);
+    Ok(require(is_allowed, option, steps, "a number of steps, or a share below 1")?)
 }
 
 impl CheckpointOptions {
@@ -175,7 +171,7 @@ impl EvaluationOptions {
         require_interval("eval-steps", self.eval_steps.unwrap_or(1.0))?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size.unwrap_or(1))?;
         require_count("early-stopping-patience", self.early_stopping_patience.unwrap_or(1))?;
-        require_not_negative("early-stopping-threshold", self.early_stopping_threshold)
+        Ok(require_not_negative("early-stopping-threshold", self.early_stopping_threshold)?)
     }
 
     /// The strategy for a run with or without held-out data. Options that need some are refused without.
