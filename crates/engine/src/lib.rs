@@ -33,7 +33,8 @@ mod verbs;
 
 pub use batch::Batch;
 pub use device::{
-    Device, DeviceChoice, Diagnosis, DoctorConfig, Finding, KernelVerdict, doctor, host_memory,
+    Device, DeviceChoice, Diagnosis, DoctorConfig, Finding, KernelVerdict, Purpose, doctor, host_memory,
+    host_self_checks,
 };
 pub use error::{Error, Result};
 pub use event::Event;

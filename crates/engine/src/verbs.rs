@@ -13,7 +13,7 @@ use crate::executor::{AdapterInfo, Executor, LossGradient, Policy};
 use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions};
 use crate::option_checks::{require, require_not_negative};
 use crate::sampling::{self, Generated, Prompt, Sampling};
-use crate::{Batch, Device, Error, Event, Result};
+use crate::{Batch, Device, Error, Event, Purpose, Result};
 
 /// The shortest opening that examples share, on a CPU and on a GPU, where attention's tiles are wider.
 const LEAST_SHARED_TOKENS: [usize; 2] = [8, 64];
@@ -199,7 +199,18 @@ impl Engine {
         device: Device,
         on_event: &mut dyn FnMut(Event),
     ) -> Result<Self> {
-        let executor = device.load(folder, options, on_event)?;
+        Self::load_for(Purpose::ANY, folder, options, device, on_event)
+    }
+
+    /// The same, with a check of only the kernels that `purpose` needs.
+    pub fn load_for(
+        purpose: Purpose,
+        folder: &Path,
+        options: &LoadOptions,
+        device: Device,
+        on_event: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        let executor = device.load(folder, options, purpose, on_event)?;
         Ok(Self {
             pass: TrainingPass::new(0, 0),
             device,

@@ -1,9 +1,7 @@
 //! Holds a backend's NF4 kernels to the host's encoder and decoder.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::check::{Depth, Outcome};
+use kernels::check::{Depth, Outcome, attempt};
 use kernels::{Cpu, Part, Projection, Weight, floats, to_floats};
 
 use crate::matrix::{BLOCK, Scales};
@@ -34,25 +32,35 @@ fn product<B: Nf4Backend>(x: Tensor<B, 2>, weights: [Weight<B>; 2]) -> Vec<f32> 
     to_floats(B::project(x, &Projection::new(parts.into(), None)).output)
 }
 
-/// Runs `B`'s NF4 kernels on `device`, for activations of `dtype`. A case that panics fails.
-pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
+/// A weight's shape, whether its scales are nested, and the counts of rows that are multiplied by it.
+fn cases(depth: Depth) -> Vec<([usize; 2], bool, &'static [usize])> {
     let mut cases = vec![([130, 256], true, &[1, 5, 20][..])];
     if depth == Depth::Full {
         cases.extend([([1, 32], true, &[2][..]), ([7, 19], true, &[1]), ([33, 1056], false, &[8, 9])]);
     }
+    cases
+}
+
+/// Runs `B`'s NF4 encoder on `device`. A case that panics fails.
+pub fn check_encoder<B: Nf4Backend>(depth: Depth, device: &B::Device) -> Vec<Outcome> {
+    let compare = |shape: [usize; 2], stored: DType| {
+        let data = TensorData::new(values(shape, 2), shape).convert_dtype(stored);
+        let found = || B::nf4_quantize(&data, device).map(|matrix| matrix.dequantize()).unwrap_or_default();
+        let expected = Nf4Matrix::quantize(&data).expect("these are finite").dequantize();
+        let case = format!("{shape:?} of {}", stored.name());
+        Outcome::compare("nf4_encode", case, &attempt("nf4_encode", found), &expected, DType::F32)
+    };
+    let both = |shape| [DType::BF16, DType::F32].map(|stored| compare(shape, stored));
+    cases(depth).into_iter().flat_map(|(shape, ..)| both(shape)).collect()
+}
+
+/// Runs the kernels that read `B`'s NF4 weights on `device`, for activations of `dtype`. A case that panics fails.
+pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
     let mut compare = |kernel, case: String, found: &dyn Fn() -> Vec<f32>, expected: &[f32], dtype| {
-        let found = catch_unwind(AssertUnwindSafe(found)).unwrap_or_default();
-        outcomes.push(Outcome::compare(kernel, case, &found, expected, dtype));
+        outcomes.push(Outcome::compare(kernel, case, &attempt(kernel, found), expected, dtype));
     };
-    for (shape, nested, token_counts) in cases {
-        for stored in [DType::BF16, DType::F32] {
-            let data = TensorData::new(values(shape, 2), shape).convert_dtype(stored);
-            let found =
-                || B::nf4_quantize(&data, device).map(|matrix| matrix.dequantize()).unwrap_or_default();
-            let expected = Nf4Matrix::quantize(&data).expect("these are finite").dequantize();
-            compare("nf4_encode", format!("{shape:?} of {}", stored.name()), &found, &expected, DType::F32);
-        }
+    for (shape, nested, token_counts) in cases(depth) {
         let matrices = [quantized(shape, nested), quantized([8, shape[1]], nested)];
         let weights = || matrices.clone().map(|matrix| B::nf4_weight(matrix, device));
         let found = || to_floats(weights()[0].decode(dtype));

@@ -101,6 +101,7 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
 }
 
 fn main() -> ExitCode {
+    trainer::host_self_checks();
     let mut progress = Progress::new();
     match run(&mut progress) {
         Ok(()) => ExitCode::SUCCESS,

@@ -41,6 +41,7 @@ pub use commands::*;
 pub use config::*;
 pub use engine::{
     self, AdapterInfo, Batch, Diagnosis, Finding, Finish, KernelVerdict, Predictions, Prompt, StepStats,
+    host_self_checks,
 };
 pub use error::{Error, Result};
 pub use evaluation::{Evaluation, Scores};

@@ -8,6 +8,7 @@ use trainer::chat_data::LossOn;
 use trainer::{Optimizer, TrainConfig};
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     let mut config = TrainConfig::sft(model_or("Qwen/Qwen3-1.7B"), "examples/data/dialogues.jsonl")
         .with_output_dir("runs/best-checkpoint");
     config.model.template.enable_thinking = Some(false);

@@ -13,6 +13,8 @@ fn answer(trainer: &Trainer, question: &str) -> trainer::Result<String> {
 }
 
 fn main() -> anyhow::Result<()> {
+    // With this, a GPU's kernels are checked in child processes, where a fault does no harm.
+    trainer::host_self_checks();
     let mut config =
         TrainConfig::sft(model_or("HuggingFaceTB/SmolLM2-135M-Instruct"), "examples/data/train.jsonl")
             .with_quantization(Quantization::Nf4)

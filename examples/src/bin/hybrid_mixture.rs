@@ -6,6 +6,7 @@ use temper_examples::{model_or, show};
 use trainer::{LoraConfig, Precision, Quantization, Targets, TrainConfig};
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     // The layers are found in the model: attention, the delta rule's projections and the shared expert.
     let lora = LoraConfig::new(8).with_alpha(16.0).with_targets(Targets::AllLinear);
     let mut config = TrainConfig::sft(model_or("Qwen/Qwen3.6-35B-A3B"), "examples/data/completions.jsonl")

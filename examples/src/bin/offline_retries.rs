@@ -6,6 +6,7 @@ use temper_examples::show;
 use trainer::{Base, Layers, Run};
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     let mut layers = Layers::default().file("examples/offline_retries.env", show)?;
     if let Some(model) = std::env::args().nth(1) {
         layers = layers.set("model", &model)?;

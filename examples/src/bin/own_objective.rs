@@ -111,6 +111,7 @@ impl TrainingMethod for Reinforce {
 }
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     let mut config = TrainConfig::default().with_output_dir("runs/own-objective");
     config.model.model = Some(model_or("HuggingFaceTB/SmolLM2-135M-Instruct"));
     config.dataset = vec!["examples/data/sums.jsonl".into()];

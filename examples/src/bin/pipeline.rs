@@ -11,6 +11,7 @@ use trainer::{Base, ExportConfig, Method, ModelOptions, Run, SynthConfig, TrainC
 const TASK: &str = "Solve short arithmetic word problems";
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     let teacher = std::env::var("TEACHER_URL").context("set TEACHER_URL to an OpenAI-compatible API")?;
     let (folder, mut base) = (Path::new("runs/pipeline"), Base::default());
     let mut model = ModelOptions::new(model_or("Qwen/Qwen3.5-2B"));

@@ -6,6 +6,7 @@ use temper_examples::{model_or, show};
 use trainer::{Bytes, Optimizer, TrainConfig};
 
 fn main() -> anyhow::Result<()> {
+    trainer::host_self_checks();
     let mut config =
         TrainConfig::sft(model_or("unsloth/Qwen2.5-Coder-7B-bnb-4bit"), "examples/data/code.jsonl")
             .with_output_dir("runs/small-card");

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The first CUDA device if there is one, else the CPU.
+    /// The first CUDA device, or the CPU if there is no NVIDIA card. A card that cannot be used is an error.
     #[default]
     Auto,
     /// The processor.

@@ -1,9 +1,13 @@
 //! NVIDIA's driver and libraries. They are asked first, because burn panics without them.
 
+use std::path::Path;
+
 use cuda_runtime::{BlasLibrary, Card, Target, Toolkit, Version, driver_version};
 
 use super::finding::Finding;
 use super::gpu::{Api, Gpu};
+use super::presence;
+use crate::Error;
 
 const FIRST_WITH_BF16: Version = Version(8, 0);
 
@@ -11,6 +15,8 @@ const FIRST_WITH_BF16: Version = Version(8, 0);
 const ASSUMED_DRIVER: Version = Version(13, 0);
 const ASSUMED_CARD: Version = Version(8, 0);
 
+const DRIVER_REMEDY: &str = "CUDA needs a driver of release 525 or later, from NVIDIA or your distribution, and a \
+                             container needs `--gpus all`";
 const WITHOUT_BLAS: &str = "without it, products are slower and take minutes to tune";
 
 /// Starts a card, or says why it cannot be used.
@@ -23,6 +29,23 @@ pub(super) fn open(number: usize) -> Result<(Gpu, String), String> {
     let gpu = Gpu::start(Api::Cuda(number), &identity, Some(card.bytes), card.capability >= FIRST_WITH_BF16)?;
     let lack = if blas.is_some() { "" } else { ", slow without cuBLASLt: see `temper doctor`" };
     Ok((gpu, format!("cuda:{number} ({card}{lack})")))
+}
+
+/// Refuses to go on without CUDA, which failed for this reason, if a card is there and not hidden on purpose.
+pub(super) fn require_no_card(why: &str) -> Result<(), Error> {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let has_card = Card::all().map_or_else(
+        |_| presence::is_any_visible(presence::count_cards(Path::new("/")), visible.as_deref()),
+        |cards| !cards.is_empty(),
+    );
+    if !has_card {
+        return Ok(());
+    }
+    let remedy = if driver_version().is_ok() { String::new() } else { format!("; {DRIVER_REMEDY}") };
+    Err(Error::Device(format!(
+        "there is an NVIDIA card, but it cannot be used: {why}{remedy}; to do without it, and be far slower, \
+         add --device cpu"
+    )))
 }
 
 /// The driver, the cards, and the libraries for the first of them.
@@ -39,9 +62,7 @@ pub(super) fn findings() -> Vec<Finding> {
             );
         }
         Ok(Err(why)) => findings.push(Finding::new("CUDA cards", Err(why))),
-        Err(_) => {
-            findings[0].detail += "; CUDA needs one of release 525 or later, from NVIDIA or your distribution"
-        }
+        Err(_) => findings[0].detail += &format!("; {DRIVER_REMEDY}"),
     }
     let driver = driver.unwrap_or(ASSUMED_DRIVER);
     match Toolkit::find(driver, capability) {

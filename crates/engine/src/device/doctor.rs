@@ -3,12 +3,13 @@
 use std::fmt;
 
 use clap::{ArgAction, Args};
-use kernels::check::{Depth, Outcome};
+use kernels::check::Depth;
 use serde::Serialize;
 
 use super::choice::DeviceChoice;
 use super::finding::Finding;
-use super::{Check, Device, cpu};
+use super::suite::{Case, Comparison};
+use super::{Device, cpu};
 use crate::{Event, Precision, Result};
 
 /// What to examine.
@@ -34,7 +35,7 @@ pub struct DoctorConfig {
 #[non_exhaustive]
 pub struct KernelVerdict {
     /// The kernel.
-    pub name: &'static str,
+    pub name: String,
     /// The results that were compared.
     pub comparisons: usize,
     /// The largest relative error, which is infinite if a result was missing or not a number.
@@ -74,27 +75,31 @@ impl Diagnosis {
         let precision = device.precision(config.dtype)?;
         on_event(Event::Notice(format!("checking every kernel on {description}")));
         (self.device, self.dtype) = (Some(description), Some(precision));
-        let check =
-            Check { depth: if config.quick { Depth::Quick } else { Depth::Full }, dtype: precision.dtype() };
-        let outcomes = match device {
-            Device::Cpu => device.run(check)?,
+        let depth = if config.quick { Depth::Quick } else { Depth::Full };
+        let cases = Case::all(depth, precision.dtype(), |_| true);
+        match device {
+            Device::Cpu => cases.into_iter().try_for_each(|case| {
+                device.run(case).map(|all| all.into_iter().for_each(|comparison| self.add(comparison)))
+            }),
             #[cfg(feature = "gpu")]
             Device::Gpu(gpu) => {
-                super::self_check::apply_environment()?;
-                let (outcomes, fault) = gpu.check(check);
-                (self.tensor_cores, self.fault) = (gpu.tensor_cores(check.dtype), fault);
-                outcomes
+                let rejected = super::self_check::examine(gpu, cases, |comparison, fault| {
+                    self.add(comparison);
+                    self.fault = self.fault.take().or(fault);
+                })?;
+                let rejection = super::gpu::rejection(rejected);
+                self.findings.extend(rejection.map(|why| Finding::new("cuBLASLt's algorithms", Err(why))));
+                self.tensor_cores = gpu.tensor_cores(precision.dtype());
+                Ok(())
             }
-        };
-        outcomes.into_iter().for_each(|outcome| self.add(outcome));
-        Ok(())
+        }
     }
 
-    fn add(&mut self, outcome: Outcome) {
-        let (name, tolerance) = (outcome.kernel, outcome.tolerance);
-        let index = self.kernels.iter().position(|kernel| kernel.name == name).unwrap_or_else(|| {
+    fn add(&mut self, outcome: Comparison) {
+        let (name, tolerance) = (&outcome.kernel, outcome.tolerance);
+        let index = self.kernels.iter().position(|kernel| kernel.name == *name).unwrap_or_else(|| {
             self.kernels.push(KernelVerdict {
-                name,
+                name: name.clone(),
                 comparisons: 0,
                 error: 0.0,
                 tolerance,
@@ -103,7 +108,8 @@ impl Diagnosis {
             self.kernels.len() - 1
         });
         let kernel = &mut self.kernels[index];
-        (kernel.comparisons, kernel.error) = (kernel.comparisons + 1, kernel.error.max(outcome.error));
+        (kernel.comparisons, kernel.error) =
+            (kernel.comparisons + 1, kernel.error.max(outcome.error.unwrap_or(f32::INFINITY)));
         if !outcome.passed() && kernel.failures.last() != Some(&outcome.case) {
             kernel.failures.push(outcome.case);
         }
@@ -142,7 +148,7 @@ impl fmt::Display for Diagnosis {
                 formatter,
                 "{verdict:<8}{name:<19}{comparisons:>3} comparisons, error {error:.1e} of {tolerance:.0e} allowed"
             )?;
-            failures.iter().try_for_each(|case| writeln!(formatter, "          {case:.150}"))?;
+            failures.iter().try_for_each(|case| writeln!(formatter, "          {case:.200}"))?;
         }
         Ok(())
     }

@@ -51,6 +51,11 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     }
 }
 
+/// Whether [`catch`] will return a panic.
+pub(crate) fn is_pending() -> bool {
+    FAULT.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+}
+
 /// Calls the user's own code from within [`catch`]. Its panics stay panics.
 pub(crate) fn let_through<T>(work: impl FnOnce() -> T) -> T {
     with_catching(false, work).unwrap_or_else(|payload| panic::resume_unwind(payload))

@@ -1,12 +1,13 @@
 //! What the GPU backends share.
 
+use std::path::PathBuf;
+
 use burn::tensor::backend::Backend;
 use cubecl::{MemoryAllocationMode, Runtime};
-use kernels::check::{Depth, Outcome};
 use kernels::cube::pool;
 
 use super::guarded::{Guarded, Watched};
-use super::{Check, Load, OnBackend, caches, faults, self_check};
+use super::{DeviceChoice, Load, OnBackend, caches, faults};
 use crate::executor::Executor;
 use crate::{Error, Precision, Result};
 
@@ -24,7 +25,7 @@ pub struct Gpu {
     api: Api,
     /// Tells its caches from those of any other card, driver or version of the kernels.
     fingerprint: u64,
-    pub(super) total_bytes: Option<u64>,
+    total_bytes: Option<u64>,
     has_bf16: bool,
     has_f16: bool,
 }
@@ -54,6 +55,15 @@ macro_rules! on_runtime {
 pub(super) fn stream(index: usize) -> cuda_runtime::Stream {
     let client = cuda_runtime::Runtime::client(&cuda_runtime::CudaDevice { index });
     cuda_runtime::Stream::of(&client).expect("it is that runtime's client")
+}
+
+/// What to say if so many of cuBLASLt's algorithms have failed their check.
+pub(super) fn rejection(algorithms: usize) -> Option<String> {
+    (algorithms > 0).then(|| {
+        format!(
+            "{algorithms} of cuBLASLt's algorithms gave wrong results when they were tried, and are not used"
+        )
+    })
 }
 
 impl Gpu {
@@ -93,15 +103,35 @@ impl Gpu {
     }
 
     pub(super) fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
-        faults::catch(|| self.run_unguarded(task))
-            .map_err(|fault| self.describe(&fault, "close other programs that use it"))
+        self.attempt(task).map_err(|fault| self.describe(&fault, "close other programs that use it"))
     }
 
-    /// The suite's outcomes, and the first fault that it met. Faults fail their own cases only.
-    pub(super) fn check(self, check: Check) -> (Vec<Outcome>, Option<String>) {
-        let mut outcomes = Vec::new();
-        let fault = faults::catch(|| outcomes = self.run_unguarded(check)).err();
-        (outcomes, fault)
+    /// The same, with a fault in its own words.
+    pub(super) fn attempt<T: OnBackend>(self, task: T) -> Result<T::Output, String> {
+        faults::catch(|| self.run_unguarded(task))
+    }
+
+    /// Clears what a fault left behind, unless that was the end of this process's use of the device.
+    pub(super) fn require_sound(self) -> Result<(), String> {
+        drop(faults::catch(|| self.wait()));
+        faults::catch(|| {
+            self.release();
+            self.wait();
+        })
+    }
+
+    /// How another process chooses it.
+    pub(super) fn choice(self) -> DeviceChoice {
+        match self.api {
+            #[cfg(feature = "cuda")]
+            Api::Cuda(index) => DeviceChoice::Cuda(index),
+            #[cfg(feature = "wgpu")]
+            Api::Wgpu => DeviceChoice::Wgpu,
+        }
+    }
+
+    pub(super) fn cache_folder(self) -> PathBuf {
+        caches::folder(self.fingerprint)
     }
 
     pub(super) fn tensor_cores(self, dtype: burn::tensor::DType) -> Option<&'static str> {
@@ -109,10 +139,6 @@ impl Gpu {
     }
 
     pub(super) fn load(self, load: Load<'_>) -> Result<Box<dyn Executor>> {
-        let check = Check { depth: Depth::Quick, dtype: load.options.dtype };
-        let record = caches::folder(self.fingerprint).join(format!("check-{}.json", check.dtype.name()));
-        self_check::run(&record, || self.check(check), load.events)?;
-
         let events = &mut |event| faults::let_through(|| (load.events)(event));
         self.release();
         self.allocate_exactly(true);
@@ -134,6 +160,31 @@ impl Gpu {
         on_runtime!(self, |R, device| pool::most_reserved::<R>(device))
     }
 
+    /// What no process holds, where the driver tells.
+    pub(super) fn free_bytes(self) -> Option<u64> {
+        match self.api {
+            #[cfg(feature = "cuda")]
+            Api::Cuda(index) => faults::catch(|| stream(index).free_bytes()).flatten().ok(),
+            #[cfg(feature = "wgpu")]
+            Api::Wgpu => None,
+        }
+    }
+
+    /// How many of cuBLASLt's algorithms have failed their check in this process.
+    pub(super) fn rejected_algorithms(self) -> usize {
+        match self.api {
+            #[cfg(feature = "cuda")]
+            Api::Cuda(index) => stream(index).rejected_algorithms(),
+            #[cfg(feature = "wgpu")]
+            Api::Wgpu => 0,
+        }
+    }
+
+    /// What is free, and what this process holds in tensors.
+    pub(super) fn available_bytes(self) -> Option<u64> {
+        Some(self.free_bytes()? + faults::catch(|| self.reserved_bytes()).ok()??)
+    }
+
     fn reserved_bytes(self) -> Option<u64> {
         Some(on_runtime!(self, |R, device| R::client(device).memory_usage()).ok()?.bytes_reserved)
     }
@@ -149,7 +200,7 @@ impl Gpu {
     }
 
     /// `remedy` is for a lack of memory.
-    fn describe(self, fault: &str, remedy: &str) -> Error {
+    pub(super) fn describe(self, fault: &str, remedy: &str) -> Error {
         let Some(needed) = faults::refused_bytes(fault) else {
             return Error::Device(format!(
                 "the GPU failed: {fault}; `temper doctor` checks it and its kernels"

@@ -17,14 +17,17 @@ mod gpu;
 mod guarded;
 pub mod host_memory;
 mod matmul;
+#[cfg(feature = "cuda")]
+mod presence;
 #[cfg(feature = "gpu")]
 mod self_check;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod suite;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
 use std::path::Path;
 
-use kernels::check::{Depth, Outcome};
 use models::LoadOptions;
 use nf4_quant::Nf4Backend;
 
@@ -46,6 +49,33 @@ pub enum Device {
     Gpu(gpu::Gpu),
 }
 
+/// What a model is loaded for, besides passes with no gradient. A GPU's check leaves out the other kernels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Purpose {
+    /// Whether it takes steps.
+    pub trains: bool,
+    /// Whether it generates.
+    pub samples: bool,
+}
+
+impl Purpose {
+    /// All three verbs.
+    pub const ANY: Self = Self { trains: true, samples: true };
+}
+
+/// Lets this program check a GPU's kernels in child processes, which are copies of itself. Call it first in `main`.
+///
+/// In such a child it never returns. A kernel that crashes, hangs or reads a wrong address then ends only the child,
+/// and gives way to a slower one.
+///
+/// A program that has not called it, such as a test, is never started again. It checks in its own process, one case
+/// at a time and with no time limit. Wrong results still make a kernel give way. A fault that ends the process's use
+/// of the card is an error, and is recorded, so that the next start gets further.
+pub fn host_self_checks() {
+    #[cfg(feature = "gpu")]
+    self_check::host();
+}
+
 /// Work that any backend can do.
 trait OnBackend {
     type Output;
@@ -54,17 +84,31 @@ trait OnBackend {
 }
 
 impl Device {
-    /// The device, and a line that says what was chosen.
+    /// The device, and a line that says what was chosen. `auto` takes the CPU only if there is no NVIDIA card.
     pub fn choose(choice: DeviceChoice) -> Result<(Self, String)> {
         let refused = |why| Error::Device(format!("--device {choice}: {why}; --device cpu needs no GPU"));
         match choice {
             DeviceChoice::Cpu => Ok((Self::Cpu, cpu::open()?)),
-            DeviceChoice::Auto => {
-                Self::cuda(0).or_else(|why| Ok((Self::Cpu, format!("{}, because {why}", cpu::open()?))))
-            }
+            DeviceChoice::Auto => Self::cuda(0).or_else(|why| {
+                #[cfg(feature = "cuda")]
+                cuda::require_no_card(&why)?;
+                Self::cpu_because(&why)
+            }),
             DeviceChoice::Cuda(number) => Self::cuda(number).map_err(refused),
             DeviceChoice::Wgpu => Self::wgpu().map_err(refused),
         }
+    }
+
+    /// The same, for work so short that `auto` may as well take the CPU beside a card that cannot be used.
+    pub fn choose_leniently(choice: DeviceChoice) -> Result<(Self, String)> {
+        match choice {
+            DeviceChoice::Auto => Self::cuda(0).or_else(|why| Self::cpu_because(&why)),
+            _ => Self::choose(choice),
+        }
+    }
+
+    fn cpu_because(why: &str) -> Result<(Self, String)> {
+        Ok((Self::Cpu, format!("{}, because {why}", cpu::open()?)))
     }
 
     #[cfg(not(feature = "cuda"))]
@@ -110,6 +154,7 @@ impl Device {
         self,
         path: &Path,
         options: &LoadOptions,
+        #[cfg_attr(not(feature = "gpu"), allow(unused_variables))] purpose: Purpose,
         events: Events<'_>,
     ) -> Result<Box<dyn Executor>> {
         match self {
@@ -118,16 +163,18 @@ impl Device {
                 self.run(Load { path, options, events })?
             }
             #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.load(Load { path, options, events }),
+            Self::Gpu(gpu) => self_check::around(gpu, (path, options, purpose), events, |events| {
+                gpu.load(Load { path, options, events })
+            }),
         }
     }
 
-    /// All that a run may use: what is free and what this process has, or a GPU's whole memory.
+    /// All that a run may use: what is free, and what this process already has.
     pub fn memory_available(self) -> Option<u64> {
         match self {
             Self::Cpu => host_memory::available_bytes(),
             #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.total_bytes,
+            Self::Gpu(gpu) => gpu.available_bytes(),
         }
     }
 
@@ -143,6 +190,15 @@ impl Device {
     /// The most that has been in use at once.
     pub fn peak_memory(self) -> Option<u64> {
         if self == Self::Cpu { host_memory::peak_bytes() } else { self.memory_in_use() }
+    }
+
+    /// Something that has gone wrong in the work so far, and has cost only speed.
+    pub fn warning(self) -> Option<String> {
+        match self {
+            Self::Cpu => None,
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu::rejection(gpu.rejected_algorithms()),
+        }
     }
 
     /// Times `[rows, inputs]·[outputs, inputs]ᵀ`, and gives its operations a second.
@@ -182,22 +238,5 @@ impl OnBackend for Load<'_> {
 
     fn run<B: Nf4Backend>(self, device: &B::Device) -> Self::Output {
         BurnExecutor::<B>::load(self.path, self.options, device, self.events)
-    }
-}
-
-/// Every kernel against its reference.
-#[derive(Clone, Copy)]
-struct Check {
-    depth: Depth,
-    dtype: burn::tensor::DType,
-}
-
-impl OnBackend for Check {
-    type Output = Vec<Outcome>;
-
-    fn run<B: Nf4Backend>(self, device: &B::Device) -> Vec<Outcome> {
-        let mut outcomes = kernels::check::kernels_to::<B>(self.depth, device, self.dtype);
-        outcomes.extend(nf4_quant::check::<B>(self.depth, device, self.dtype));
-        outcomes
     }
 }

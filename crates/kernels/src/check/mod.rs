@@ -9,12 +9,12 @@ mod hybrid;
 mod inputs;
 mod packed_moments;
 
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::tensor::DType;
 
 use crate::{Cpu, Kernels};
-use cases::Case;
 use inputs::Inputs;
 
 /// How one case went.
@@ -64,32 +64,80 @@ pub enum Depth {
     Full,
 }
 
-/// Runs every kernel of `B` on `device`, with activations of `dtype`.
-pub fn kernels<B: Kernels>(device: &B::Device, dtype: DType) -> Vec<Outcome> {
-    kernels_to::<B>(Depth::Full, device, dtype)
+/// What a model and its run will ask of a backend.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    /// Some of its layers have the delta rule.
+    pub has_delta_rule: bool,
+    /// Some are mixtures of experts.
+    pub has_experts: bool,
+    /// It is trained.
+    pub trains: bool,
+    /// It generates, with a cache.
+    pub generates: bool,
 }
 
-/// The same, to the chosen depth. A case that panics, as burn does when a GPU refuses a kernel, fails.
-pub fn kernels_to<B: Kernels>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
-    let edges = if depth == Depth::Full { Case::edges() } else { Vec::new() };
-    let mut outcomes = Vec::new();
-    for (seed, case) in Case::typical()
-        .into_iter()
-        .chain(hybrid::Case::typical().into_iter().map(Case::Hybrid))
-        .chain(edges)
-        .enumerate()
-    {
-        let run = || case.run::<B, false>(&mut Inputs::new(seed, device.clone(), dtype));
-        let found = catch_unwind(AssertUnwindSafe(run)).unwrap_or_default();
-        let expected = case.run::<Cpu, true>(&mut Inputs::new(seed, Default::default(), dtype));
-        outcomes.extend(expected.iter().enumerate().map(|(index, (kernel, expected))| {
-            let found = found.get(index).map_or(&[f32::NAN][..], |(_, found)| found);
-            // The optimiser works in f32 whatever the activations are.
-            let dtype = if matches!(case, Case::AdamW { .. }) { DType::F32 } else { dtype };
-            Outcome::compare(kernel, format!("{case:?}"), found, expected, dtype)
-        }));
+/// A few kernels on one set of operands. Cases do not depend on each other.
+#[derive(Debug)]
+pub struct Case {
+    seed: usize,
+    kind: cases::Case,
+}
+
+impl Case {
+    /// The suite. Its quick cases come first, so a case has the same place at either depth.
+    pub fn all(depth: Depth) -> Vec<Self> {
+        let hybrid = hybrid::Case::typical().into_iter().map(cases::Case::Hybrid);
+        let edges = if depth == Depth::Full { cases::Case::edges() } else { Vec::new() };
+        let kinds = cases::Case::typical().into_iter().chain(hybrid).chain(edges);
+        kinds.enumerate().map(|(seed, kind)| Self { seed, kind }).collect()
     }
-    outcomes
+
+    /// Whether its kernels are among those that `usage` calls.
+    pub fn bears_on(&self, usage: Usage) -> bool {
+        use cases::Case::{AdamW, CachedAttention, Hybrid};
+        match self.kind {
+            AdamW { .. } => usage.trains,
+            CachedAttention { .. } => usage.generates,
+            Hybrid(hybrid::Case::Delta { .. }) => usage.has_delta_rule,
+            Hybrid(hybrid::Case::CachedDelta { .. }) => usage.has_delta_rule && usage.generates,
+            Hybrid(hybrid::Case::Blend { .. }) => usage.has_experts,
+            _ => true,
+        }
+    }
+
+    /// Runs it on `device`, with activations of `dtype`. It fails if it panics, as burn does when a GPU refuses a
+    /// kernel.
+    pub fn run<B: Kernels>(&self, device: &B::Device, dtype: DType) -> Vec<Outcome> {
+        let run = || self.kind.run::<B, false>(&mut Inputs::new(self.seed, device.clone(), dtype));
+        let found = catch_unwind(AssertUnwindSafe(run)).unwrap_or_default();
+        let expected = self.kind.run::<Cpu, true>(&mut Inputs::new(self.seed, Default::default(), dtype));
+        // The optimiser works in f32 whatever the activations are.
+        let dtype = if matches!(self.kind, cases::Case::AdamW { .. }) { DType::F32 } else { dtype };
+        let compare = |(index, (kernel, expected)): (usize, &(&'static str, Vec<f32>))| {
+            let found = found.get(index).map_or(&[f32::NAN][..], |(_, found)| found);
+            Outcome::compare(kernel, self.to_string(), found, expected, dtype)
+        };
+        expected.iter().enumerate().map(compare).collect()
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?}", self.kind)
+    }
+}
+
+/// Runs every kernel of `B` on `device`, with activations of `dtype`.
+pub fn kernels<B: Kernels>(device: &B::Device, dtype: DType) -> Vec<Outcome> {
+    Case::all(Depth::Full).iter().flat_map(|case| case.run::<B>(device, dtype)).collect()
+}
+
+/// What a `kernel` from outside this crate finds, or nothing if it panics. It runs in a `tracing` span whose field
+/// `kernel` names it, as this crate's kernels run in spans of their names.
+pub fn attempt(kernel: &'static str, find: impl FnOnce() -> Vec<f32>) -> Vec<f32> {
+    tracing::trace_span!("check", kernel)
+        .in_scope(|| catch_unwind(AssertUnwindSafe(find)).unwrap_or_default())
 }
 
 fn relative_error(found: &[f32], expected: &[f32]) -> f32 {

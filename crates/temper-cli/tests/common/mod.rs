@@ -31,6 +31,7 @@ impl Scratch {
         command.args(args.split_whitespace().map(argument)).current_dir(fixtures());
         command
             .env("XDG_CACHE_HOME", self.path("cache"))
+            .env("CUDA_VISIBLE_DEVICES", "")
             .env("HF_HOME", self.path("hub"))
             .env("HF_HUB_OFFLINE", "1");
         command

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use engine::Device;
+use engine::{Device, Purpose};
 use serde_json::Value;
 
 use crate::error::AtPath;
@@ -45,16 +45,18 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
     let batch_size = config.per_device_eval_batch_size;
     let held_out = HeldOut { config: &run, dataset: &dataset, batch_size, pass_tokens: PASS_TOKENS };
     let limits = &run.objective.sampling;
+    let samples = method.workload(&run).sampling.is_some() || !config.score.is_empty();
+    let purpose = Purpose { trains: false, samples };
     let Some(mut scorer) = Scorer::read(&config.score, (&reader, &config.dataset), &dataset, limits, events)?
     else {
-        let trainer = Trainer::from_source(source, device, &config.model, events)?;
+        let trainer = Trainer::from_source(source, device, &config.model, purpose, events)?;
         return method.evaluate(&trainer, held_out, events);
     };
     let wrong_rows = config.wrong_rows.as_deref().unwrap_or(Path::new(WRONG_ROWS));
     make_room(wrong_rows)?;
 
     let bare = ModelOptions { adapter: None, ..config.model.clone() };
-    let (mut trainer, mut base) = (Trainer::from_source(source, device, &bare, events)?, None);
+    let (mut trainer, mut base) = (Trainer::from_source(source, device, &bare, purpose, events)?, None);
     if let Some(adapter) = &config.model.adapter {
         base = Some(scorer.run(&trainer, events)?.0);
         trainer.replace_adapter(adapter)?;

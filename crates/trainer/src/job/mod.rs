@@ -90,6 +90,16 @@ impl Job {
         Ok(self)
     }
 
+    /// How many prompts are answered, as a preview, at each evaluation.
+    pub fn sample_answers(&self) -> usize {
+        self.config.evaluation.sample_answers.unwrap_or(if self.held_out.is_some() { 3 } else { 0 })
+    }
+
+    /// Whether the model generates: for its method, a score or a preview.
+    pub fn samples(&self) -> bool {
+        self.workload.sampling.is_some() || self.scorer.is_some() || self.sample_answers() > 0
+    }
+
     pub fn datasets(&self) -> impl Iterator<Item = &Dataset> {
         [&self.train].into_iter().chain(&self.held_out)
     }

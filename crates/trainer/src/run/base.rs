@@ -1,6 +1,6 @@
 //! A model that stays loaded between runs.
 
-use engine::Device;
+use engine::{Device, Purpose};
 
 use crate::inputs::ModelSource;
 use crate::{Events, ModelOptions, Result, Trainer};
@@ -15,6 +15,7 @@ impl Base {
         source: ModelSource,
         device: (Device, String),
         options: &ModelOptions,
+        purpose: Purpose,
         events: Events<'_>,
     ) -> Result<&mut Trainer> {
         // Each run loads its own adapter, and its template is no part of the weights.
@@ -29,7 +30,7 @@ impl Base {
                 trainer.source = ModelSource { quantization: trainer.source.quantization, ..source };
                 trainer
             }
-            None => Trainer::from_source(source, device, &weights, events)?,
+            None => Trainer::from_source(source, device, &weights, purpose, events)?,
         };
         Ok(&mut self.0.insert((weights, trainer)).1)
     }

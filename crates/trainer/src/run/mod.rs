@@ -11,7 +11,7 @@ mod steps;
 
 use std::sync::atomic::AtomicBool;
 
-use engine::Device;
+use engine::{Device, Purpose};
 use objectives::rewards::Reward;
 
 pub use base::Base;
@@ -126,10 +126,17 @@ impl<'a> Run<'a> {
         }
         events(Event::Notice(format!("memory: about {}", fit.parts)));
 
-        let mut own_base = Base::default();
+        // A user's method may call any verb, and so may the next run on a base.
+        let samples = job.samples() || is_users_own || self.base.is_some();
+        let (purpose, mut own_base) = (Purpose { trains: true, samples }, Base::default());
         recorder.record(&folder, device.1.clone(), |events| {
-            let trainer =
-                self.base.unwrap_or(&mut own_base).load(source, device, &job.config.model, events)?;
+            let trainer = self.base.unwrap_or(&mut own_base).load(
+                source,
+                device,
+                &job.config.model,
+                purpose,
+                events,
+            )?;
             Attempts { job, trainer, method: &mut *method, folder: &folder, settings, fit, stop: self.stop }
                 .run(events)
         })

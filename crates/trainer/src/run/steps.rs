@@ -47,6 +47,7 @@ impl Steps<'_> {
         }
 
         let (start, earlier) = (Instant::now(), self.progress.elapsed_s);
+        let mut has_warned = false;
         while self.progress.owes_evaluation || !self.is_over() {
             if !self.progress.owes_evaluation {
                 let log = self.step(|| earlier + start.elapsed().as_secs_f64());
@@ -57,6 +58,10 @@ impl Steps<'_> {
                 })?;
                 let step = self.progress.step;
                 log.map_or(Ok(()), |log| self.log(log, logging.is_due(step, step == steps)))?;
+                if !has_warned && let Some(warning) = self.trainer.engine.device().warning() {
+                    has_warned = true;
+                    (self.events)(Event::Warning(warning));
+                }
                 self.progress.owes_evaluation = evaluating.is_due(step, step == steps);
             }
             let step = self.progress.step;
@@ -232,8 +237,7 @@ impl Steps<'_> {
     }
 
     fn answer_samples(&mut self, step: u64) -> Result<()> {
-        let Job { config, train, held_out, .. } = &*self.job;
-        let count = config.evaluation.sample_answers.unwrap_or(if held_out.is_some() { 3 } else { 0 });
+        let (Job { train, held_out, .. }, count) = (&*self.job, self.job.sample_answers());
         let prompts = held_out.as_ref().unwrap_or(train).examples().take(count).filter_map(|example| {
             // Raw text has no prompt, so its opening serves as one.
             let (tokens, length) = (example.sequence.tokens(), example.sequence.prompt_len());

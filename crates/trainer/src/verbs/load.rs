@@ -1,6 +1,6 @@
 //! Loading a model's weights.
 
-use engine::{Device, Engine};
+use engine::{Device, Engine, Purpose};
 
 use super::Trainer;
 use crate::config::spelling;
@@ -14,20 +14,22 @@ impl Trainer {
     pub fn load(options: &ModelOptions, mut on_event: impl FnMut(Event)) -> Result<Self> {
         let device = Device::choose(options.device)?;
         let source = ModelSource::open(options, &mut on_event)?;
-        Self::from_source(source, device, options, &mut on_event)
+        Self::from_source(source, device, options, Purpose::ANY, &mut on_event)
     }
 
     pub(crate) fn from_source(
         mut source: ModelSource,
         (device, description): (Device, String),
         options: &ModelOptions,
+        purpose: Purpose,
         events: Events<'_>,
     ) -> Result<Self> {
         events(Event::Notice(format!("device: {description}")));
         let precision = device.precision(options.dtype)?;
         let folder = source.weights(events)?;
         source.settle_quantization(&folder, options.quantization.is_some(), events)?;
-        let mut engine = Engine::load(
+        let mut engine = Engine::load_for(
+            purpose,
             &folder,
             &options.load_options(source.quantization, precision),
             device,

@@ -7,7 +7,7 @@ mod steps;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use engine::{Device, Engine};
+use engine::{Device, Engine, Purpose};
 use hub::{HubOptions, Needs};
 use serde_json::Value;
 
@@ -80,12 +80,13 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     let quantization = config.model.quantization.unwrap_or_default();
     let (path, random_weights) = locate(config, events)?;
     let options = config.model.load_options(quantization, dtype).with_random_weights(random_weights);
-    let mut engine = Engine::load(&path, &options, device, &mut |event| events(event.into()))?;
+    let workload = method.workload(config);
+    let purpose = Purpose { trains: true, samples: workload.sampling.is_some() };
+    let mut engine = Engine::load_for(purpose, &path, &options, device, &mut |event| events(event.into()))?;
     match &config.model.adapter {
         Some(folder) => engine.load_adapter(folder)?,
         None => engine.new_adapter(config.lora.config()?, config.seed)?,
     }
-    let workload = method.workload(config);
     let shape = Shape::of(config, &workload);
     let (parameters, flops_per_token) =
         (engine.weights().parameters, flops_per_token(&engine, &workload, shape));
@@ -120,6 +121,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         events(Event::Notice("timing the device's products".into()));
         matmul_rates(device, dtype, shape.rows(), layers)?
     };
+    device.warning().into_iter().for_each(|warning| events(Event::Warning(warning)));
     let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).reduce(f64::max);
     let tokens_per_step = shape.tokens() * config.gradient_accumulation_steps;
     let tokens_per_s = tokens_per_step as f64 / median(&step_s);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use chat_data::{Dataset, Task};
-use engine::Device;
+use engine::{Device, Purpose};
 use serde::Serialize;
 
 use crate::inputs::{ModelSource, Reader};
@@ -49,7 +49,7 @@ impl Comparison {
             source.inherit((&config.data_options(), None), Task::default(), &config.dataset, events)?;
         let reader = Reader { source, options: &options, task: Task::default(), seed: seed.unwrap_or(0) };
         let dataset = reader.for_evaluation(&config.dataset, events)?;
-        Ok(Self { dataset, device: Device::choose(config.model.device)? })
+        Ok(Self { dataset, device: Device::choose_leniently(config.model.device)? })
     }
 
     pub fn run(&self, config: &ExportConfig, source: ModelSource, events: Events<'_>) -> Result<OutputDrift> {
@@ -73,7 +73,8 @@ impl Comparison {
     }
 
     fn log_probs(&self, source: ModelSource, options: &ModelOptions, events: Events<'_>) -> Result<Vec<f32>> {
-        let trainer = Trainer::from_source(source, self.device.clone(), options, events)?;
+        let purpose = Purpose { trains: false, samples: false };
+        let trainer = Trainer::from_source(source, self.device.clone(), options, purpose, events)?;
         let (mut values, total) = (Vec::new(), self.dataset.len() as u64);
         for index in 0..self.dataset.len() {
             values.extend(

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use chat_data::{Dataset, Message, Sequence, Task};
+use engine::{Device, Purpose};
 
 use crate::inputs::run_files::{SETTINGS, run_config};
 use crate::inputs::{ModelSource, Reader};
@@ -94,7 +95,10 @@ impl Samples {
 
     /// Has the trained model answer the prompts, and make those up too if there are none.
     fn let_the_model_write(&mut self, model: &ModelOptions, events: Events<'_>) -> Result<()> {
-        let trainer = Trainer::load(&ModelOptions { dtype: None, ..model.clone() }, events)?;
+        let (model, purpose) =
+            (ModelOptions { dtype: None, ..model.clone() }, Purpose { trains: false, samples: true });
+        let (device, source) = (Device::choose_leniently(model.device)?, ModelSource::open(&model, events)?);
+        let trainer = Trainer::from_source(source, device, &model, purpose, events)?;
         let prompts = if self.test.is_empty() {
             made_up_prompts(&trainer)?
         } else {
