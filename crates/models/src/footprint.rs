@@ -40,8 +40,22 @@ pub struct Footprint {
     pub mlp_kept: usize,
     /// The most gradient values that a token has at one time in a layer's backward pass.
     pub passing: usize,
+    /// What a token needs while a GPU takes the delta rule backward, if the model has it.
+    pub delta_work: Option<DeltaWork>,
     /// The keys and values that a token leaves in a cache.
     pub cached: usize,
+}
+
+/// A token's working memory in the delta rule's backward pass on a GPU.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct DeltaWork {
+    /// The gradients of the layer's input and output, as values.
+    pub gradients: usize,
+    /// The bytes besides, on tensor cores, if those kernels take the model's heads.
+    pub chunked_bytes: Option<usize>,
+    /// The same, a token at a time in f32.
+    pub looped_bytes: usize,
 }
 
 /// The `[outputs, inputs]` of layers that share an input.
@@ -78,7 +92,17 @@ impl Footprint {
                 heads.width() * (1 + usize::from(attention.norms.is_some()))
                     + queries * (1 + 2 * usize::from(attention.is_gated))
             }
-            MixerConfig::Delta(delta) => delta.heads.width() + delta.heads.value_width(),
+            MixerConfig::Delta(delta) => {
+                let heads = delta.heads;
+                let (keys, values) = (heads.keys * heads.key_size, heads.value_width());
+                self.delta_work = Some(DeltaWork {
+                    gradients: heads.width() + values,
+                    chunked_bytes: ([heads.key_size, heads.value_size] == [128; 2])
+                        .then_some(4 * keys + 16 * values),
+                    looped_bytes: 24 * keys + 52 * values,
+                });
+                heads.width() + values
+            }
         }
     }
 

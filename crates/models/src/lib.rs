@@ -50,7 +50,7 @@ pub use cache::Cache;
 pub use checkpoint::{is_auxiliary, is_unused, shard_names};
 pub use description::ModelConfig;
 pub use error::Error;
-pub use footprint::Footprint;
+pub use footprint::{DeltaWork, Footprint};
 pub use grid::lies_on_nf4_grid;
 pub use layerwise::Layerwise;
 pub use loader::{LoadOptions, Matrices, Quantization, WeightSummary};

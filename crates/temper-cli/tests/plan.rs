@@ -144,6 +144,23 @@ fn what_a_quantised_checkpoint_has_left_as_floats_counts_as_floats() {
 }
 
 #[test]
+fn the_delta_rule_takes_more_memory_on_a_card_without_its_chunked_kernels() {
+    let scratch = Scratch::new();
+    // Qwen3.5-2B's shape.
+    let config = json!({
+        "model_type": "qwen3_5_text", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
+        "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 248320, "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    });
+    std::fs::write(scratch.path("config.json"), config.to_string()).unwrap();
+    let [cpu, chunked, looped] = ["--device cpu", "--dtype bf16", "--dtype f16"].map(|options| {
+        let plan = format!("plan --model @config.json --json --memory 80GiB --batch-size 1 {options}");
+        scratch.json(&plan)["memory"]["activations"].as_u64().unwrap()
+    });
+    assert!(cpu < chunked && chunked < looped, "{cpu}, {chunked}, {looped}");
+}
+
+#[test]
 fn a_plan_refuses_the_options_that_training_would() {
     let (scratch, plan) = (Scratch::new(), "plan --model qwen3/config.json --memory 8GiB");
     scratch.fail(&format!("{plan} --metric-for-best-model reward"), 2, "there is no \"reward\"");

@@ -14,15 +14,15 @@ use crate::inputs::ModelSource;
 use crate::job::Job;
 use crate::methods::Workload;
 use crate::text::size;
-use crate::{Error, Precision, Quantization, Result, TrainConfig};
+use crate::{DeviceChoice, Error, Precision, Quantization, Result, TrainConfig};
 
 const MIB: f64 = (1 << 20) as f64;
 /// A plan leaves one part in this many of the memory unused, for the estimate's own error.
 const MARGIN_DIVISOR: u64 = 32;
-/// What NVIDIA's driver takes as a process starts, on the largest cards.
-const CONTEXT_BYTES: f64 = 500.0 * MIB;
+/// What NVIDIA's driver takes as a process starts, on a card of middling size.
+const CONTEXT_BYTES: f64 = 400.0 * MIB;
 /// What it takes later: the kernels' code, and cuBLASLt's own and its workspace.
-const LIBRARY_BYTES: f64 = 96.0 * MIB;
+const LIBRARY_BYTES: f64 = 100.0 * MIB;
 /// Longer passes are no faster, on a CPU and on a GPU, so they are not chosen even if they fit.
 const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
 /// Below this, short passes cost more than recomputation does.
@@ -113,23 +113,33 @@ impl<'a> Budget<'a> {
         self.available.map(|bytes| bytes / MARGIN_DIVISOR)
     }
 
+    /// A token's share of a GPU's working memory for the delta rule, in values.
+    fn delta_values(&self) -> usize {
+        let Some(work) = self.footprint.delta_work.filter(|_| self.is_gpu) else { return 0 };
+        // With CUDA, bf16 means a card that has the chunked kernels.
+        let is_chunked = self.precision == Precision::Bf16 && self.config.model.device != DeviceChoice::Wgpu;
+        let bytes = work.chunked_bytes.filter(|_| is_chunked).unwrap_or(work.looped_bytes);
+        work.gradients + bytes / self.precision.dtype().size()
+    }
+
     /// The activations and their gradients at a pass's peak, in values.
     fn pass_values(&self, tokens: usize, recomputed: usize) -> usize {
         let (config, footprint) = (self.config, &self.footprint);
         let (again, kept) = footprint.kept.split_at(recomputed);
-        // The last layer's input is counted with the rest of what it keeps.
-        let waiting = if config.offload_activations && self.is_gpu { 0 } else { recomputed };
+        // The last layer's input is counted with the rest of what it keeps. One that is offloaded is on its way.
+        let waiting = if config.offload_activations && self.is_gpu { recomputed.min(1) } else { recomputed };
         let inputs = waiting.min(self.model.layers - 1) * self.model.hidden;
         // Layers that are computed again take their turns after the others have been dropped.
         let adapted = self.adapter.kept.div_ceil(self.model.layers);
         let widest = again.iter().max().map_or(0, |values| values + adapted);
         let all_kept = kept.iter().sum::<usize>() + kept.len() * adapted;
-        let whole = tokens * (inputs + widest.max(all_kept) + footprint.passing);
+        let whole = tokens * (inputs + widest.max(all_kept) + footprint.passing.max(self.delta_values()));
         let chunk = config.model.mlp_chunk_tokens.map(NonZeroUsize::get).filter(|chunk| *chunk < tokens);
         let mixer = widest.saturating_sub(footprint.mlp_kept);
         // A mixer's gradients are about as wide as its activations.
         chunk.map_or(whole, |chunk| {
-            whole.min(tokens * (inputs + 2 * mixer) + chunk * (footprint.mlp_kept + footprint.passing))
+            let passing = mixer.max(self.delta_values());
+            whole.min(tokens * (inputs + mixer + passing) + chunk * (footprint.mlp_kept + footprint.passing))
         })
     }
 
