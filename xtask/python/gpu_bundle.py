@@ -40,7 +40,8 @@ MANY_CORES = 8
 
 def temper_bench(part: Part, config: Config, batch: int, *options: object) -> Any:
     model = part.config(shrunk(config) if part.small else config)
-    sizes = ("--max-length", part.length, "--per-device-train-batch-size", batch)
+    length = () if "--max-completion-length" in options else ("--max-length", part.length)
+    sizes = (*length, "--per-device-train-batch-size", batch)
     done = part.temper(
         "bench", "--model", model, *sizes, "--gradient-checkpointing", "false", "--json", *options
     )
