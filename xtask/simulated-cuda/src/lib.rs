@@ -18,7 +18,7 @@
 //! | `SIMULATED_CUDA_INIT` | the status that `cuInit` returns |
 //! | `SIMULATED_CUDA_REVERSE` | if set, blocks and warps run from the last to the first |
 //! | `SIMULATED_CUDA_WRONG` | `first` or `all`: which of cuBLASLt's algorithms lose half of each sum |
-//! | `SIMULATED_CUDA_COUNTS` | a file that gets the launches, copies, waits and allocations of the profiler's range, as JSON |
+//! | `SIMULATED_CUDA_COUNTS` | a file that gets the launches, copies, waits and allocations of the profiler's range, or else of the whole process, as JSON |
 
 mod blas;
 mod card;

@@ -1,76 +1,78 @@
 //! What a training step asks of a card, counted by a driver that runs no kernel.
 
-use std::collections::BTreeMap;
 use std::path::Path;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::Value;
 
 use super::rig::Rig;
+use super::shapes;
+use super::tally::Tally;
 use crate::verdict::Verdict;
 
 const MIB: f64 = (1 << 20) as f64;
 /// The steps that are counted, after one that warms up.
 const STEPS: u64 = 2;
 
-/// A way to train Qwen2.5-7B's shape on a card of 8 GiB, and its limits.
+/// A way to train a model's shape, and its limits. In each, only the read of a step's loss may idle the card.
 struct Case {
     name: &'static str,
+    shape: fn() -> Value,
     options: &'static str,
+    card_gibibytes: u32,
     most_gibibytes: f64,
-    most_waits: u64,
+    /// A step's launches, the head's and the optimizer's among them, stay under this many for each layer.
+    launches_per_layer: u64,
 }
 
-const COMMON: &str = "--quantization nf4 --lora-r 16 --optim adamw_8bit --gradient-checkpointing true \
-                      --per-device-train-batch-size 1 --gradient-accumulation-steps 1 --json";
+const COMMON: &str =
+    "--quantization nf4 --lora-r 16 --per-device-train-batch-size 1 --gradient-accumulation-steps 1 --json";
+const FASTEST: &str = "--max-length 2048 --gradient-checkpointing false";
 
-const CASES: [Case; 2] = [
-    Case { name: "2,048 tokens", options: "--max-length 2048", most_gibibytes: 7.0, most_waits: 1 },
+const CASES: [Case; 5] = [
     Case {
-        name: "16,384 tokens, offloaded",
-        options: "--max-length 16384 --offload-embeddings --offload-activations --mlp-chunk-tokens 2048",
+        name: "Qwen2.5-7B, 2,048 tokens",
+        shape: shapes::qwen2_5_7b,
+        options: "--max-length 2048 --optim adamw_8bit --gradient-checkpointing true",
+        card_gibibytes: 8,
+        most_gibibytes: 7.0,
+        launches_per_layer: 120,
+    },
+    Case {
+        name: "Qwen2.5-7B, 16,384 tokens, offloaded",
+        shape: shapes::qwen2_5_7b,
+        options: "--max-length 16384 --optim adamw_8bit --gradient-checkpointing true --offload-embeddings \
+                  --offload-activations --mlp-chunk-tokens 2048",
+        card_gibibytes: 8,
         most_gibibytes: 7.5,
-        // One for each layer's input.
-        most_waits: 1 + 28,
+        launches_per_layer: 500,
+    },
+    Case {
+        name: "Qwen3-1.7B",
+        shape: shapes::qwen3_1_7b,
+        options: FASTEST,
+        card_gibibytes: 24,
+        most_gibibytes: 8.0,
+        launches_per_layer: 80,
+    },
+    Case {
+        name: "Qwen3.5-2B",
+        shape: shapes::qwen3_5_2b,
+        options: FASTEST,
+        card_gibibytes: 24,
+        most_gibibytes: 12.0,
+        launches_per_layer: 100,
+    },
+    Case {
+        name: "Qwen3-30B-A3B",
+        shape: shapes::qwen3_30b_a3b,
+        options: FASTEST,
+        card_gibibytes: 48,
+        most_gibibytes: 40.0,
+        launches_per_layer: 60,
     },
 ];
-
-/// What the simulated driver reports. It leaves out a count of zero.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Counts {
-    launches: BTreeMap<String, u64>,
-    uploads: u64,
-    uploaded_bytes: u64,
-    downloads: u64,
-    downloaded_bytes: u64,
-    waits: u64,
-    throttles: u64,
-    allocations: u64,
-    most_reserved_bytes: u64,
-    pinned_bytes: u64,
-}
-
-impl fmt::Display for Counts {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let each = |total: u64| total as f64 / STEPS as f64;
-        write!(
-            formatter,
-            "{} launches, {} uploads of {:.2} MiB, {} downloads of {:.2} MiB, {} allocations, {} waits that \
-             leave the card idle and {} that do not",
-            each(self.launches.values().sum()),
-            each(self.uploads),
-            each(self.uploaded_bytes) / MIB,
-            each(self.downloads),
-            each(self.downloaded_bytes) / MIB,
-            each(self.allocations),
-            each(self.waits),
-            each(self.throttles),
-        )
-    }
-}
 
 /// What `temper bench --json` prints.
 #[derive(Deserialize)]
@@ -84,42 +86,69 @@ struct Kernel {
     operand_bytes: Option<u64>,
 }
 
-/// Prints the counts of a 7B model's step, and holds them to their limits. `temper` must have CUDA.
+/// Prints the counts of a dense, a hybrid and a mixture's step, and holds them to their limits. `temper` must have CUDA.
 pub fn report(temper: &Path, verdict: &mut Verdict) -> Result<()> {
     check(&Rig::new(temper)?, verdict)
 }
 
 pub(super) fn check(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
-    let model = rig.config(&json!({
-        "model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28,
-        "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152_064, "tie_word_embeddings": false,
-    }))?;
-    for Case { name, options, most_gibibytes, most_waits } in CASES {
-        let path = rig.folder()?.join("counts.json");
-        let card = rig.idle_card(86, 8192).env("SIMULATED_CUDA_COUNTS", &path).with("--model", &model);
-        let options = card.and(COMMON).and(options).with("--max-steps", STEPS.to_string());
-        let benchmark: Benchmark = rig.temper.run("bench", &options)?.json()?;
-        let counts = fs::read(&path).context("the driver wrote no counts")?;
-        let counts: Counts = serde_json::from_slice(&counts).context("reading the driver's counts")?;
+    CASES.iter().try_for_each(|case| case.check(rig, verdict).context(case.name))
+}
 
-        let gibibytes = |bytes: u64| bytes as f64 / MIB / 1024.0;
-        let (name, reserved) = (format!("7B, {name}"), gibibytes(counts.most_reserved_bytes));
+fn each_step(total: u64) -> f64 {
+    total as f64 / STEPS as f64
+}
+
+fn gibibytes(bytes: u64) -> f64 {
+    bytes as f64 / MIB / 1024.0
+}
+
+fn copies(counts: &Tally) -> String {
+    let [uploaded, downloaded] =
+        [counts.uploaded_bytes, counts.downloaded_bytes].map(|it| each_step(it) / MIB);
+    let [uploads, downloads, allocations] =
+        [counts.uploads, counts.downloads, counts.allocations].map(each_step);
+    format!(
+        "{uploads} uploads of {uploaded:.2} MiB, {downloads} downloads of {downloaded:.2} MiB, {allocations} allocations"
+    )
+}
+
+impl Case {
+    fn check(&self, rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
+        let Self { name, most_gibibytes, launches_per_layer, .. } = *self;
+        let shape = (self.shape)();
+        let card = rig.idle_card(86, self.card_gibibytes << 10).with("--model", rig.config(&shape)?);
+        let options = card.and(COMMON).and(self.options).with("--max-steps", STEPS.to_string());
+        let (benchmark, counts) =
+            rig.count(&options, |options| rig.temper.run("bench", options)?.json::<Benchmark>())?;
+
+        let launches = each_step(counts.launches.values().sum());
+        let per_layer = launches / shape["num_hidden_layers"].as_f64().context("it has no layers")?;
         let operands = gibibytes(benchmark.kernels.iter().filter_map(|kernel| kernel.operand_bytes).sum());
         verdict.check(
-            !counts.launches.is_empty() && (STEPS..=STEPS * most_waits).contains(&counts.waits),
+            counts.products() > 0 && per_layer < launches_per_layer as f64,
             format!(
-                "{name}: a step has {operands:.1} GiB of operands, {counts}; the limit is {most_waits} idle"
+                "{name}: a step has {launches} launches, {} of them cuBLASLt's, with {operands:.1} GiB of operands; \
+                 {per_layer:.1} a layer, limit {launches_per_layer}",
+                each_step(counts.products())
             ),
         );
         verdict.check(
-            reserved <= most_gibibytes,
+            counts.waits == STEPS,
             format!(
-                "{name}: {reserved:.2} GiB reserved, limit {most_gibibytes:.1}; {:.2} GiB pinned on the host",
-                gibibytes(counts.pinned_bytes)
+                "{name}: a step has {}, {} waits with kernels queued and {} that leave the card idle, limit 1",
+                copies(&counts),
+                each_step(counts.throttles),
+                each_step(counts.waits)
             ),
+        );
+        let [reserved, pinned] = [counts.most_reserved_bytes, counts.pinned_bytes].map(gibibytes);
+        verdict.check(
+            reserved <= most_gibibytes,
+            format!("{name}: {reserved:.2} GiB reserved, limit {most_gibibytes:.1}; {pinned:.2} GiB pinned on the host"),
         );
         let reported = [(benchmark.peak_memory_bytes as f64, counts.most_reserved_bytes as f64)];
         verdict.close(&format!("{name}: the peak that temper reports, against the driver's"), reported, 1e-3);
+        Ok(())
     }
-    Ok(())
 }

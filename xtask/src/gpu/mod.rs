@@ -3,8 +3,14 @@
 pub mod bundle;
 pub mod check;
 pub mod counts;
+mod faults;
+mod header;
+mod real_model;
+mod results;
 mod rig;
+mod shapes;
 mod spills;
+mod tally;
 mod tools;
 
 /// The program that both tasks need has every backend.

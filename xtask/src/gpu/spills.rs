@@ -1,46 +1,90 @@
-//! What `ptxas` makes of each kernel.
+//! The machine code that NVRTC makes for each generation of cards, which must keep its values in registers.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::rig::Rig;
+use super::shapes;
+use crate::process;
+use crate::verdict::Verdict;
+
+/// The starts of the names of kernels that must be among those that were compiled.
+const EXPECTED: [&str; 10] = [
+    "attend",
+    "attend_backward",
+    "low_rank",
+    "nf4_decode",
+    "nf4_matvec",
+    "log_probs",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "adamw",
+];
+
 #[derive(Debug, PartialEq)]
-pub struct Usage {
-    pub kernel: String,
-    pub registers: u64,
-    /// Bytes a thread in local memory, as the driver would assemble it.
-    pub local_bytes: u64,
+struct Usage {
+    kernel: String,
+    registers: u64,
+    /// Of each thread, in local memory.
+    stack_bytes: u64,
 }
 
-/// Assembles every PTX file in `folder` for the architecture that it names.
-pub fn assemble(ptxas: &Path, folder: &Path) -> Result<Vec<Usage>> {
-    let assemble = |path: &Path| {
-        let text = std::fs::read_to_string(path)?;
-        let target =
-            text.lines().find_map(|line| line.strip_prefix(".target ")).context("it has no target")?;
-        let output = Command::new(ptxas)
-            .args(["--verbose", "--output-file", "/dev/null", "--gpu-name", target])
-            .arg(path)
-            .output()?;
-        let report = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{report}");
-        parse(&report).with_context(|| format!("unexpected report: {report}"))
+/// Compiles every kernel that training and generation launch at real shapes, in the way that a card gets them.
+pub fn check(rig: &Rig<'_>, verdict: &mut Verdict, capability: u32) -> Result<()> {
+    let folder = rig.folder()?;
+    let card = rig.idle_card(capability, 16_384).env("SIMULATED_CUDA_MODULES", &folder);
+    let (one, generating) = (
+        "--per-device-train-batch-size 1",
+        "--method grpo --per-device-train-batch-size 4 --num-generations 4 --max-completion-length 3",
+    );
+    for (shape, options) in [
+        (shapes::qwen3_1_7b(), generating),
+        (shapes::qwen2_5_0_5b(), &format!("{one} --lora-dropout 0.1")),
+        (shapes::qwen3_5_2b(), one),
+        (shapes::qwen3_30b_a3b(), one),
+    ] {
+        let model = rig.config(&shapes::shortened(shape))?;
+        rig.temper.run("bench", &card.with("--model", model).and(options).and("--smoke"))?;
+    }
+
+    let mut usages = Vec::new();
+    for cubin in fs::read_dir(&folder)? {
+        usages.extend(read(&rig.inspection.join("bin/cuobjdump"), &cubin?.path())?);
+    }
+    let most = |start: &&str| {
+        let registers = usages.iter().filter(|it| it.kernel.starts_with(start)).map(|it| it.registers).max();
+        Ok(format!("{start} {}", registers.with_context(|| format!("no {start} kernel"))?))
     };
-    let paths = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    paths
-        .iter()
-        .map(|path| assemble(path).with_context(|| format!("assembling {}", path.display())))
-        .collect()
+    let most = EXPECTED.iter().map(most).collect::<Result<Vec<_>>>()?.join(", ");
+    let (kernels, spilling) = (usages.len(), Vec::from_iter(usages.iter().filter(|it| it.stack_bytes > 0)));
+    verdict.check(
+        spilling.is_empty(),
+        format!("sm_{capability}: {kernels} kernels compile, of which these spill: {spilling:?}; most registers: {most}"),
+    );
+    Ok(())
 }
 
-fn parse(report: &str) -> Option<Usage> {
-    let number_before = |words: &str| report.split_once(words)?.0.rsplit(' ').next()?.parse::<u64>().ok();
-    Some(Usage {
-        kernel: report.split_once("entry function '")?.1.split_once('\'')?.0.into(),
-        registers: number_before(" registers")?,
-        local_bytes: number_before(" bytes stack frame")?.max(number_before(" bytes spill stores")?),
-    })
+fn read(cuobjdump: &Path, cubin: &Path) -> Result<Vec<Usage>> {
+    let report = process::run(Command::new(cuobjdump).arg("--dump-resource-usage").arg(cubin))?.stdout;
+    let usages = parse(&report).unwrap_or_default();
+    ensure!(!usages.is_empty(), "unexpected report on {}: {report}", cubin.display());
+    Ok(usages)
+}
+
+fn parse(report: &str) -> Option<Vec<Usage>> {
+    let usage = |text: &str| {
+        let number = |name| text.split_whitespace().find_map(|word| word.strip_prefix(name)?.parse().ok());
+        Some(Usage {
+            kernel: text.split_once(':')?.0.into(),
+            registers: number("REG:")?,
+            stack_bytes: number("STACK:")?,
+        })
+    };
+    report.split(" Function ").skip(1).map(usage).collect()
 }
 
 #[cfg(test)]
@@ -48,13 +92,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_a_spill() {
-        let report = "ptxas info    : Compiling entry function 'attend' for 'sm_86'\n\
-                      ptxas info    : Function properties for attend\n    \
-                      24 bytes stack frame, 40 bytes spill stores, 44 bytes spill loads\n\
-                      ptxas info    : Used 255 registers, used 1 barriers, 416 bytes cmem[0]";
-        let usage = parse(report).unwrap();
-        assert_eq!((&*usage.kernel, usage.registers, usage.local_bytes), ("attend", 255, 40));
-        assert_eq!(parse("ptxas info    : 0 bytes gmem"), None);
+    fn reads_each_kernel_of_a_module() {
+        let report = "Resource usage:\n Common:\n  GLOBAL:0\n Function rope:\n  REG:33 STACK:0 SHARED:1024 LOCAL:0\n \
+                      Function attend:\n  REG:255 STACK:56 SHARED:0 LOCAL:0";
+        let usages = parse(report).unwrap();
+        assert_eq!(usages[1..], [Usage { kernel: "attend".into(), registers: 255, stack_bytes: 56 }]);
+        assert_eq!(parse(" Function rope:\n  REG:33"), None);
     }
 }

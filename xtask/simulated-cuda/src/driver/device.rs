@@ -1,5 +1,7 @@
 //! What the card says of itself, its context, and the profiler's range.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::status::{CONTEXT, INVALID_VALUE, Out, SUCCESS};
 use crate::card::card;
 use crate::settings::SETTINGS;
@@ -85,8 +87,24 @@ extern "C" fn cuProfilerStart() -> i32 {
     SUCCESS
 }
 
+static REPORTED: AtomicBool = AtomicBool::new(false);
+
 #[unsafe(no_mangle)]
 extern "C" fn cuProfilerStop() -> i32 {
+    REPORTED.store(true, Ordering::Relaxed);
     let written = SETTINGS.counts.as_ref().map(|path| std::fs::write(path, card().counts.report()));
     written.transpose().map_or(INVALID_VALUE, |_| SUCCESS)
 }
+
+/// A process that never closes the range reports when it ends.
+#[cfg(target_os = "linux")]
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn report() {
+        if !REPORTED.load(Ordering::Relaxed) {
+            cuProfilerStop();
+        }
+    }
+    report
+};

@@ -1,0 +1,30 @@
+//! What the simulated driver counts.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+/// Over the profiler's range, or the whole process if it opens none. The driver leaves out a count of zero.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tally {
+    pub launches: BTreeMap<String, u64>,
+    pub uploads: u64,
+    pub uploaded_bytes: u64,
+    pub downloads: u64,
+    pub downloaded_bytes: u64,
+    /// Those that leave the card idle.
+    pub waits: u64,
+    /// Waits with kernels still queued.
+    pub throttles: u64,
+    pub allocations: u64,
+    pub most_reserved_bytes: u64,
+    pub pinned_bytes: u64,
+}
+
+impl Tally {
+    /// The launches that are cuBLASLt's.
+    pub fn products(&self) -> u64 {
+        self.launches.get("cublasLtMatmul").copied().unwrap_or(0)
+    }
+}
