@@ -1,11 +1,12 @@
 //! The state that the driver and cuBLASLt share.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::thread::ThreadId;
 
 use crate::Fault;
 use crate::counts::Counts;
 use crate::global::Global;
-use crate::order::{Clock, Order};
+use crate::order::{Clock, Order, Use};
 use crate::pinned::Pinned;
 use crate::ptx::Kernel;
 
@@ -15,6 +16,7 @@ pub enum Module {
     Unread(Vec<u8>),
 }
 
+#[derive(Clone)]
 pub struct Function {
     pub name: String,
     pub module: usize,
@@ -29,7 +31,24 @@ pub struct Event {
     pub asked: bool,
 }
 
-/// The handle of a module, a function or an event is its place here plus one.
+/// A launch with its parameters, which can be run again.
+#[derive(Clone)]
+pub struct Task {
+    pub name: String,
+    pub run: Arc<Run>,
+}
+
+/// Returns what it has used of the card's memory.
+type Run = dyn Fn(&mut Global, &[Module]) -> Result<Vec<Use>, Fault> + Send + Sync;
+
+pub struct Capture {
+    pub stream: usize,
+    pub thread: ThreadId,
+    /// Nothing, once a call that cannot be captured has spoilt it.
+    pub tasks: Option<Vec<Task>>,
+}
+
+/// The handle of a module, a function, an event or a graph is its place here plus one.
 #[derive(Default)]
 pub struct Card {
     pub global: Global,
@@ -38,6 +57,8 @@ pub struct Card {
     pub modules: Vec<Module>,
     pub functions: Vec<Function>,
     pub events: Vec<Option<Event>>,
+    pub graphs: Vec<Option<Vec<Task>>>,
+    pub capture: Option<Capture>,
     pub counts: Counts,
     /// As on a card, a fault fails everything after it.
     pub fault: Option<Fault>,
@@ -56,6 +77,21 @@ impl Card {
             self.fault.get_or_insert(fault);
         };
         result.map_err(keep).ok()
+    }
+
+    /// Runs `task`, or only records it if its stream is being captured.
+    pub fn launch(&mut self, stream: usize, task: Task) {
+        if let Some(capture) = self.capture.as_mut().filter(|capture| capture.stream == stream) {
+            return capture.tasks.iter_mut().for_each(|tasks| tasks.push(task.clone()));
+        }
+        if self.fault.is_none() {
+            self.counts.launch(&task.name);
+            let done = (task.run)(&mut self.global, &self.modules).and_then(|uses| {
+                self.counts.read(uses.iter().filter(|it| !it.writes).map(Use::count).sum());
+                self.order.submit_kernel(stream, &task.name, uses)
+            });
+            self.watch(done);
+        }
     }
 
     /// Tells the host that all of `clock` is done, and returns whether that is news.

@@ -26,6 +26,15 @@ impl Counts {
         *self.kernels.entry(kernel.into()).or_default() += 1;
     }
 
+    /// What a kernel has read of the card's memory, each byte counted once.
+    pub fn read(&mut self, bytes: usize) {
+        self.add("read_bytes", bytes);
+    }
+
+    pub fn replay(&mut self) {
+        self.add("replays", 1);
+    }
+
     pub fn copy(&mut self, uploads: bool, bytes: usize) {
         let (copies, copied) =
             if uploads { ("uploads", "uploaded_bytes") } else { ("downloads", "downloaded_bytes") };

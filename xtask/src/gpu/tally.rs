@@ -9,6 +9,10 @@ use serde::Deserialize;
 #[serde(default, deny_unknown_fields)]
 pub struct Tally {
     pub launches: BTreeMap<String, u64>,
+    /// Of graphs, whose kernels count as launches too.
+    pub replays: u64,
+    /// By kernels that ran, each byte counted once a launch.
+    pub read_bytes: u64,
     pub uploads: u64,
     pub uploaded_bytes: u64,
     pub downloads: u64,

@@ -2,13 +2,13 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use super::algorithm::{self, Algorithm};
 use super::multiply::Product;
-use super::problem::{Description, Layout, Matrix, Preference, Problem, Refusal, supported, valid};
+use super::problem::{Description, Layout, Preference, Problem, Refusal, supported, valid};
 use super::sys::*;
-use crate::card::card;
-use crate::global::POISON;
+use crate::card::{Task, card};
 use crate::order::Use;
 use crate::settings::SETTINGS;
 
@@ -219,35 +219,17 @@ pub extern "C" fn cublasLtMatmul(
             _ => vec![0, depth],
         };
         let parts = ends.windows(2).map(|ends| ends[0]..ends[1]).collect();
-        let product = Product { problem, addresses: [a, b, c, d], alpha, beta, parts };
-        launch(&product, Use::new(workspace, algorithm.workspace_bytes(problem), true), stream)
-    })
-}
+        let workspace = Use::new(workspace, algorithm.workspace_bytes(problem), true);
+        let product = Product { problem: *problem, addresses: [a, b, c, d], workspace, alpha, beta, parts };
 
-fn launch(product: &Product<'_>, workspace: Use, stream: usize) -> Result<(), Refusal> {
-    let card = &mut *card();
-    let works = card.fault.is_none() && card.order.end_of(stream).is_some();
-    works
-        .then_some(())
-        .ok_or((CUBLAS_STATUS_EXECUTION_FAILED, "the card has failed, or that is no stream"))?;
-
-    let Product { problem: Problem { matrices, bias, .. }, addresses, beta, .. } = product;
-    let operands = (0..4).filter(|index| *index != 2 || *beta != 0.0);
-    let operands = operands.map(|index| Use::new(addresses[index], matrices[index].bytes(), index == 3));
-    let bias = bias.map(|bias| Use::new(bias, Matrix { columns: 1, ..matrices[3] }.bytes(), false));
-    let workspace = Some(workspace).filter(|workspace| !workspace.range.is_empty());
-    let uses: Vec<_> = operands.chain(bias).chain(workspace.clone()).collect();
-
-    card.counts.launch("cublasLtMatmul");
-    let submitted = match uses.iter().find(|it| !card.global.holds(it.range.start, it.count())) {
-        Some(stray) => Err(format!("cublasLtMatmul: {:#x?} leaves its buffer", stray.range)),
-        None => card.order.submit_kernel(stream, "cublasLtMatmul", uses),
-    };
-    if card.watch(submitted).is_some() && SETTINGS.runs_kernels() {
-        if let Some(bytes) = workspace.and_then(|it| card.global.bytes(it.range.start, it.count())) {
-            bytes.fill(POISON);
+        let card = &mut *card();
+        if card.fault.is_some() || card.order.end_of(stream).is_none() {
+            return Err((CUBLAS_STATUS_EXECUTION_FAILED, "the card has failed, or that is no stream"));
         }
-        product.run(&mut card.global);
-    }
-    Ok(())
+        card.launch(
+            stream,
+            Task { name: "cublasLtMatmul".into(), run: Arc::new(move |global, _| product.run(global)) },
+        );
+        Ok(())
+    })
 }

@@ -5,19 +5,23 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::problem::{Matrix, Problem};
-use crate::global::Global;
+use crate::Fault;
+use crate::global::{Global, POISON};
+use crate::order::Use;
 use crate::ptx::Type;
+use crate::settings::SETTINGS;
 use crate::wide::wide;
 
 /// The rows and columns of D that the inner loop holds.
 const ROWS: usize = 16;
 const COLUMNS: usize = 4;
 
-/// One call's operands, all of which lie inside their buffers.
-pub struct Product<'a> {
-    pub problem: &'a Problem,
+/// One call's operands.
+pub struct Product {
+    pub problem: Problem,
     /// Of A, B, C and D.
     pub addresses: [u64; 4],
+    pub workspace: Use,
     pub alpha: f32,
     pub beta: f32,
     /// The parts of the depth that are summed apart. If there are several, each is rounded to D's type.
@@ -59,9 +63,29 @@ fn tile(a: &[[f32; ROWS]], b: &[[f32; COLUMNS]]) -> [[f32; ROWS]; COLUMNS] {
     sums
 }
 
-impl Product<'_> {
-    pub fn run(&self, global: &mut Global) {
-        let Problem { matrices: [a, b, c, d], transposed, depth, bias } = *self.problem;
+impl Product {
+    /// Returns what it has used, once all of that is known to lie inside its buffers.
+    pub fn run(&self, global: &mut Global) -> Result<Vec<Use>, Fault> {
+        let Self { problem: Problem { matrices, bias, .. }, addresses, beta, .. } = self;
+        let operands = (0..4).filter(|index| *index != 2 || *beta != 0.0);
+        let operands = operands.map(|index| Use::new(addresses[index], matrices[index].bytes(), index == 3));
+        let bias = bias.map(|bias| Use::new(bias, Matrix { columns: 1, ..matrices[3] }.bytes(), false));
+        let workspace = Some(self.workspace.clone()).filter(|workspace| workspace.count() > 0);
+        let uses: Vec<_> = operands.chain(bias).chain(workspace.clone()).collect();
+        if let Some(stray) = uses.iter().find(|it| !global.holds(it.range.start, it.count())) {
+            return Err(format!("cublasLtMatmul: {:x?} leaves its buffer", stray.range));
+        }
+        if SETTINGS.runs_kernels() {
+            if let Some(bytes) = workspace.and_then(|it| global.bytes(it.range.start, it.count())) {
+                bytes.fill(POISON);
+            }
+            self.multiply(global);
+        }
+        Ok(uses)
+    }
+
+    fn multiply(&self, global: &mut Global) {
+        let Problem { matrices: [a, b, c, d], transposed, depth, bias } = self.problem;
         let steps = |matrix: Matrix, along_columns| {
             if along_columns { [matrix.leading, 1] } else { [1, matrix.leading] }
         };

@@ -83,6 +83,7 @@ impl Matrix {
 }
 
 /// `D = alpha · op(A) · op(B) + beta · C + bias`.
+#[derive(Clone, Copy)]
 pub struct Problem {
     /// A, B, C and D.
     pub matrices: [Matrix; 4],

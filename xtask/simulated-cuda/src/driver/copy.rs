@@ -1,4 +1,4 @@
-//! Copies to, from and on the card.
+//! Copies to and from the card.
 
 use std::slice;
 
@@ -126,18 +126,4 @@ unsafe extern "C" fn cuMemcpy2DAsync_v2(copy: &Copy2d, stream: usize) -> i32 {
     let row = Transfer { host: host.host, device: device.device, count: *width, uploads };
     // SAFETY: the caller gives `height` rows on the host's side, `pitch` bytes apart.
     unsafe { row.submit(*height, [host.pitch, device.pitch], stream) }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(target: u64, value: u8, count: usize, stream: usize) -> i32 {
-    call_on(stream, |card| {
-        require(card.global.holds(target, count))?;
-        card.counts.launch("cuMemsetD8Async");
-        let submitted = card.order.submit_kernel(stream, "a fill", vec![Use::new(target, count, true)]);
-        card.watch(submitted);
-        if SETTINGS.runs_kernels() {
-            card.global.bytes(target, count).ok_or(INVALID_VALUE)?.fill(value);
-        }
-        Ok(())
-    })
 }

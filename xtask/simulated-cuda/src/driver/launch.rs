@@ -3,14 +3,16 @@
 use std::ffi::{CStr, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::slice;
+use std::sync::Arc;
 
 use super::device::DEFAULT_SHARED_BYTES;
 use super::status::{
     INVALID_HANDLE, INVALID_PTX, NO_BINARY_FOR_GPU, NOT_FOUND, Out, UNSUPPORTED_PTX_VERSION, call,
-    call_in_context, call_on, require,
+    call_in_context, call_while_capturing, require,
 };
 use crate::Fault;
-use crate::card::{Card, Function, Module};
+use crate::card::{Card, Function, Module, Task};
+use crate::global::Global;
 use crate::ptx::{self, Kernel, Launch};
 use crate::settings::SETTINGS;
 
@@ -122,17 +124,17 @@ pub unsafe extern "C" fn cuModuleGetFunction(
     })
 }
 
-fn kernel<'a>(modules: &'a [Module], function: &Function) -> Option<&'a Kernel> {
+fn find<'a>(modules: &'a [Module], function: &Function) -> Option<&'a Kernel> {
     let Module::Parsed(kernels) = &modules[function.module] else { return None };
     kernels.iter().find(|kernel| kernel.name == function.name)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuFuncSetAttribute(function: usize, attribute: i32, value: u32) -> i32 {
-    call(|Card { modules, functions, .. }| {
+    call_while_capturing(|Card { modules, functions, .. }| {
         let function = functions.get_mut(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
         if attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES {
-            let fixed = kernel(modules, function).map_or(0, |kernel| kernel.shared_bytes);
+            let fixed = find(modules, function).map_or(0, |kernel| kernel.shared_bytes);
             require(fixed + value as usize <= SETTINGS.limits().shared_bytes)?;
             function.shared_bytes = Some(value as usize);
         }
@@ -168,33 +170,30 @@ pub unsafe extern "C" fn cuLaunchKernel(
     let [grid, block] =
         [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]].map(|size| size.map(|side| side as usize));
     let shared_bytes = shared_bytes as usize;
-    call_on(stream, |card| {
-        let Card { global, modules, functions, counts, order, .. } = card;
-        let function = functions.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
-        let kernel = kernel(modules, function);
+    call_while_capturing(|card| {
+        card.order.end_of(stream).ok_or(INVALID_HANDLE)?;
+        let function = card.functions.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?.clone();
+        let kernel = find(&card.modules, &function);
         let unasked = DEFAULT_SHARED_BYTES.saturating_sub(kernel.map_or(0, |kernel| kernel.shared_bytes));
         require(shared_bytes <= function.shared_bytes.unwrap_or(unasked))?;
         require(grid_y.max(grid_z) <= 65_535 && block_z <= 64 && !grid.contains(&0))?;
         let most_threads = kernel.and_then(|kernel| kernel.most_threads).unwrap_or(1024);
         require((1..=most_threads).contains(&block.iter().product()))?;
 
-        counts.launch(&function.name);
-        let ran = kernel.map_or(Ok(()), |kernel| {
-            let mut parameters = Vec::new();
-            for (index, (offset, size)) in kernel.parameters.iter().enumerate() {
-                parameters.resize(*offset, 0);
-                // SAFETY: the caller gives a pointer to each parameter's value.
-                parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), *size) });
-            }
-            ptx::run(
-                kernel,
-                Launch { grid, block, shared_bytes, parameters, reverse: SETTINGS.reverse },
-                global,
-            )
+        let mut parameters = Vec::new();
+        for (index, (offset, size)) in kernel.iter().flat_map(|kernel| &kernel.parameters).enumerate() {
+            parameters.resize(*offset, 0);
+            // SAFETY: the caller gives a pointer to each parameter's value.
+            parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), *size) });
+        }
+        let launch = Launch { grid, block, shared_bytes, parameters, reverse: SETTINGS.reverse };
+        let name = function.name.clone();
+        let run = Arc::new(move |global: &mut Global, modules: &[Module]| {
+            inject_fault(&function.name)?;
+            find(modules, &function).map_or(Ok(()), |kernel| ptx::run(kernel, launch.clone(), global))?;
+            Ok(global.take_footprint())
         });
-        let submitted = order.submit_kernel(stream, &function.name, global.take_footprint());
-        let injected = inject_fault(&function.name);
-        card.watch(injected.and(ran).and(submitted));
+        card.launch(stream, Task { name, run });
         Ok(())
     })
 }

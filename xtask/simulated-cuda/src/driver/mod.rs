@@ -6,6 +6,7 @@
 
 mod copy;
 mod device;
+mod graph;
 mod launch;
 mod memory;
 mod status;

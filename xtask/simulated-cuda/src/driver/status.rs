@@ -18,10 +18,13 @@ pub const NO_BINARY_FOR_GPU: i32 = 209;
 pub const INVALID_PTX: i32 = 218;
 pub const UNSUPPORTED_PTX_VERSION: i32 = 222;
 pub const INVALID_HANDLE: i32 = 400;
+pub const ILLEGAL_STATE: i32 = 401;
 pub const NOT_FOUND: i32 = 500;
 pub const NOT_READY: i32 = 600;
 pub const ILLEGAL_ADDRESS: i32 = 700;
 const SYSTEM_DRIVER_MISMATCH: i32 = 803;
+pub const CAPTURE_UNSUPPORTED: i32 = 900;
+pub const CAPTURE_INVALIDATED: i32 = 901;
 
 thread_local! {
     /// This thread's current context, or zero.
@@ -29,9 +32,20 @@ thread_local! {
 }
 
 /// Does a call's work, unless there has been a fault.
-pub fn call(work: impl FnOnce(&mut Card) -> Result<(), i32>) -> i32 {
+pub fn call_while_capturing(work: impl FnOnce(&mut Card) -> Result<(), i32>) -> i32 {
     let card = &mut *card();
     if card.fault.is_some() { ILLEGAL_ADDRESS } else { work(card).err().unwrap_or(SUCCESS) }
+}
+
+/// For a call that spoils this thread's capture, if there is one.
+pub fn call(work: impl FnOnce(&mut Card) -> Result<(), i32>) -> i32 {
+    call_while_capturing(|card| match &mut card.capture {
+        Some(capture) if capture.thread == std::thread::current().id() => {
+            capture.tasks = None;
+            Err(CAPTURE_UNSUPPORTED)
+        }
+        _ => work(card),
+    })
 }
 
 /// For a call that has no stream to tell it the context.
@@ -60,6 +74,13 @@ fn describe(status: i32) -> [&'static CStr; 2] {
             [c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", c"the PTX is newer than the driver"]
         }
         INVALID_HANDLE => [c"CUDA_ERROR_INVALID_HANDLE", c"invalid resource handle"],
+        ILLEGAL_STATE => {
+            [c"CUDA_ERROR_ILLEGAL_STATE", c"the operation cannot be performed in the present state"]
+        }
+        CAPTURE_UNSUPPORTED => [c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", c"not permitted during a capture"],
+        CAPTURE_INVALIDATED => {
+            [c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", c"an earlier error spoilt the capture"]
+        }
         NOT_FOUND => [c"CUDA_ERROR_NOT_FOUND", c"named symbol not found"],
         NOT_READY => [c"CUDA_ERROR_NOT_READY", c"device not ready"],
         ILLEGAL_ADDRESS => [c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal memory access was encountered"],

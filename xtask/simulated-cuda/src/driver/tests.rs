@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::copy::{cuMemcpyDtoHAsync_v2, cuMemcpyHtoDAsync_v2};
 use super::device::cuCtxSetCurrent;
+use super::graph::*;
 use super::launch::*;
 use super::memory::*;
 use super::status::*;
@@ -143,6 +144,22 @@ fn a_download_lands_when_the_host_learns_of_it_and_only_a_wait_for_the_last_kern
     assert!(!card().counts.report().contains("waits"));
     cuStreamSynchronize(bench.kernels);
     assert!(card().counts.report().contains(r#""throttles": 1, "waits": 1"#));
+}
+
+#[test]
+fn a_captured_launch_runs_only_when_replayed_and_a_wait_spoils_a_capture() {
+    let bench = Bench::new();
+    let first_byte = || card().global.bytes(bench.device, 1).unwrap()[0];
+    cuStreamBeginCapture_v2(bench.kernels);
+    bench.fill();
+    let graph = made(|graph| cuStreamEndCapture(bench.kernels, graph));
+    let executable = made(|executable| cuGraphInstantiateWithFlags(executable, graph));
+    assert_eq!((cuGraphDestroy(graph), first_byte()), (SUCCESS, 0xff));
+    assert_eq!((cuGraphLaunch(executable, bench.kernels), first_byte()), (SUCCESS, 7));
+
+    cuStreamBeginCapture_v2(bench.kernels);
+    assert_eq!(cuStreamSynchronize(bench.kernels), CAPTURE_UNSUPPORTED);
+    assert_eq!(cuStreamEndCapture(bench.kernels, &mut MaybeUninit::uninit()), CAPTURE_INVALIDATED);
 }
 
 #[test]

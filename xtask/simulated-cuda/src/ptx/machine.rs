@@ -9,6 +9,7 @@ use super::warp::Warp;
 use crate::Fault;
 use crate::global::{Global, POISON};
 
+#[derive(Clone)]
 pub struct Launch {
     pub grid: [usize; 3],
     pub block: [usize; 3],
