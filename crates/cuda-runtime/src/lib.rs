@@ -12,10 +12,12 @@
 //!
 //! A failure, such as a lack of memory, stops all work that is queued after it. The next read or wait reports it.
 
+mod argument;
 mod blas;
 mod card;
 mod compiler;
 mod driver;
+mod graph;
 mod kernel;
 mod memory;
 mod pinned;
@@ -32,12 +34,13 @@ use cubecl::device::DeviceId;
 use cubecl::ir::TargetProperties;
 use cubecl::zspace::{Shape, Strides};
 
+pub use argument::{Argument, Field};
 pub use blas::{Element, Product, Storage};
 pub use card::{Card, driver_version};
 pub use compiler::load_ptx;
 pub use cubecl::cuda::CudaDevice;
 pub use kernel::{Grid, Source};
-pub use stream::{Argument, HostBuffer, Multiplier, Operands, Stream};
+pub use stream::{HostBuffer, Multiplier, Operands, Recording, Stream};
 pub use toolkit::{BlasLibrary, Target, Toolkit};
 pub use version::Version;
 

@@ -9,7 +9,8 @@ use cubecl::{MemoryAllocationMode, MemoryConfiguration, MemoryUsage};
 use cubecl_common::backtrace::BackTrace;
 use cubecl_runtime::logging::ServerLogger;
 use cubecl_runtime::memory_management::{
-    ManagedMemoryHandle, MemoryManagement, MemoryManagementOptions, MemoryPoolOptions, PoolType,
+    ManagedMemoryBinding, ManagedMemoryHandle, MemoryManagement, MemoryManagementOptions, MemoryPoolOptions,
+    PoolType,
 };
 use cubecl_runtime::storage::{ComputeStorage, StorageHandle, StorageId, StorageUtilization};
 use cudarc::driver::sys;
@@ -85,6 +86,8 @@ pub(crate) struct Memory {
     accounts: MemoryManagement<Allocations>,
     /// Whether large buffers get exactly their size, in place of its class.
     is_exact: bool,
+    /// While launches are recorded, every buffer whose address they get.
+    pub touched: Option<Vec<ManagedMemoryBinding>>,
 }
 
 impl Memory {
@@ -106,7 +109,7 @@ impl Memory {
             logger,
             MemoryManagementOptions::new("card"),
         );
-        Self { accounts, is_exact: false }
+        Self { accounts, is_exact: false, touched: None }
     }
 
     pub fn set_mode(&mut self, mode: MemoryAllocationMode) {
@@ -129,14 +132,20 @@ impl Memory {
         self.accounts.bind(reserved, handle, 0).map_err(|error| error.to_string())
     }
 
+    fn locate(&mut self, buffer: ManagedMemoryBinding, offset: Option<u64>) -> Result<Address> {
+        self.touched.iter_mut().for_each(|touched| touched.push(buffer.clone()));
+        self.accounts
+            .get_resource(buffer, offset, None)
+            .map_err(|_| "a buffer was lost to an earlier failure".into())
+    }
+
     pub fn address(&mut self, binding: Binding) -> Result<Address> {
-        let found = self.accounts.get_resource(binding.memory, binding.offset_start, None);
-        found.map_err(|_| "a buffer was lost to an earlier failure".into())
+        self.locate(binding.memory, binding.offset_start)
     }
 
     /// The address of a buffer that [`reserve`](Self::reserve) gave.
     pub fn start(&mut self, reserved: ManagedMemoryHandle) -> Result<Address> {
-        self.accounts.get_resource(reserved.binding(), None, None).map_err(|error| error.to_string())
+        self.locate(reserved.binding(), None)
     }
 
     pub fn usage(&self) -> MemoryUsage {

@@ -3,27 +3,29 @@
 //! A launch whose kernel is still compiling waits here, with all that follows it, while the host goes on. So the
 //! kernels of a whole step compile side by side.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::driver::{RawStream, Result};
+use crate::graph::{Graph, Step, Tape};
 use crate::kernel::{Image, Launch, Module};
 use crate::pinned::{Offload, Staging};
 
 /// What queued work may use.
-#[derive(Debug)]
 pub(crate) struct Resources {
     pub stream: RawStream,
     pub staging: Staging,
     pub offload: Offload,
+    pub graphs: HashMap<u64, Graph>,
 }
 
 type Task = dyn FnOnce(&mut Resources) -> Result + Send;
 
 enum Work {
-    Launch(Arc<Module>, Launch),
-    /// Of a host buffer. It happens even after a failure.
+    /// With the module that it waits for, if any.
+    Launch(Option<Arc<Module>>, Step),
+    /// Of a host buffer or a graph. It happens even after a failure.
     Release(u64),
     Other(Box<Task>),
 }
@@ -31,6 +33,7 @@ enum Work {
 pub(crate) struct Queue {
     pub resources: Resources,
     waiting: VecDeque<Work>,
+    pub tape: Option<Tape>,
     /// The first failure since the last was reported. No work runs meanwhile, as its inputs could hold anything.
     fault: Option<String>,
     compilers: rayon::ThreadPool,
@@ -48,8 +51,10 @@ impl Queue {
                 stream: RawStream::new()?,
                 staging: Staging::new()?,
                 offload: Offload::new()?,
+                graphs: HashMap::new(),
             },
             waiting: VecDeque::new(),
+            tape: None,
             fault: None,
             compilers: compilers.map_err(|error| error.to_string())?,
         })
@@ -81,17 +86,35 @@ impl Queue {
     /// The parameters must be the entry's, and keep it within live memory.
     pub unsafe fn launch(&mut self, module: Arc<Module>, launch: Launch) {
         if !launch.blocks.contains(&0) {
-            self.waiting.push_back(Work::Launch(module, launch));
-            self.advance(false);
+            let awaited = module.image.get().is_none().then(|| module.clone());
+            // SAFETY: the caller vouches for it, and whoever replays it does so again.
+            self.push_step(awaited, Arc::new(move |stream| unsafe { module.launch(&launch, stream) }));
         }
     }
 
+    pub fn push_step(&mut self, awaited: Option<Arc<Module>>, step: Step) {
+        self.tape.iter_mut().for_each(|tape| tape.steps.push(step.clone()));
+        self.waiting.push_back(Work::Launch(awaited, step));
+        self.advance(false);
+    }
+
+    /// Work that a replay would miss.
     pub fn push(&mut self, work: impl FnOnce(&mut Resources) -> Result + Send + 'static) {
+        self.spoil_tape();
+        self.push_lasting(work);
+    }
+
+    /// Work whose result a replay still finds.
+    pub fn push_lasting(&mut self, work: impl FnOnce(&mut Resources) -> Result + Send + 'static) {
         self.waiting.push_back(Work::Other(Box::new(work)));
         self.advance(false);
     }
 
-    pub fn release_offloaded(&mut self, id: u64) {
+    pub fn spoil_tape(&mut self) {
+        self.tape.iter_mut().for_each(|tape| tape.is_spoilt = true);
+    }
+
+    pub fn release(&mut self, id: u64) {
         self.waiting.push_back(Work::Release(id));
         self.advance(false);
     }
@@ -102,14 +125,14 @@ impl Queue {
             let result = match work {
                 Work::Release(id) => {
                     self.resources.offload.release(id);
+                    self.resources.graphs.remove(&id);
                     continue;
                 }
                 _ if self.has_failed() => continue,
-                Work::Launch(ref module, _) if !waits && module.image.get().is_none() => {
+                Work::Launch(Some(ref module), _) if !waits && module.image.get().is_none() => {
                     return self.waiting.push_front(work);
                 }
-                // SAFETY: whoever queued it vouched for it.
-                Work::Launch(module, launch) => unsafe { module.launch(&launch, self.resources.stream) },
+                Work::Launch(_, step) => step(self.resources.stream),
                 Work::Other(work) => work(&mut self.resources),
             };
             self.note(result);

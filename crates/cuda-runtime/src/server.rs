@@ -45,6 +45,8 @@ type SourceKey = (&'static str, Vec<(&'static str, i64)>);
 
 pub struct Server {
     pub(crate) queue: Queue,
+    /// The thread whose work is being recorded.
+    pub(crate) recorder: Option<StreamId>,
     pub(crate) memory: Memory,
     compiler: Arc<Compiler>,
     cubecl_modules: HashMap<KernelId, Arc<Module>>,
@@ -78,6 +80,7 @@ impl Server {
         let layout = ContiguousMemoryLayoutPolicy::new(ALIGNMENT);
         Ok(Self {
             queue,
+            recorder: None,
             memory,
             compiler: Arc::new(Compiler { toolkit, cache }),
             cubecl_modules: HashMap::new(),
@@ -91,6 +94,13 @@ impl Server {
     pub(crate) fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let result = work(self);
         self.queue.note(result)
+    }
+
+    /// Another thread's launch must not become part of a recording.
+    pub(crate) fn note_thread(&mut self, thread: StreamId) {
+        if self.recorder.is_some_and(|recorder| recorder != thread) {
+            self.queue.spoil_tape();
+        }
     }
 
     fn free_idle(&mut self) -> Result {
@@ -168,6 +178,7 @@ impl Server {
     /// `source` must hold `count` bytes.
     pub(crate) unsafe fn download(&mut self, source: Address, count: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; count];
+        self.queue.spoil_tape();
         self.queue.advance(true);
         if count > 0 && !self.queue.has_failed() {
             let (target, stream) = (bytes.as_mut_ptr().cast(), self.queue.resources.stream);
@@ -208,7 +219,7 @@ impl Server {
             let reserved = self.reserve(bytes.len() as u64)?;
             let target = self.memory.start(reserved)?;
             // SAFETY: the buffer was just reserved for them. Its next user comes after this launch.
-            self.queue.push(move |it| unsafe { it.staging.upload(&bytes, target, it.stream) });
+            self.queue.push_lasting(move |it| unsafe { it.staging.upload(&bytes, target, it.stream) });
             launch.push(&[target]);
         }
         launch.push(&info.data);
@@ -283,8 +294,9 @@ impl ComputeServer for Server {
         count: CubeCount,
         arguments: KernelArguments,
         mode: ExecutionMode,
-        _: StreamId,
+        thread: StreamId,
     ) {
+        self.note_thread(thread);
         self.attempt(|server| {
             let mut id = kernel.id();
             id.mode(mode);

@@ -1,59 +1,27 @@
 //! Work that is not CubeCL's, queued in the same order as CubeCL's.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cubecl::cuda::CudaDevice;
 use cubecl::device::Device;
 use cubecl::server::{Binding, Handle};
 use cubecl_common::device_handle::DeviceHandle;
+use cubecl_common::stream_id::StreamId;
 use cubecl_runtime::memory_management::ManagedMemoryHandle;
 use cudarc::driver::sys;
 
+use crate::argument::Argument;
 use crate::blas::{Addresses, Bench, Plan, Product};
 use crate::card::Card;
 use crate::driver::{Address, RawStream, Result, check};
+use crate::graph::Graph;
 use crate::kernel::{Grid, Launch, Source};
 use crate::server::{Server, Shared};
 
-/// A parameter of a kernel in CUDA C++.
-#[derive(Debug, Clone)]
-pub enum Argument {
-    /// A pointer to a buffer's first byte.
-    Pointer(Binding),
-    /// A value of up to eight bytes. Zero also serves as a null pointer.
-    Value(u64),
-    /// A structure, by value.
-    Structure(Vec<u32>),
-}
-
-impl From<&Handle> for Argument {
-    fn from(handle: &Handle) -> Self {
-        Self::Pointer(handle.clone().binding())
-    }
-}
-
-impl From<usize> for Argument {
-    fn from(value: usize) -> Self {
-        Self::Value(value as u64)
-    }
-}
-
-impl From<u32> for Argument {
-    fn from(value: u32) -> Self {
-        Self::Value(value.into())
-    }
-}
-
-impl From<f32> for Argument {
-    fn from(value: f32) -> Self {
-        value.to_bits().into()
-    }
-}
-
-impl<T: Into<Argument>> From<Option<T>> for Argument {
-    fn from(value: Option<T>) -> Self {
-        value.map_or(Self::Value(0), Into::into)
-    }
+fn new_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The buffers of a [`Product`].
@@ -101,7 +69,11 @@ impl Stream {
     }
 
     fn queue(&self, work: impl FnOnce(&mut Server) -> Result + Send + 'static) {
-        self.server.submit(move |server| _ = server.attempt(work));
+        let thread = StreamId::current();
+        self.server.submit(move |server| {
+            server.note_thread(thread);
+            server.attempt(work);
+        });
     }
 
     fn ask<T: Send>(&self, work: impl FnOnce(&mut Server) -> T + Send) -> T {
@@ -117,11 +89,7 @@ impl Stream {
         self.queue(move |server| {
             let mut launch = Launch::of(entry, grid);
             for argument in arguments {
-                match argument {
-                    Argument::Pointer(binding) => launch.push(&[server.memory.address(binding)?]),
-                    Argument::Value(value) => launch.push(&[value]),
-                    Argument::Structure(words) => launch.push(&bytemuck::pod_collect_to_vec(&words)),
-                }
+                launch.push(&argument.resolve(&mut server.memory)?);
             }
             let module = server.module(source);
             // SAFETY: the caller vouched for the arguments.
@@ -136,6 +104,43 @@ impl Stream {
         self.ask(|server| {
             server.attempt(|server| server.memory.address(buffer.clone().binding())).unwrap_or(0)
         })
+    }
+
+    /// Replaces all of `target`'s bytes.
+    pub fn write(&self, target: &Handle, bytes: &[u8]) {
+        assert_eq!(target.size_in_used(), bytes.len() as u64, "a buffer's new contents");
+        let (target, bytes) = (target.clone().binding(), bytes.to_vec());
+        self.queue(move |server| {
+            let target = server.memory.address(target)?;
+            // SAFETY: the size was just checked.
+            server.queue.push(move |it| unsafe { it.staging.upload(&bytes, target, it.stream) });
+            Ok(())
+        });
+    }
+
+    /// Does `work`, and records its launches. There is no recording if it copied anything from or to the host, if
+    /// another thread used the card meanwhile, or if the driver refuses.
+    pub fn record<T>(&self, work: impl FnOnce() -> T) -> (T, Option<Recording>) {
+        let (thread, id) = (StreamId::current(), new_id());
+        self.server.submit(move |server| {
+            server.note_thread(thread);
+            if server.recorder.is_none() {
+                (server.recorder, server.queue.tape, server.memory.touched) =
+                    (Some(thread), Some(Default::default()), Some(Vec::new()));
+            }
+        });
+        // A panic must end the recording too.
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        let is_whole = result.is_ok();
+        let recording = self.ask(|server| {
+            server.recorder.take_if(|recorder| *recorder == thread)?;
+            let (tape, buffers) = server.queue.tape.take().zip(server.memory.touched.take())?;
+            let stream = server.stream().filter(|_| !tape.is_spoilt && is_whole)?;
+            server.queue.resources.graphs.insert(id, Graph::capture(&tape.steps, buffers, stream).ok()?);
+            Some(())
+        });
+        let result = result.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        (result, recording.map(|()| Recording { stream: self.clone(), id }))
     }
 
     /// Starts cuBLASLt, or says why it cannot be used. The first product does so too.
@@ -174,8 +179,7 @@ impl Stream {
     /// Starts to copy `source` to the host, beside later kernels. They must leave it unchanged until
     /// [`HostBuffer::join`].
     pub fn offload(&self, source: Handle) -> HostBuffer {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (id, bytes) = (NEXT.fetch_add(1, Ordering::Relaxed), source.size_in_used() as usize);
+        let (id, bytes) = (new_id(), source.size_in_used() as usize);
         let binding = source.clone().binding();
         self.queue(move |server| {
             let source = server.memory.address(binding)?;
@@ -223,9 +227,38 @@ impl Multiplier {
         stream.queue(move |server| {
             let at = operands.addresses(server)?;
             // SAFETY: whoever made the multiplier vouched for the buffers.
-            server.queue.push(move |it| unsafe { plan.run(at, it.stream) });
+            server.queue.push_step(None, Arc::new(move |stream| unsafe { plan.run(at, stream) }));
             Ok(())
         });
+    }
+}
+
+/// Launches that can be made again as one. It holds every buffer that they use.
+#[derive(Debug)]
+pub struct Recording {
+    stream: Stream,
+    id: u64,
+}
+
+impl Recording {
+    /// Queues them, on the same buffers.
+    ///
+    /// # Safety
+    /// What the buffers now hold must keep the kernels within them.
+    pub unsafe fn replay(&self) {
+        let id = self.id;
+        // SAFETY: the caller vouches for the buffers.
+        self.stream
+            .server
+            .submit(move |server| server.queue.push(move |it| unsafe { it.graphs[&id].launch(it.stream) }));
+        self.stream.server.flush_queue();
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let id = self.id;
+        self.stream.server.submit(move |server| server.queue.release(id));
     }
 }
 
@@ -269,7 +302,7 @@ impl Drop for HostBuffer {
     fn drop(&mut self) {
         self.join();
         let id = self.id;
-        self.stream.server.submit(move |server| server.queue.release_offloaded(id));
+        self.stream.server.submit(move |server| server.queue.release(id));
     }
 }
 

@@ -4,8 +4,8 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use crate::{
-    AdamW, Attended, Blend, DeltaNet, DeltaState, Heads, LogProbs, Moments, Norm, PackedMoments, Projected,
-    Projection, Rotary, Spans, Weight, reference,
+    AdamW, Attended, Blend, DecodingPass, DeltaNet, DeltaState, Draw, Drawn, Heads, LogProbs, Moments, Norm,
+    PackedMoments, Projected, Projection, Replays, Rotary, Spans, Weight, reference,
 };
 
 /// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
@@ -156,6 +156,21 @@ pub trait Kernels: Backend {
         wants_gradient: bool,
     ) -> LogProbs<Self> {
         reference::log_probs(hidden, head, targets, temperature, wants_gradient)
+    }
+
+    /// Draws tokens from rows of f32 `logits`: `None` where a logit is not finite. This waits for the device.
+    fn draw(logits: Tensor<Self, 2>, draws: &[Draw]) -> Vec<Option<Drawn>> {
+        reference::draw(logits, draws)
+    }
+
+    /// What `run` gives, which must depend only on `pass`, and on what is the same for every use of `replays`. A
+    /// backend may repeat the launches of an earlier call, and not call `run`.
+    fn replayed(
+        _replays: &mut Replays,
+        _pass: &DecodingPass<Self>,
+        run: &mut dyn FnMut() -> Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        run()
     }
 
     /// The sum of the squares of a flat f32 buffer, as `[1]`.

@@ -1,5 +1,7 @@
 //! From a row of logits to a token, on the host.
 
+use rayon::prelude::*;
+
 /// A temperature, and transformers' filters in the order that they apply.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sampler {
@@ -11,6 +13,39 @@ pub struct Sampler {
     pub top_p: f32,
     /// The least share of the likeliest token's probability.
     pub min_p: f32,
+}
+
+/// One token to draw.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Draw {
+    /// Its row of the logits.
+    pub row: usize,
+    /// How it is drawn.
+    pub sampler: Sampler,
+    /// Its random number, from 0 up to 1.
+    pub uniform: f64,
+}
+
+/// A token that was drawn.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Drawn {
+    /// Its id.
+    pub token: u32,
+    /// Before any filter, at the sampler's temperature, or at 1 if that is 0.
+    pub log_prob: f32,
+}
+
+/// Each draw from its row of `logits`, or `None` where a logit is not finite.
+pub(crate) fn draw_all(logits: &[f32], vocabulary: usize, draws: &[Draw]) -> Vec<Option<Drawn>> {
+    let draw = |Draw { row, sampler, uniform }: &Draw| {
+        let logits = &logits[row * vocabulary..][..vocabulary];
+        let token = sampler.draw(logits, *uniform)?;
+        let sharpness = if sampler.temperature > 0.0 { sampler.temperature.recip() } else { 1.0 };
+        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from(((logit - largest) * sharpness).exp())).sum();
+        Some(Drawn { token, log_prob: (logits[token as usize] - largest) * sharpness - total.ln() as f32 })
+    };
+    draws.par_iter().map(draw).collect()
 }
 
 impl Sampler {

@@ -77,6 +77,11 @@ impl Spans {
         self.0.last().map_or(0, |span| span.queries.end)
     }
 
+    /// Whether each span has just one query, as when tokens are generated.
+    pub fn is_decoding(&self) -> bool {
+        self.tokens() == self.0.len()
+    }
+
     /// Each row's position in its sequence.
     pub fn positions(&self) -> Vec<u32> {
         let positions = |span: &Span| span.history() as u32..(span.history() + span.queries.len()) as u32;

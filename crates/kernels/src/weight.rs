@@ -39,6 +39,12 @@ pub trait PackedWeight<B: Backend>: Debug + Send + Sync {
         false
     }
 
+    /// Its buffers, if it is an NF4 matrix on a GPU.
+    #[cfg(feature = "cuda")]
+    fn nf4_buffers(&self) -> Option<crate::cube::cuda::Nf4Buffers<'_>> {
+        None
+    }
+
     /// The matrix in host memory, if it is there: CPU products then decode it a block at a time.
     fn host_rows(&self) -> Option<&dyn RowSource> {
         None

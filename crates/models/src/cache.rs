@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
-use kernels::{DeltaState, Kernels, Part, Span, ops};
+use kernels::{DecodingPass, DeltaState, Kernels, Part, Replays, Span, ops};
 use lora::{Adapter, LayerKind};
 
 use crate::description::MixerConfig;
-use crate::layers::{LayerCache, RowLengths};
+use crate::layers::{LayerCache, RowLengths, Stream};
 use crate::{Model, Tokens};
 
 /// Rows of keys and values, one for each token, in every layer. The caller shares the rows out
@@ -23,6 +23,7 @@ pub struct Cache<B: Kernels> {
     /// The rows that each slot of the recurrent states stands for. A free slot has none.
     slots: Vec<Range<usize>>,
     row_lengths: RowLengths<B>,
+    replays: Replays,
 }
 
 impl<B: Kernels> Cache<B> {
@@ -84,7 +85,13 @@ impl<B: Kernels> Model<B> {
             }
             MixerConfig::Delta(delta) => LayerCache::State(DeltaState::new(delta.heads, 1, &device)),
         });
-        Cache { layers: layers.collect(), rows, slots: Vec::new(), row_lengths: self.no_row_lengths() }
+        Cache {
+            layers: layers.collect(),
+            rows,
+            slots: Vec::new(),
+            row_lengths: self.no_row_lengths(),
+            replays: Replays::default(),
+        }
     }
 
     /// The memory that each token takes in a cache.
@@ -113,10 +120,22 @@ impl<B: Kernels> Model<B> {
         let (slots, mut pass) = (cache.prepare(spans), self.pass(tokens, adapter, None));
         pass.row_lengths = cache.row_lengths.clone();
         let last_rows: Vec<u32> = spans.iter().map(|span| span.queries.end as u32 - 1).collect();
-        let mix = |index: usize, stream| {
-            self.layers[index].mixer_cached(stream, &pass, &mut cache.layers[index], &slots)
+        let (embedded, Cache { layers, replays, rows, .. }) = (self.embed(tokens, adapter).sum(), cache);
+        let decoding = DecodingPass {
+            embedded: &embedded,
+            rotary: &pass.rotary,
+            spans: &tokens.spans,
+            cache_rows: *rows,
+            factors: adapter.map(Adapter::factors),
         };
-        let hidden = self.hidden_at(&last_rows, self.embed(tokens, adapter), &pass, mix);
+        let mut run = || {
+            let mix = |index: usize, stream| {
+                self.layers[index].mixer_cached(stream, &pass, &mut layers[index], &slots)
+            };
+            self.hidden_at(&last_rows, Stream::new(embedded.clone()), &pass, mix)
+        };
+        // Recurrent states move between slots and buffers, which a replay would not follow.
+        let hidden = if slots.is_empty() { B::replayed(replays, &decoding, &mut run) } else { run() };
         let logits =
             ops::linear(hidden.clone(), vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
         match self.trained_rows(adapter, LayerKind::Head) {

@@ -197,7 +197,7 @@ impl<B: Kernels> Model<B> {
         for (index, layer) in self.layers.iter().enumerate() {
             stream = mix(index, stream);
             // Nothing reads the other rows after the last mixer.
-            if index + 1 == self.layers.len() {
+            if index + 1 == self.layers.len() && !rows.iter().copied().eq(0..pass.spans.tokens() as u32) {
                 stream = stream.select(&indices(rows, &self.device()));
             }
             stream = layer.mlp_without_tape(stream, pass, None);

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::hybrid;
+use super::{generation, hybrid};
 use super::inputs::{Inputs, Results};
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
@@ -26,6 +26,10 @@ pub(super) enum Case {
         bias: bool,
         dropout: bool,
     },
+    /// An adapter whose term is too small to change the rounded product, and changes how the sum rounds.
+    SmallUpdate {
+        tokens: usize,
+    },
     Norm {
         shape: [usize; 2],
         residual: bool,
@@ -45,6 +49,7 @@ pub(super) enum Case {
         spans: Spans,
     },
     Hybrid(hybrid::Case),
+    Generation(generation::Case),
     Swiglu {
         shape: [usize; 2],
     },
@@ -64,7 +69,7 @@ impl Case {
         let cached =
             Spans::new(vec![Span::cached(0..1, 80..150).after(0..75), Span::cached(1..10, 150..170)]);
         let parts = &[(256, 16), (128, 16), (128, 16)];
-        vec![
+        let mut cases = vec![
             Self::Linear { tokens: 200, width: 512, parts, bias: true, dropout: true },
             Self::Linear { tokens: 70, width: 128, parts: &[(320, 32)], bias: false, dropout: false },
             Self::Norm { shape: [9, 2560], residual: true },
@@ -74,7 +79,9 @@ impl Case {
             Self::Swiglu { shape: [9, 1536] },
             Self::LogProbs { shape: [40, 64], vocabulary: 2560, temperature: 0.9 },
             Self::AdamW { count: 30_000 },
-        ]
+        ];
+        cases.extend(generation::Case::typical().into_iter().map(Self::Generation));
+        cases
     }
 
     pub fn edges() -> Vec<Self> {
@@ -103,7 +110,9 @@ impl Case {
             cases.push(Self::Swiglu { shape });
         }
         cases.extend([1, 15, 8192, 20_001].map(|count| Self::AdamW { count }));
+        cases.extend([3, 70].map(|tokens| Self::SmallUpdate { tokens }));
         cases.extend(Self::attention_cases());
+        cases.extend(generation::Case::edges().into_iter().map(Self::Generation));
         cases.extend(hybrid::Case::edges().into_iter().map(Self::Hybrid));
         cases
     }
@@ -127,7 +136,18 @@ impl Case {
             Span::cached(2..21, 105..140).after(1..34),
             Span::cached(21..41, 150..170),
         ]);
+        let keys = [(0..0, 0..1), (1..66, 66..67), (1..66, 67..70), (1..66, 70..134), (1..66, 134..175)];
+        let decoding = (0..).zip(keys).map(|(row, (prefix, keys))| Span::cached(row..row + 1, keys).after(prefix));
+        let decoding = Spans::new(decoding.collect());
         vec![
+            // Enough blocks for the largest card, so that each takes a whole group of query heads.
+            plain(Heads::new(8, 4, 64), &[1, 2, 3].repeat(44)),
+            plain(Heads::new(2, 1, 128), &[127, 128, 129]),
+            plain(Heads::new(2, 1, 80), &[130]),
+            plain(Heads::new(1, 1, 96), &[65]),
+            Self::CachedAttention { heads: Heads::new(7, 1, 128), spans: decoding.clone() },
+            Self::CachedAttention { heads: Heads::new(2, 2, 256), spans: decoding.clone() },
+            Self::CachedAttention { heads: Heads::new(4, 2, 80).within(Some(50)), spans: decoding },
             plain(Heads::new(1, 1, 2), &[1]),
             plain(Heads::new(6, 2, 64), &[15, 16, 17, 1, 63, 64, 65]),
             plain(Heads::new(2, 2, 128), &[47, 48, 49]),
@@ -153,6 +173,8 @@ impl Case {
             Self::Attention { heads, ref spans } => attention(inputs, heads, spans),
             Self::CachedAttention { heads, ref spans } => cached_attention(inputs, heads, spans),
             Self::Hybrid(ref case) => case.run(inputs),
+            Self::Generation(ref case) => case.run(inputs),
+            Self::SmallUpdate { tokens } => small_update(inputs, tokens),
             Self::Swiglu { shape } => swiglu(inputs, shape),
             Self::LogProbs { shape, vocabulary, temperature } => {
                 log_probs(inputs, shape, vocabulary, temperature)
@@ -196,6 +218,24 @@ fn linear<B: Kernels, const REFERENCE: bool>(
         ("project_backward", dx),
         ("project_backward", to_floats(gradients)),
     ]
+}
+
+/// The frozen product is 1 and 3/8 of a rounding step, and the adapter's a quarter of a step, in both directions.
+/// Results are in steps above 1, after the rounding that the reference leaves out.
+fn small_update<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, tokens: usize) -> Results {
+    const WIDTH: usize = 64;
+    let step = inputs.step();
+    let entry = |index: usize| [1.0, 0.375 * step, 0.0][((index + WIDTH - index / WIDTH) % WIDTH).min(2)];
+    let weight = Weight::Dense(inputs.exactly((0..WIDTH * WIDTH).map(entry).collect(), [WIDTH, WIDTH]));
+    let factors = inputs.cycle(2 * WIDTH, WIDTH, &[1.0 / WIDTH as f32, 0.25 * step]);
+    let part = Part::new(weight, None).with_low_rank(Some(LowRank::new(0, 1, 1.0)));
+    let (mut gradients, projection) = (factors.zeros_like(), Projection::new(vec![part], Some(factors)));
+    let ones = inputs.exactly(vec![1.0; tokens * WIDTH], [tokens, WIDTH]);
+
+    let forward = call!(project(ones.clone(), &projection));
+    let dx = call!(project_backward(ones.clone(), &projection, forward.reduced, ones, &mut gradients, true));
+    let steps = |found| inputs.rounded(to_floats(found)).iter().map(|value| (value - 1.0) / step).collect();
+    vec![("project", steps(forward.output)), ("project_backward", steps(dx.expect("it was asked for")))]
 }
 
 fn norm<B: Kernels, const REFERENCE: bool>(

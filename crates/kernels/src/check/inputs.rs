@@ -44,6 +44,22 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
         Tensor::from_data(rounded, (&self.device, dtype)).narrow(1, 0, columns)
     }
 
+    /// A matrix of `values`, which the activations' type holds exactly.
+    pub fn exactly(&self, values: Vec<f32>, shape: [usize; 2]) -> Tensor<B, 2> {
+        floats(values, shape, if REFERENCE { DType::F32 } else { self.precision }, &self.device)
+    }
+
+    /// The distance from 1 to the next f16, if that is the activations' type, or else to the next bf16.
+    pub fn step(&self) -> f32 {
+        if self.precision == DType::F16 { half::f16::EPSILON.into() } else { half::bf16::EPSILON.into() }
+    }
+
+    /// `values` in the activations' type.
+    pub fn rounded(&self, values: Vec<f32>) -> Vec<f32> {
+        let count = values.len();
+        TensorData::new(values, [count]).convert_dtype(self.precision).iter().collect()
+    }
+
     /// A flat f32 buffer that goes round `values`, and has each `run` times in a row.
     pub fn cycle(&self, count: usize, run: usize, values: &[f32]) -> Tensor<B, 1> {
         let values = (0..count).map(|index| values[index / run % values.len()]).collect();

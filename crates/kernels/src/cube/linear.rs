@@ -86,6 +86,10 @@ pub(super) fn forward<R: CubeRuntime>(
     projection: &Projection<Gpu<R>>,
 ) -> (Matrix<R>, Option<Matrix<R>>) {
     assert_eq!(x.columns(), projection.inputs(), "a projection's input");
+    #[cfg(feature = "cuda")]
+    if let Some(both) = super::cuda::few_rows::forward(x, projection) {
+        return both;
+    }
     let biases = projection
         .placed()
         .filter_map(|placed| Some((Matrix::new(placed.part.bias.clone()?), placed.columns.start)))

@@ -57,6 +57,23 @@ pub(super) fn runs(spans: &Spans, rows: usize) -> usize {
     spans.as_slice().iter().map(|span| span.queries.len().div_ceil(rows)).sum()
 }
 
+pub(super) fn words(spans: &Spans, list: List) -> Vec<u32> {
+    let numbers = match list {
+        List::Queries(rows) => queries(spans, rows),
+        List::Keys(rows) => keys(spans, rows),
+        List::CacheRows => return spans.new_key_rows(),
+        #[cfg(feature = "cuda")]
+        List::Pieces(pieces) => pieces.list(spans),
+    };
+    numbers.into_iter().map(|number| number as u32).collect()
+}
+
+/// The lists that the latest batch has needed.
+#[cfg(feature = "cuda")]
+pub(super) fn lists_in_use() -> Vec<List> {
+    LATEST.with_borrow(|latest| latest.iter().map(|uploaded| uploaded.key.2).collect())
+}
+
 /// The list on `beside`'s device. It is uploaded once for each batch.
 pub(super) fn list<R: CubeRuntime>(beside: &Matrix<R>, spans: &Spans, list: List) -> Matrix<R> {
     let key = (TypeId::of::<R>(), beside.0.device.to_id(), list);
@@ -65,13 +82,7 @@ pub(super) fn list<R: CubeRuntime>(beside: &Matrix<R>, spans: &Spans, list: List
         if let Some(uploaded) = latest.iter().find(|uploaded| uploaded.key == key) {
             return uploaded.handle.clone();
         }
-        let narrow = |words: Vec<usize>| words.into_iter().map(|word| word as u32).collect();
-        let words: Vec<u32> = match list {
-            List::Queries(rows) => narrow(queries(spans, rows)),
-            List::Keys(rows) => narrow(keys(spans, rows)),
-            List::CacheRows => spans.new_key_rows(),
-        };
-        let handle = beside.words(&words).0.handle;
+        let handle = beside.words(&words(spans, list)).0.handle;
         latest.push(Uploaded { key, spans: spans.clone(), handle: handle.clone() });
         handle
     });

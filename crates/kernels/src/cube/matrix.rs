@@ -126,6 +126,11 @@ impl<R: CubeRuntime> Matrix<R> {
         CubeTensor::new_contiguous(tensor.client, tensor.device, shape, tensor.handle, tensor.dtype)
     }
 
+    /// Its storage.
+    pub fn handle(&self) -> &Handle {
+        &self.0.handle
+    }
+
     /// The device's client.
     pub fn client(&self) -> &ComputeClient<R> {
         &self.0.client

@@ -21,6 +21,8 @@ mod low_rank;
 #[allow(missing_docs)]
 pub mod matrix;
 mod norm;
+#[cfg(feature = "cuda")]
+mod pieces;
 pub mod pool;
 mod product;
 mod rope;
@@ -299,6 +301,21 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         let ([values, best], gradients) =
             log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
         LogProbs { values: flat(values), best: flat(best), d_hidden: gradients.map(Matrix::into_tensor) }
+    }
+
+    #[cfg(feature = "cuda")]
+    fn draw(logits: Tensor<Self, 2>, draws: &[crate::Draw]) -> Vec<Option<crate::Drawn>> {
+        enter!(logits, "draw", reference::draw(logits, draws));
+        cuda::draw(&Matrix::new(logits.clone()), draws).unwrap_or_else(|| reference::draw(logits, draws))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn replayed(
+        replays: &mut crate::Replays,
+        pass: &crate::DecodingPass<Self>,
+        run: &mut dyn FnMut() -> Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        replays.recordings.run(pass, &mut || Matrix::new(run())).into_tensor()
     }
 
     fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {

@@ -6,6 +6,8 @@ use std::sync::{PoisonError, RwLock};
 pub const CUDA_KERNELS: &str = "cuda-kernels";
 /// Large products through cuBLASLt. Without it, burn multiplies.
 pub const CUBLASLT: &str = "cublaslt";
+/// Replaying a decoding pass as a CUDA graph. Without it, each token launches every kernel.
+pub const REPLAY: &str = "replay";
 /// Compiling CUDA kernels to machine code. Without it, the driver gets PTX.
 pub const CUBIN: &str = "cubin";
 /// Tensor cores through `mma.sync` and `ldmatrix`. Without it, tiles use [`CMMA`].
@@ -16,7 +18,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 20] = [
+pub const KERNELS: [&str; 21] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -34,6 +36,7 @@ pub const KERNELS: [&str; 20] = [
     "swiglu",
     "swiglu_backward",
     "log_probs",
+    "draw",
     "sum_of_squares",
     "adamw",
     "adamw_8bit",

@@ -16,6 +16,9 @@ pub(super) enum List {
     Keys(usize),
     /// The cache row of each row.
     CacheRows,
+    /// The pieces of decoding attention.
+    #[cfg(feature = "cuda")]
+    Pieces(super::pieces::Pieces),
 }
 
 pub(super) struct Uploaded {

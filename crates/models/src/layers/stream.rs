@@ -25,7 +25,7 @@ impl<A: Ops> Stream<A> {
         Self { base: self.base + noise, ..self }
     }
 
-    pub(super) fn sum(self) -> Tensor<A, 2> {
+    pub fn sum(self) -> Tensor<A, 2> {
         self.addend.into_iter().fold(self.base, Tensor::add)
     }
 

@@ -25,6 +25,11 @@ impl<R: CubeRuntime> PackedWeight<Gpu<R>> for DeviceWeight<R> {
         decode::decode(self, &Matrix::new(target.clone()), first_row);
     }
 
+    #[cfg(feature = "cuda")]
+    fn nf4_buffers(&self) -> Option<kernels::cube::cuda::Nf4Buffers<'_>> {
+        Some(self.buffers())
+    }
+
     fn multiply_few(
         &self,
         x: &Tensor<Gpu<R>, 2>,

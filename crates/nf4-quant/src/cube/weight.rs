@@ -121,6 +121,12 @@ impl<R: CubeRuntime> DeviceWeight<R> {
         })
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn buffers(&self) -> kernels::cube::cuda::Nf4Buffers<'_> {
+        let nested = self.offset.map(|offset| (self.scale_codes.handle(), offset));
+        kernels::cube::cuda::Nf4Buffers { codes: self.codes.handle(), floats: self.floats.handle(), nested }
+    }
+
     pub fn argument(&self) -> PackedLaunch<R> {
         let [codes, scale_codes, floats] = [&self.codes, &self.scale_codes, &self.floats].map(Matrix::array);
         PackedLaunch::new(codes, scale_codes, floats, self.offset.unwrap_or(0.0), self.offset.is_some())

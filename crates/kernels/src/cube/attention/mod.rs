@@ -38,7 +38,7 @@ pub(super) fn forward<R: CubeRuntime>(
     let output = qkv.empty_rows(heads.query_width());
     let log_sum_exp = qkv.empty([qkv.rows(), heads.queries], DType::F32);
     #[cfg(feature = "cuda")]
-    if let Some(attention) = Attention::of(&[qkv, kv], heads) {
+    if let Some(attention) = Attention::of(qkv, heads) {
         // SAFETY: the inputs were just checked, and the results made to fit them.
         unsafe { attention.forward(qkv, cache, spans, [&output, &log_sum_exp]) };
         return Some([output, log_sum_exp]);
@@ -80,7 +80,7 @@ pub(super) fn backward<R: CubeRuntime>(
     let log_sum_exp = log_sum_exp.expect([tokens, heads.queries], DType::F32);
     let d_qkv = qkv.empty_rows(heads.width());
     #[cfg(feature = "cuda")]
-    if let Some(attention) = Attention::of(&[qkv, &output, &d_output, &log_sum_exp], heads) {
+    if let Some(attention) = Attention::of(qkv, heads) {
         // SAFETY: the inputs were just checked, and the result made to fit them.
         let parts = unsafe { attention.backward([qkv, &output, &log_sum_exp, &d_output], spans, &d_qkv) };
         parts.inspect(|parts| add_groups(parts, heads, &d_qkv));

@@ -2,16 +2,23 @@
 
 pub(super) mod attention;
 pub(super) mod blas;
+mod draw;
+pub(super) mod few_rows;
 mod offload;
+mod replay;
 
 use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
-pub use cuda_runtime::{Argument, Grid};
+pub use cuda_runtime::{Argument, Field, Grid};
 use cuda_runtime::{Source, Stream, Version};
 
+use super::copy::copy_rows;
 use super::matrix::{Matrix, note_operand};
 use super::switches::{CUDA_KERNELS, enabled};
+pub(super) use draw::draw;
+pub use few_rows::Nf4Buffers;
 pub(crate) use offload::Offloaded;
+pub(crate) use replay::Recordings;
 
 /// A card that can run these kernels, and the type of their values.
 #[derive(Debug, Clone)]
@@ -23,10 +30,17 @@ pub struct Card {
 impl Card {
     /// The card under `matrix`, if these kernels run there in its type.
     pub fn of<R: CubeRuntime>(matrix: &Matrix<R>) -> Option<Self> {
-        let dtype = matrix.dtype();
-        let stream =
-            Stream::of(matrix.client()).filter(|stream| stream.card().capability >= Version(8, 0))?;
-        (matches!(dtype, DType::BF16 | DType::F16) && enabled(CUDA_KERNELS)).then_some(Self { stream, dtype })
+        let has_tensor_cores = |card: &Self| card.stream.card().capability >= Version(8, 0);
+        Self::any(matrix)
+            .filter(|card| has_tensor_cores(card) && matches!(card.dtype, DType::BF16 | DType::F16))
+    }
+
+    /// The same for a kernel that uses neither tensor cores nor 16-bit values.
+    pub fn any<R: CubeRuntime>(matrix: &Matrix<R>) -> Option<Self> {
+        Some(Self {
+            stream: Stream::of(matrix.client()).filter(|_| enabled(CUDA_KERNELS))?,
+            dtype: matrix.dtype(),
+        })
     }
 
     /// Its stream.
@@ -86,6 +100,17 @@ impl<R: CubeRuntime> Matrix<R> {
     pub fn pointer_using(&self, values: usize) -> Argument {
         note_operand(values, self.dtype());
         (&self.0.handle).into()
+    }
+
+    /// Itself if it [is dense](Self::is_dense), and otherwise a copy that is.
+    pub fn into_dense(self) -> Self {
+        if self.is_dense() { self } else { self.copied() }
+    }
+
+    fn copied(&self) -> Self {
+        let copy = self.empty_rows(self.columns());
+        copy_rows((self, 0), (&copy, 0), self.rows(), 1.0);
+        copy
     }
 
     /// Whether its rows follow one another, from an address that vectors of 16 bytes may use.

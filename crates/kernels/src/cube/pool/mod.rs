@@ -38,6 +38,8 @@ impl Buffer for Handle {
 struct Pool {
     shelf: Shelf<Handle>,
     scratch: Option<Handle>,
+    /// Whether small buffers come from the shelf too.
+    is_private: bool,
     /// The products that have been tuned.
     tuned: HashSet<[usize; 4]>,
     /// As seen each time before memory was given back.
@@ -90,10 +92,10 @@ fn allocate<R: CubeRuntime>(client: &ComputeClient<R>, bytes: u64) -> Handle {
 
 /// At least `bytes` on `beside`'s device, which no tensor holds.
 pub(super) fn take<R: CubeRuntime>(beside: &CubeTensor<R>, bytes: u64) -> Handle {
-    if bytes < SMALLEST {
-        return beside.client.empty(bytes as usize);
-    }
     with_pool::<R, _>(&beside.device, |pool| {
+        if bytes < SMALLEST && !pool.is_private {
+            return beside.client.empty(bytes as usize);
+        }
         pool.shelf.reuse(bytes).unwrap_or_else(|| {
             pool.make_room(&beside.client, bytes);
             let handle = allocate(&beside.client, bytes);
@@ -111,6 +113,16 @@ pub(super) fn scratch<R: CubeRuntime>(beside: &CubeTensor<R>, bytes: u64) -> Han
         }
         pool.scratch.get_or_insert_with(|| allocate(&beside.client, bytes)).clone()
     })
+}
+
+/// Does `work` with a shelf of its own, whose buffers no later work is given while anything holds them.
+#[cfg(feature = "cuda")]
+pub(super) fn privately<R: CubeRuntime, T>(beside: &CubeTensor<R>, work: impl FnOnce() -> T) -> T {
+    let swap = |other| with_pool::<R, _>(&beside.device, |pool| std::mem::replace(pool, other));
+    let common = swap(Pool { is_private: true, ..Pool::default() });
+    let result = work();
+    swap(common);
+    result
 }
 
 /// Runs a product through burn's tuner. That copies the output when it first meets a `shape`, and the
@@ -143,7 +155,7 @@ pub fn most_reserved<R: CubeRuntime>(device: &R::Device) -> u64 {
 pub fn release<R: CubeRuntime>(device: &R::Device) {
     super::uploaded::forget_lists();
     with_pool::<R, _>(device, |pool| {
-        (pool.shelf, pool.scratch) = Default::default();
+        (pool.shelf, pool.scratch, pool.is_private) = Default::default();
         pool.give_back(&R::client(device));
     });
 }

@@ -6,6 +6,7 @@ use burn_cubecl::CubeRuntime;
 use super::{Card, Grid, Module};
 use crate::cube::lists::{List, list, runs};
 use crate::cube::matrix::Matrix;
+use crate::cube::pieces::{Pieces, SLOTS};
 use crate::{Heads, Spans};
 
 /// A block's warps, each one's strips of 16 rows, and the rows of a tile that streams past.
@@ -43,11 +44,8 @@ pub(in crate::cube) struct Attention {
 }
 
 impl Attention {
-    /// `matrices` are all of a call's operands in the heads' type.
-    pub fn of<R: CubeRuntime>(matrices: &[&Matrix<R>], heads: Heads) -> Option<Self> {
-        let is_taken =
-            matches!(heads.size, 64 | 80 | 96 | 128 | 256) && matrices.iter().all(|it| it.is_dense());
-        Some(Self { card: Card::of(matrices[0]).filter(|_| is_taken)?, heads })
+    pub fn of<R: CubeRuntime>(qkv: &Matrix<R>, heads: Heads) -> Option<Self> {
+        Some(Self { card: Card::of(qkv).filter(|_| matches!(heads.size, 64 | 80 | 96 | 128 | 256))?, heads })
     }
 
     /// The kernel with as many of `tiles`' columns as fit. It keeps `copies` of its own rows, and of two passing tiles.
@@ -89,18 +87,24 @@ impl Attention {
         spans: &Spans,
         [output, log_sum_exp]: [&Matrix<R>; 2],
     ) {
-        let heads = self.heads;
-        // Two strips share each tile of keys, but short spans would leave them empty.
-        let is_long = spans.tokens() > 64 * spans.as_slice().len();
-        let tiles = match heads.size {
-            ..=128 => Tiles { warps: 4, strips: if is_long { 2 } else { 1 }, columns: 64 },
-            _ => Tiles { warps: 4, strips: 1, columns: 64 },
+        let (heads, qkv, cache) =
+            (self.heads, &qkv.clone().into_dense(), cache.cloned().map(Matrix::into_dense));
+        if let Some(cache) = cache.as_ref().filter(|_| spans.is_decoding() && heads.group() <= 16) {
+            // SAFETY: the caller vouches for the same matrices.
+            return unsafe { self.decode(qkv, cache, spans, [output, log_sum_exp]) };
+        }
+        let is_long = spans.tokens() > 64 * spans.as_slice().len() && heads.size <= 128;
+        let tiles = match is_long {
+            // Where tensor cores outrun shared memory, two strips share each read of a key.
+            true if self.card.shared_bytes() > 128 << 10 => Tiles { warps: 4, strips: 2, columns: 48 },
+            true => Tiles { warps: 8, strips: 1, columns: 64 },
+            false => Tiles { warps: 4, strips: 1, columns: 64 },
         };
         let cached = ("CACHED", usize::from(cache.is_some()));
         let kernel = self.kernel(("attend", include_str!("forward.cu")), tiles, 1, cached);
         let arguments = vec![
             qkv.pointer_using(output.values()),
-            cache.unwrap_or(qkv).pointer_using(spans.keys_seen() * 2 * heads.key_width()),
+            cache.as_ref().unwrap_or(qkv).pointer_using(spans.keys_seen() * 2 * heads.key_width()),
             list(qkv, spans, List::Queries(kernel.tiles.rows())).pointer_using(0),
             output.pointer(),
             log_sum_exp.pointer(),
@@ -110,17 +114,61 @@ impl Attention {
         unsafe { kernel.module.launch("attend", kernel.grid(spans, heads.queries), arguments) };
     }
 
-    /// Writes `d_qkv`. Where there are too few keys to fill the card, it leaves their gradients out, and returns each
+    /// [`forward`](Self::forward), for spans of one query.
+    unsafe fn decode<R: CubeRuntime>(
+        &self,
+        qkv: &Matrix<R>,
+        cache: &Matrix<R>,
+        spans: &Spans,
+        [output, log_sum_exp]: [&Matrix<R>; 2],
+    ) {
+        let (heads, tokens) = (self.heads, qkv.rows());
+        let tiles = Tiles { warps: 1, strips: 1, columns: if heads.size <= 128 { 64 } else { 32 } };
+        let kernel = self.kernel(("attend_pieces", include_str!("decode.cu")), tiles, 1, ("SLOTS", SLOTS));
+        let resident = self.card.shared_bytes() / kernel.shared_bytes * self.card.processors();
+        let pieces = Pieces {
+            sharing: 16 / heads.group(),
+            wanted: resident.div_ceil(heads.keys),
+            window: heads.window,
+        };
+        let list = list(qkv, spans, List::Pieces(pieces));
+        let parts = qkv.empty([tokens * SLOTS, heads.queries * (heads.size + 4)], DType::F32);
+        let keys_read = if tracing::enabled!(tracing::Level::TRACE) { pieces.keys_read(spans) } else { 0 };
+        let grid = |blocks, shared_bytes| Grid { blocks: [blocks, 1, 1], threads: 32, shared_bytes };
+        let for_pieces = vec![
+            qkv.pointer_using(output.values()),
+            cache.pointer_using(keys_read * cache.columns()),
+            list.pointer(),
+            parts.pointer_using(parts.values() / SLOTS),
+            tokens.into(),
+            heads.score_scale().into(),
+        ];
+        let for_join = vec![
+            parts.pointer_using(parts.values() / SLOTS),
+            list.pointer(),
+            output.pointer(),
+            log_sum_exp.pointer(),
+        ];
+        // SAFETY: the list names only the spans' rows, and slots that `parts` has.
+        unsafe {
+            let blocks = pieces.capacity(tokens) * heads.keys;
+            kernel.module.launch("attend_pieces", grid(blocks, kernel.shared_bytes), for_pieces);
+            kernel.module.launch("attend_join", grid(tokens * heads.queries, 0), for_join);
+        }
+    }
+
+    /// Writes `d_qkv`, from `qkv`, the output, its log-denominators and its gradient. Where there are too few keys to fill the card, it leaves their gradients out, and returns each
     /// query head's part of them.
     ///
     /// # Safety
     /// As for [`forward`](Self::forward).
     pub unsafe fn backward<R: CubeRuntime>(
         &self,
-        [qkv, output, log_sum_exp, d_output]: [&Matrix<R>; 4],
+        operands: [&Matrix<R>; 4],
         spans: &Spans,
         d_qkv: &Matrix<R>,
     ) -> Option<Matrix<R>> {
+        let [qkv, output, log_sum_exp, d_output] = &operands.map(|matrix| matrix.clone().into_dense());
         let (heads, tokens) = (self.heads, qkv.rows());
         let (slices, columns) = if heads.size <= 128 { (1, 64) } else { (2, 32) };
         let (tiles, sliced) = (Tiles { warps: 4, strips: 1, columns }, ("SLICES", slices));

@@ -148,3 +148,44 @@ INLINE float row_max(float value) {
     value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 1));
     return fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
+
+// A softmax that is taken a tile at a time, and the values that it has mixed so far.
+struct Softmax {
+    // Peaks are in powers of two. They start finite, so that a tile wholly before the window gets no weight.
+    float mixed[STRIPS][SIZE / 8][4], peaks[STRIPS][2], totals[STRIPS][2];
+
+    INLINE Softmax() {
+        clear(mixed);
+        UNROLL for (int index = 0; index < 2 * STRIPS; index++) peaks[index / 2][index % 2] = -1e20f, totals[index / 2][index % 2] = 0;
+    }
+
+    // Turns a tile's scores into weights on the scale of `mixed`.
+    INLINE void weigh(float (&scores)[STRIPS][COLUMNS / 8][4], float sharpness) {
+        UNROLL for (int strip = 0; strip < STRIPS; strip++)
+            UNROLL for (int lower = 0; lower < 2; lower++) {
+                float largest = MINUS_INFINITY, sum = 0;
+                UNROLL for (int index = 0; index < COLUMNS / 4; index++)
+                    largest = fmaxf(largest, scores[strip][index / 2][2 * lower + index % 2]);
+                const float peak = fmaxf(peaks[strip][lower], row_max(largest) * sharpness);
+                const float decay = exp2_fast(peaks[strip][lower] - peak);
+                UNROLL for (int index = 0; index < COLUMNS / 4; index++) {
+                    float &score = scores[strip][index / 2][2 * lower + index % 2];
+                    sum += score = exp2_fast(score * sharpness - peak);
+                }
+                peaks[strip][lower] = peak;
+                totals[strip][lower] = totals[strip][lower] * decay + sum;
+                scale_row(strip, lower, decay);
+            }
+    }
+
+    // Divides a row by its total, and gives that total's logarithm in powers of two.
+    INLINE float finish(int strip, int lower) {
+        const float total = row_sum(totals[strip][lower]);
+        scale_row(strip, lower, __fdividef(1, total));
+        return peaks[strip][lower] + __log2f(total);
+    }
+
+    INLINE void scale_row(int strip, int lower, float factor) {
+        UNROLL for (int index = 0; index < SIZE / 4; index++) mixed[strip][index / 2][2 * lower + index % 2] *= factor;
+    }
+};
