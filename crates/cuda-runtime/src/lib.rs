@@ -10,7 +10,8 @@
 //! }
 //! ```
 //!
-//! A failure, such as a lack of memory, stops all work that is queued after it. The next read or wait reports it.
+//! A failure, such as a lack of memory, stops all work that is queued after it. Every read and wait then reports it,
+//! until [`Stream::recover`].
 
 mod argument;
 mod blas;

@@ -1,9 +1,9 @@
 //! What CubeCL may use of a card.
 //!
 //! Barriers, pipelines and tensor maps are left out. Only burn's own products would use them, and they need CCCL's
-//! headers and code for one exact architecture.
+//! headers and code for one exact architecture. So is TF32, to which burn would round f32.
 
-use cubecl::ir::features::{Plane, TypeUsage};
+use cubecl::ir::features::Plane;
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind, HardwareProperties, MemoryDeviceProperties};
 use cubecl_common::profile::TimingMethod;
 use cubecl_cpp::cuda::arch::CudaArchitecture;
@@ -38,7 +38,6 @@ pub(crate) fn properties(card: &Card) -> DeviceProperties {
     let mut properties = DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::System);
     let architecture = CudaArchitecture { version: card.capability.architecture() };
     register_supported_types(&mut properties);
-    properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
     register_wmma_features(CudaWmmaCompiler::supported_wmma_combinations(&architecture), &mut properties);
     register_mma_features(CudaWmmaCompiler::supported_mma_combinations(&architecture), &mut properties);
 

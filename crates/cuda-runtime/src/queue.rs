@@ -34,7 +34,7 @@ pub(crate) struct Queue {
     pub resources: Resources,
     waiting: VecDeque<Work>,
     pub tape: Option<Tape>,
-    /// The first failure since the last was reported. No work runs meanwhile, as its inputs could hold anything.
+    /// The first failure since the last recovery. No work runs meanwhile, as its inputs could hold anything.
     fault: Option<String>,
     compilers: rayon::ThreadPool,
 }
@@ -128,6 +128,11 @@ impl Queue {
                     self.resources.graphs.remove(&id);
                     continue;
                 }
+                // No compiler is left running when the failure is reported, and the program perhaps ends.
+                Work::Launch(Some(module), _) if self.has_failed() => {
+                    module.image.wait();
+                    continue;
+                }
                 _ if self.has_failed() => continue,
                 Work::Launch(Some(ref module), _) if !waits && module.image.get().is_none() => {
                     return self.waiting.push_front(work);
@@ -146,11 +151,17 @@ impl Queue {
         self.note(finished);
     }
 
-    /// The first failure, once. Work that is queued after this runs again.
-    pub fn report(&mut self) -> Result {
-        let Some(fault) = self.fault.take() else { return Ok(()) };
-        // The work that would have ordered these copies was dropped.
-        drop(self.resources.offload.stream.finish());
-        Err(fault)
+    /// Reporting a failure does not end it, as burn's tuner drops the reports that it gets.
+    pub fn report(&self) -> Result {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Lets later work run again.
+    pub fn recover(&mut self) {
+        self.advance(true);
+        if self.fault.take().is_some() {
+            // The work that would have ordered these copies was dropped.
+            drop(self.resources.offload.stream.finish());
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::cuda::CudaCompiler;
@@ -150,8 +150,12 @@ impl Server {
     ) -> Arc<Module> {
         let compiler = self.compiler.clone();
         let compile = move || {
+            // cubecl numbers its temporaries with one counter for the whole process.
+            static TRANSLATING: Mutex<()> = Mutex::new(());
+            let alone = TRANSLATING.lock().unwrap_or_else(PoisonError::into_inner);
             let translated =
                 kernel.compile(&mut Default::default(), &compilation_options(), mode, kernel.address_type());
+            drop(alone);
             let translated = translated.map_err(|error| error.to_string())?;
             let shared_bytes = translated.repr.map_or(0, |kernel| kernel.shared_memory_size());
             let only_entry = Some((translated.entrypoint_name, shared_bytes));
@@ -340,12 +344,7 @@ impl ComputeServer for Server {
     }
 
     fn start_profile(&mut self, _: StreamId) -> std::result::Result<ProfilingToken, ServerError> {
-        // burn's tuner takes an error here for its candidate's, so an earlier failure must be kept.
-        self.queue.finish();
-        if self.queue.has_failed() {
-            return Err(failure("earlier work failed".into()));
-        }
-        Ok(self.profiler.start())
+        self.finish().map(|()| self.profiler.start())
     }
 
     fn end_profile(
@@ -354,6 +353,10 @@ impl ComputeServer for Server {
         token: ProfilingToken,
     ) -> std::result::Result<ProfileDuration, ProfileError> {
         let (finished, duration) = (self.finish(), self.profiler.stop(token));
+        // A candidate that the card refuses only drops out of burn's tuning.
+        if self.queue.report().is_err_and(|fault| !fault.contains("allocat")) {
+            self.queue.recover();
+        }
         finished.map_err(|error| ProfileError::Server(Box::new(error))).and(duration)
     }
 }

@@ -99,7 +99,7 @@ impl Stream {
     }
 
     /// Where a buffer lies on the card, for as long as it is held. After a failed allocation it is zero, and no kernel
-    /// runs until a read or a wait has reported that.
+    /// runs.
     pub fn address(&self, buffer: &Handle) -> u64 {
         self.ask(|server| {
             server.attempt(|server| server.memory.address(buffer.clone().binding())).unwrap_or(0)
@@ -190,6 +190,11 @@ impl Stream {
         HostBuffer { stream: self.clone(), id, bytes, copying: Some(source) }
     }
 
+    /// Lets work run again after a failure. All that was queued since then has been dropped.
+    pub fn recover(&self) {
+        self.server.submit(|server| server.queue.recover());
+    }
+
     /// Waits for the card, gives back what no tensor holds, and tells how much of its memory is then free.
     pub fn free_bytes(&self) -> std::result::Result<u64, String> {
         self.ask(|server| {
@@ -276,10 +281,11 @@ impl HostBuffer {
     /// Makes later kernels wait for the copy that is under way, and lets go of the card's side of it.
     pub fn join(&mut self) {
         let id = self.id;
-        if let Some(_held) = self.copying.take() {
+        // The buffer stays held until the card's thread has served the allocations that come before this.
+        if let Some(held) = self.copying.take().map(Handle::binding) {
             self.stream
                 .server
-                .submit(move |server| server.queue.push(move |it| it.offload.join(id, it.stream)));
+                .submit(move |server| { server.queue.push(move |it| it.offload.join(id, it.stream)); drop(held); });
         }
     }
 

@@ -175,12 +175,14 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
     }
 
     fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()> {
+        self.model.forget_tables();
         self.adapter = Some(self.model.new_adapter(config, seed)?);
         self.training = None;
         Ok(())
     }
 
     fn load_adapter(&mut self, folder: &Path) -> Result<()> {
+        self.model.forget_tables();
         self.adapter = Some(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
         self.training = None;
         Ok(())
@@ -243,7 +245,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         let (log_probs, mut tape) = model.forward(tokens, adapter, pass);
         let (gradient, count) = match gradient {
             LossGradient::Constant(each) => {
-                state.loss = state.loss.clone() + log_probs.sum() * each;
+                state.loss = state.loss.clone() + B::sum(log_probs) * each;
                 (vec![each; tokens.predictions()], tokens.predictions() as f64)
             }
             LossGradient::Computed(compute) => compute(&to_floats(log_probs))?,

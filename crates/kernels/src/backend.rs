@@ -173,6 +173,22 @@ pub trait Kernels: Backend {
         run()
     }
 
+    /// `a·b`. This and the two sums are burn's own operations, except that a GPU does not time several ways to choose
+    /// one. That would take minutes, and another run could choose a way that rounds otherwise.
+    fn multiply(a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        a.matmul(b)
+    }
+
+    /// The sums along `axis`, which is left with a length of 1.
+    fn sum_along(x: Tensor<Self, 2>, axis: usize) -> Tensor<Self, 2> {
+        x.sum_dim(axis)
+    }
+
+    /// The sum of all `values`, as `[1]`.
+    fn sum(values: Tensor<Self, 1>) -> Tensor<Self, 1> {
+        values.sum()
+    }
+
     /// The sum of the squares of a flat f32 buffer, as `[1]`.
     fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
         reference::sum_of_squares(values)

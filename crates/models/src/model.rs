@@ -131,6 +131,11 @@ impl<B: Kernels> Model<B> {
         self.norm.weight.device()
     }
 
+    /// Drops what passes have left on the device for later ones. After a GPU's fault, that could hold anything.
+    pub fn forget_tables(&self) {
+        self.rotary.forget();
+    }
+
     /// The type of its activations.
     pub fn dtype(&self) -> DType {
         self.options.dtype

@@ -42,6 +42,10 @@ impl<B: Backend> RotaryTables<B> {
         })
     }
 
+    pub fn forget(&self) {
+        self.0.iter().for_each(|table| *table.known.lock().unwrap_or_else(PoisonError::into_inner) = None);
+    }
+
     /// Each table's rows for `positions`.
     pub fn at(&self, positions: &[u32], device: &B::Device) -> Vec<Rotary<B>> {
         let needed = positions.iter().max().map_or(0, |last| last + 1);

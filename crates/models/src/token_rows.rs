@@ -1,4 +1,4 @@
-//! TrainedRows rows of the embedding and of the head, which stand in for the frozen ones.
+//! Trained rows of the embedding and of the head, which stand in for the frozen ones.
 
 use std::ops::Range;
 
@@ -24,9 +24,11 @@ impl<A: Ops> TrainedRows<'_, A> {
 
     /// `embedded`, the frozen embedding of `ids`, with these rows in their places.
     pub fn embed(&self, embedded: Tensor<A, 2>, ids: &[u32]) -> Tensor<A, 2> {
-        let (dtype, matches) = (embedded.dtype(), A::constant(self.matches(ids)));
-        let frozen = embedded.cast(DType::F32) * (matches.clone().sum_dim(1).neg() + 1.0);
-        (frozen + matches.matmul(self.rows.clone())).cast(dtype)
+        let (dtype, matches) = (embedded.dtype(), self.matches(ids));
+        let frozen = embedded.cast(DType::F32) * A::constant(A::Plain::sum_along(matches.clone(), 1).neg() + 1.0);
+        let trained = A::Plain::multiply(matches.clone(), A::plain(self.rows.clone()));
+        let backward = move |d_trained| [A::Plain::multiply(matches.clone().transpose(), d_trained)];
+        (frozen + A::record([self.rows.clone()], trained, backward)).cast(dtype)
     }
 
     /// How each log-probability depends on the rows. `head` has them in it, and gave `log_probs`.
@@ -39,8 +41,8 @@ impl<A: Ops> TrainedRows<'_, A> {
     ) -> HeadTape<A::Plain> {
         let (head, hidden) = (head.decode(hidden.dtype()), hidden.cast(DType::F32) / temperature);
         let rows_of = |tokens| head.clone().select(0, indices(tokens, &head.device())).cast(DType::F32);
-        let log_total = (hidden.clone() * rows_of(targets)).sum_dim(1) - log_probs.unsqueeze_dim(1);
-        let probabilities = (hidden.clone().matmul(rows_of(self.tokens).transpose()) - log_total).exp();
+        let log_total = A::Plain::sum_along(hidden.clone() * rows_of(targets), 1) - log_probs.unsqueeze_dim(1);
+        let probabilities = (A::Plain::multiply(hidden.clone(), rows_of(self.tokens).transpose()) - log_total).exp();
         HeadTape { place: self.place.clone(), shares: self.matches(targets) - probabilities, hidden }
     }
 }
@@ -51,7 +53,7 @@ impl<B: Kernels> TrainedRows<'_, B> {
         add_into(
             gradients,
             self.place.clone(),
-            self.matches(ids).transpose().matmul(d_embedded.cast(DType::F32)),
+            B::multiply(self.matches(ids).transpose(), d_embedded.cast(DType::F32)),
         );
     }
 
@@ -59,7 +61,7 @@ impl<B: Kernels> TrainedRows<'_, B> {
     pub fn correct(&self, logits: Tensor<B, 2>, hidden: Tensor<B, 2>) -> Tensor<B, 2> {
         let (count, hidden) = (hidden.dims()[0], hidden.cast(DType::F32));
         self.tokens.iter().enumerate().fold(logits, |logits, (index, token)| {
-            let own = (hidden.clone() * self.rows.clone().narrow(0, index, 1)).sum_dim(1);
+            let own = B::sum_along(hidden.clone() * self.rows.clone().narrow(0, index, 1), 1);
             logits.slice_assign([0..count, *token as usize..*token as usize + 1], own)
         })
     }
@@ -72,9 +74,9 @@ pub(crate) struct HeadTape<B: Backend> {
     hidden: Tensor<B, 2>,
 }
 
-impl<B: Backend> HeadTape<B> {
+impl<B: Kernels> HeadTape<B> {
     /// The rows' gradient, from the log-probabilities' as a column.
     pub fn backward(&self, d_log_probs: Tensor<B, 2>) -> Tensor<B, 2> {
-        (self.shares.clone() * d_log_probs).transpose().matmul(self.hidden.clone())
+        B::multiply((self.shares.clone() * d_log_probs).transpose(), self.hidden.clone())
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
 use std::ptr;
+use std::sync::{Once, PoisonError, RwLock};
 
 use libloading::Library;
 
@@ -25,6 +26,15 @@ macro_rules! call {
     ($library:expr, $name:expr, $($argument:expr => $kind:ty),*) => {
         $library.get::<unsafe extern "C" fn($($kind),*) -> i32>($name).is_ok_and(|call| call($($argument),*) == 0)
     };
+}
+
+/// Held for reading by every compilation.
+static COMPILING: RwLock<()> = RwLock::new(());
+
+/// An exit destroys NVRTC's statics, which would crash a thread that is still compiling.
+extern "C" fn stop_compiling() {
+    static STOPPED: Once = Once::new();
+    STOPPED.call_once(|| std::mem::forget(COMPILING.write()));
 }
 
 impl Nvrtc {
@@ -52,6 +62,9 @@ impl Nvrtc {
         let source = text(source)?;
         let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let _compiling = COMPILING.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the handler is a plain function. Handlers run in reverse, and NVRTC adds its own as it goes.
+        unsafe { libc::atexit(stop_compiling) };
         let (library, mut program) = (&self.library, ptr::null_mut());
         // SAFETY: the strings outlive the program, which only this thread uses, and each buffer has the size that
         // NVRTC has just asked for.

@@ -53,6 +53,10 @@ pub(super) enum Case {
     Swiglu {
         shape: [usize; 2],
     },
+    /// The plain product and sums.
+    Plain {
+        shape: [usize; 2],
+    },
     LogProbs {
         shape: [usize; 2],
         vocabulary: usize,
@@ -107,7 +111,7 @@ impl Case {
         ];
         for shape in [[1, 1], [3, 15], [2, 16], [5, 17], [70, 576], [2, 4097]] {
             cases.extend([false, true].map(|residual| Self::Norm { shape, residual }));
-            cases.push(Self::Swiglu { shape });
+            cases.extend([Self::Swiglu { shape }, Self::Plain { shape }]);
         }
         cases.extend([1, 15, 8192, 20_001].map(|count| Self::AdamW { count }));
         cases.extend([3, 70].map(|tokens| Self::SmallUpdate { tokens }));
@@ -176,6 +180,7 @@ impl Case {
             Self::Generation(ref case) => case.run(inputs),
             Self::SmallUpdate { tokens } => small_update(inputs, tokens),
             Self::Swiglu { shape } => swiglu(inputs, shape),
+            Self::Plain { shape } => plain(inputs, shape),
             Self::LogProbs { shape, vocabulary, temperature } => {
                 log_probs(inputs, shape, vocabulary, temperature)
             }
@@ -305,6 +310,14 @@ fn swiglu<B: Kernels, const REFERENCE: bool>(
     let output = call!(swiglu(gate_up.clone()));
     let dx = call!(swiglu_backward(gate_up, dy));
     vec![("swiglu", to_floats(output)), ("swiglu_backward", to_floats(dx))]
+}
+
+/// In f32, as the layers use them. The CPU's own are the reference.
+fn plain<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, shape: [usize; 2]) -> Results {
+    let [a, b] = [(); 2].map(|()| inputs.flat(shape[0] * shape[1], 1.0).reshape(shape));
+    let sums = [0, 1].map(|axis| ("sum", to_floats(B::sum_along(a.clone(), axis))));
+    let whole = ("sum", to_floats(B::sum(a.clone().abs().flatten(0, 1))));
+    [&sums[..], &[whole, ("multiply", to_floats(B::multiply(a, b.transpose())))]].concat()
 }
 
 fn log_probs<B: Kernels, const REFERENCE: bool>(

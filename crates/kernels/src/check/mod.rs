@@ -5,6 +5,7 @@
 
 #[macro_use]
 mod cases;
+mod generation;
 mod hybrid;
 mod inputs;
 mod packed_moments;

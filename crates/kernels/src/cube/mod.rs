@@ -318,6 +318,26 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         replays.recordings.run(pass, &mut || Matrix::new(run())).into_tensor()
     }
 
+    fn multiply(a: Tensor<Self, 2>, b: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        let (a, b) = (Matrix::new(a), Matrix::new(b));
+        let output = a.empty_rows(b.columns());
+        product::backward(&a, &b, &product::Addends::none(), &output);
+        output.into_tensor()
+    }
+
+    fn sum_along(x: Tensor<Self, 2>, axis: usize) -> Tensor<Self, 2> {
+        use burn_cubecl::kernel::reduce::{KernelReduceStrategy, reduce_dim};
+        use cubek::reduce::components::instructions::ReduceOperationConfig;
+
+        let x = x.into_primitive().tensor();
+        let sums = reduce_dim(x, None, axis, KernelReduceStrategy::Unspecified, ReduceOperationConfig::Sum);
+        Tensor::from_primitive(TensorPrimitive::Float(sums.expect("the device can add")))
+    }
+
+    fn sum(values: Tensor<Self, 1>) -> Tensor<Self, 1> {
+        Self::sum_along(values.unsqueeze(), 1).reshape([1])
+    }
+
     fn sum_of_squares(values: &Tensor<Self, 1>) -> Tensor<Self, 1> {
         enter!(values, "sum_of_squares", reference::sum_of_squares(values));
         flat(adamw::sum_of_squares(Matrix::new(values.clone())))

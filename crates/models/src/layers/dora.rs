@@ -30,7 +30,7 @@ struct Scaling<B: Kernels> {
 
 /// `[1, outputs]`, f32.
 pub(super) fn row_squares<B: Kernels>(part: &Part<B>) -> Tensor<B, 2> {
-    part.weight.decode(DType::F32).square().sum_dim(1).transpose()
+    B::sum_along(part.weight.decode(DType::F32).square(), 1).transpose()
 }
 
 /// `‖w + s·bA‖² = ‖w‖² + s·b·(2·Awᵀ + s·AAᵀbᵀ)`, for each row `w` of the weight and `b` of `B`.
@@ -45,8 +45,8 @@ fn row_lengths<B: Kernels>(
     let a = factors.clone().narrow(0, offset, rank * inputs).reshape([rank, inputs]);
     let b = factors.narrow(0, offset + rank * inputs, rank * outputs).reshape([rank, outputs]);
     let overlaps = ops::linear(a.clone().cast(dtype), vec![bare.clone()], None).0.cast(DType::F32);
-    let own = a.clone().matmul(a.transpose()).matmul(b.clone());
-    (((overlaps * 2.0 + own * scale) * b).sum_dim(0) * scale + squares.clone()).sqrt()
+    let own = B::multiply(B::multiply(a.clone(), a.transpose()), b.clone());
+    (B::sum_along((overlaps * 2.0 + own * scale) * b, 0) * scale + squares.clone()).sqrt()
 }
 
 pub(super) fn forward<B: Kernels, A: Ops<Plain = B>>(
@@ -102,7 +102,7 @@ pub(super) fn backward<B: Kernels>(
             return product.backward(upstream, gradients);
         };
         let wide = upstream.clone().cast(DType::F32);
-        add_into(gradients, magnitudes, (wide.clone() * unscaled.cast(DType::F32)).sum_dim(0) / lengths);
+        add_into(gradients, magnitudes, B::sum_along(wide.clone() * unscaled.cast(DType::F32), 0) / lengths);
         let d_kept = product.backward((wide * gains).cast(dtype), gradients);
         let Some((mask, tape)) = dropped else { return d_kept };
         let d_rest = tape.backward(upstream, gradients);

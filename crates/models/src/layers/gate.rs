@@ -22,7 +22,7 @@ impl<B: Kernels> GateTape<B> {
         let open = sigmoid(self.logits.cast(DType::F32));
         let dx = d_output.cast(DType::F32) * open.clone();
         let along = dx.clone() * self.x.cast(DType::F32);
-        let along = if is_per_row { along.sum_dim(1) } else { along };
+        let along = if is_per_row { B::sum_along(along, 1) } else { along };
         [dx, along * (open.neg() + 1.0)].map(|gradient| gradient.cast(dtype))
     }
 }

@@ -150,12 +150,18 @@ pub fn most_reserved<R: CubeRuntime>(device: &R::Device) -> u64 {
     })
 }
 
-/// Gives back every buffer that no tensor holds, before work that needs others. This must follow a
-/// failed allocation, whose buffer would otherwise be handed out again.
+/// Gives back every buffer that no tensor holds, before work that needs others.
 pub fn release<R: CubeRuntime>(device: &R::Device) {
     super::uploaded::forget_lists();
     with_pool::<R, _>(device, |pool| {
         (pool.shelf, pool.scratch, pool.is_private) = Default::default();
         pool.give_back(&R::client(device));
     });
+}
+
+/// Lets work run again after a fault, such as a lack of memory. What was computed since then holds anything.
+pub fn recover<R: CubeRuntime>(device: &R::Device) {
+    release::<R>(device);
+    #[cfg(feature = "cuda")]
+    cuda_runtime::Stream::of(&R::client(device)).inspect(|stream| stream.recover());
 }
