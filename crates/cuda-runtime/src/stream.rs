@@ -283,9 +283,10 @@ impl HostBuffer {
         let id = self.id;
         // The buffer stays held until the card's thread has served the allocations that come before this.
         if let Some(held) = self.copying.take().map(Handle::binding) {
-            self.stream
-                .server
-                .submit(move |server| { server.queue.push(move |it| it.offload.join(id, it.stream)); drop(held); });
+            self.stream.server.submit(move |server| {
+                server.queue.push(move |it| it.offload.join(id, it.stream));
+                drop(held);
+            });
         }
     }
 

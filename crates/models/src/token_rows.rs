@@ -25,7 +25,8 @@ impl<A: Ops> TrainedRows<'_, A> {
     /// `embedded`, the frozen embedding of `ids`, with these rows in their places.
     pub fn embed(&self, embedded: Tensor<A, 2>, ids: &[u32]) -> Tensor<A, 2> {
         let (dtype, matches) = (embedded.dtype(), self.matches(ids));
-        let frozen = embedded.cast(DType::F32) * A::constant(A::Plain::sum_along(matches.clone(), 1).neg() + 1.0);
+        let frozen =
+            embedded.cast(DType::F32) * A::constant(A::Plain::sum_along(matches.clone(), 1).neg() + 1.0);
         let trained = A::Plain::multiply(matches.clone(), A::plain(self.rows.clone()));
         let backward = move |d_trained| [A::Plain::multiply(matches.clone().transpose(), d_trained)];
         (frozen + A::record([self.rows.clone()], trained, backward)).cast(dtype)
@@ -41,8 +42,10 @@ impl<A: Ops> TrainedRows<'_, A> {
     ) -> HeadTape<A::Plain> {
         let (head, hidden) = (head.decode(hidden.dtype()), hidden.cast(DType::F32) / temperature);
         let rows_of = |tokens| head.clone().select(0, indices(tokens, &head.device())).cast(DType::F32);
-        let log_total = A::Plain::sum_along(hidden.clone() * rows_of(targets), 1) - log_probs.unsqueeze_dim(1);
-        let probabilities = (A::Plain::multiply(hidden.clone(), rows_of(self.tokens).transpose()) - log_total).exp();
+        let log_total =
+            A::Plain::sum_along(hidden.clone() * rows_of(targets), 1) - log_probs.unsqueeze_dim(1);
+        let probabilities =
+            (A::Plain::multiply(hidden.clone(), rows_of(self.tokens).transpose()) - log_total).exp();
         HeadTape { place: self.place.clone(), shares: self.matches(targets) - probabilities, hidden }
     }
 }

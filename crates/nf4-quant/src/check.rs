@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::check::{Depth, Outcome, attempt};
-use kernels::{Cpu, Part, Projection, Weight, floats, to_floats};
+use kernels::{Cpu, LowRank, Part, Projection, Weight, floats, to_floats};
 
 use crate::matrix::{BLOCK, Scales};
 use crate::{Nf4Backend, Nf4Matrix};
@@ -26,17 +26,30 @@ fn quantized(shape: [usize; 2], nested: bool) -> Nf4Matrix {
     matrix
 }
 
-/// Two weights side by side, as a layer multiplies by them.
+/// Two weights side by side, as a layer multiplies by them. An odd count of rows gets adapters and a bias too.
 fn product<B: Nf4Backend>(x: Tensor<B, 2>, weights: [Weight<B>; 2]) -> Vec<f32> {
-    let parts = weights.map(|weight| Part::new(weight, None));
-    to_floats(B::project(x, &Projection::new(parts.into(), None)).output)
+    let ([tokens, inputs], mut end) = (x.dims(), 1);
+    let flat = |count| floats(values([1, count], 4), [count], DType::F32, &x.device());
+    let adapted = |(weight, rank): (Weight<B>, usize)| {
+        let (offset, outputs) = (end, weight.dims()[0]);
+        end += rank * (inputs + outputs);
+        Part::new(weight, (rank == 3).then(|| flat(outputs)))
+            .with_low_rank(Some(LowRank::new(offset, rank, 1.5)))
+    };
+    let parts = match tokens % 2 {
+        0 => weights.map(|weight| Part::new(weight, None)).into(),
+        _ => weights.into_iter().zip([18, 3]).map(adapted).collect(),
+    };
+    to_floats(B::project(x.clone(), &Projection::new(parts, Some(flat(end)))).output)
 }
 
 /// A weight's shape, whether its scales are nested, and the counts of rows that are multiplied by it.
 fn cases(depth: Depth) -> Vec<([usize; 2], bool, &'static [usize])> {
-    let mut cases = vec![([130, 256], true, &[1, 5, 20][..])];
+    let mut cases = vec![([130, 256], true, &[1, 6, 21, 66][..])];
     if depth == Depth::Full {
         cases.extend([([1, 32], true, &[2][..]), ([7, 19], true, &[1]), ([33, 1056], false, &[8, 9])]);
+        // Wide enough for blocks of every height on the largest card.
+        cases.extend([([6401, 64], true, &[17, 63][..]), ([17, 2368], false, &[9, 64, 65])]);
     }
     cases
 }

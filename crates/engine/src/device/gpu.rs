@@ -103,7 +103,14 @@ impl Gpu {
     }
 
     pub(super) fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
-        self.attempt(task).map_err(|fault| self.describe(&fault, "close other programs that use it"))
+        self.attempt(task).map_err(|fault| self.give_up(&fault, "close other programs that use it"))
+    }
+
+    /// The error of work that nothing will retry. Other work may use the device again.
+    fn give_up(self, fault: &str, remedy: &str) -> Error {
+        let error = self.describe(fault, remedy);
+        drop(faults::catch(|| self.recover()));
+        error
     }
 
     /// The same, with a fault in its own words.
@@ -115,7 +122,7 @@ impl Gpu {
     pub(super) fn require_sound(self) -> Result<(), String> {
         drop(faults::catch(|| self.wait()));
         faults::catch(|| {
-            self.release();
+            self.recover();
             self.wait();
         })
     }
@@ -151,7 +158,7 @@ impl Gpu {
             models::Quantization::Nf4 => "use a smaller model, or close other programs that use the card",
             _ => "use --quantization nf4, or a smaller model",
         };
-        let executor = loaded.map_err(|fault| self.describe(&fault, remedy));
+        let executor = loaded.map_err(|fault| self.give_up(&fault, remedy));
         self.allocate_exactly(false);
         Ok(Box::new(Guarded::new(executor??, Box::new(self))))
     }
@@ -201,7 +208,9 @@ impl Gpu {
 
     /// `remedy` is for a lack of memory.
     pub(super) fn describe(self, fault: &str, remedy: &str) -> Error {
-        let Some(needed) = faults::refused_bytes(fault) else {
+        // A panic's own words may leave out the lack of memory that led to it.
+        let pending = || faults::refused_bytes(&faults::catch(|| self.wait()).err()?);
+        let Some(needed) = faults::refused_bytes(fault).or_else(pending) else {
             return Error::Device(format!(
                 "the GPU failed: {fault}; `temper doctor` checks it and its kernels"
             ));
@@ -240,6 +249,10 @@ impl Watched for Gpu {
 
     fn release(&self) {
         on_runtime!(self, |R, device| pool::release::<R>(device));
+    }
+
+    fn recover(&self) {
+        on_runtime!(self, |R, device| pool::recover::<R>(device));
     }
 
     fn explain(&self, fault: &str) -> Error {

@@ -22,8 +22,10 @@ pub(super) trait Watched {
     /// Sets whether new buffers get their exact size, as those that last a whole run should. In the
     /// pool, each could hold a page of gigabytes.
     fn allocate_exactly(&self, is_exact: bool);
-    /// Gives back the buffers that are not in use, among them any that a fault left unusable.
+    /// Gives back the buffers that are not in use.
     fn release(&self);
+    /// The same after a fault, which then stops no more work.
+    fn recover(&self);
     fn explain(&self, fault: &str) -> Error;
 }
 
@@ -66,6 +68,14 @@ impl Guard {
     }
 }
 
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if self.fault.get().is_some() {
+            drop(faults::catch(|| self.device.recover()));
+        }
+    }
+}
+
 /// Every method that touches the device goes through the guard.
 pub(super) struct Guarded {
     inner: Box<dyn Executor>,
@@ -81,7 +91,7 @@ impl Guarded {
 
     fn replace_adapter(&mut self, replace: impl FnOnce(&mut dyn Executor) -> Result<()>) -> Result<()> {
         if self.guard.fault.take().is_some() {
-            self.guard.device.release();
+            self.guard.device.recover();
         }
         self.has_state = false;
         self.guard.run_exactly(|| replace(&mut *self.inner))

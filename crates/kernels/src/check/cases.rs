@@ -2,8 +2,8 @@
 
 use burn::tensor::Tensor;
 
-use super::{generation, hybrid};
 use super::inputs::{Inputs, Results};
+use super::{generation, hybrid};
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
     indices, reference, to_floats,
@@ -141,7 +141,8 @@ impl Case {
             Span::cached(21..41, 150..170),
         ]);
         let keys = [(0..0, 0..1), (1..66, 66..67), (1..66, 67..70), (1..66, 70..134), (1..66, 134..175)];
-        let decoding = (0..).zip(keys).map(|(row, (prefix, keys))| Span::cached(row..row + 1, keys).after(prefix));
+        let decoding =
+            (0..).zip(keys).map(|(row, (prefix, keys))| Span::cached(row..row + 1, keys).after(prefix));
         let decoding = Spans::new(decoding.collect());
         vec![
             // Enough blocks for the largest card, so that each takes a whole group of query heads.
@@ -227,7 +228,10 @@ fn linear<B: Kernels, const REFERENCE: bool>(
 
 /// The frozen product is 1 and 3/8 of a rounding step, and the adapter's a quarter of a step, in both directions.
 /// Results are in steps above 1, after the rounding that the reference leaves out.
-fn small_update<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, tokens: usize) -> Results {
+fn small_update<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    tokens: usize,
+) -> Results {
     const WIDTH: usize = 64;
     let step = inputs.step();
     let entry = |index: usize| [1.0, 0.375 * step, 0.0][((index + WIDTH - index / WIDTH) % WIDTH).min(2)];

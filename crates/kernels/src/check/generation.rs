@@ -4,13 +4,15 @@ use burn::tensor::DType;
 
 use super::inputs::{Inputs, Results};
 use crate::{
-    DecodingPass, Draw, Heads, Kernels, Part, Projection, Replays, Rotary, Sampler, Span, Spans, Weight, floats,
-    reference, to_floats,
+    DecodingPass, Draw, Heads, Kernels, Part, Projection, Replays, Rotary, Sampler, Span, Spans, Weight,
+    floats, reference, to_floats,
 };
 
 #[derive(Debug)]
 pub(super) enum Case {
-    Draw { vocabulary: usize },
+    Draw {
+        vocabulary: usize,
+    },
     /// Tokens in turn, for sequences that share a prompt.
     Replay,
 }
@@ -34,7 +36,8 @@ impl Case {
 
 fn draw<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, vocabulary: usize) -> Results {
     // Few distinct values, as 16-bit logits have, so that every filter's limit falls among ties.
-    let mut values: Vec<f32> = (0..3 * vocabulary).map(|_| (inputs.next() % 160) as f32 / 8.0 - 12.0).collect();
+    let mut values: Vec<f32> =
+        (0..3 * vocabulary).map(|_| (inputs.next() % 160) as f32 / 8.0 - 12.0).collect();
     values[3 * vocabulary - 1] = f32::NAN;
     let logits = floats::<B, 2>(values, [3, vocabulary], DType::F32, &inputs.device);
     let filters = [
@@ -66,14 +69,21 @@ fn replay<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>) 
     let weight = Weight::Dense(inputs.matrix([heads.width(), 64], 0.4));
     let projection = Projection::new(vec![Part::new(weight, None)], None);
     let frequencies: Vec<f32> = (0..64).map(|pair| 0.8f32.powi(pair)).collect();
-    let (mut cache, mut replays) = (inputs.matrix([ROWS, 2 * heads.key_width()], 2.0) * 1.0, Replays::default());
+    let (mut cache, mut replays) =
+        (inputs.matrix([ROWS, 2 * heads.key_width()], 2.0) * 1.0, Replays::default());
     let mut token = |count: usize| {
         // The last sequence's keys pass the end of a tile.
         let own = [70..71 + count, 90..91 + count, 110..171 + count];
         let spans = (0..).zip(own).map(|(row, keys)| Span::cached(row..row + 1, keys).after(0..70));
         let (spans, embedded) = (Spans::new(spans.collect()), inputs.matrix([3, 64], 1.0) * 1.0);
         let rotary = [Rotary::new(&spans.positions(), &frequencies, &inputs.device)];
-        let pass = DecodingPass { embedded: &embedded, rotary: &rotary, spans: &spans, cache_rows: ROWS, factors: None };
+        let pass = DecodingPass {
+            embedded: &embedded,
+            rotary: &rotary,
+            spans: &spans,
+            cache_rows: ROWS,
+            factors: None,
+        };
         let mut run = || {
             let qkv = call!(rope(call!(project(embedded.clone(), &projection)).output, heads, &rotary[0]));
             call!(cache_keys(&mut cache, qkv.clone(), heads, &spans));

@@ -96,10 +96,10 @@ impl Case {
 
     /// Whether its kernels are among those that `usage` calls.
     pub fn bears_on(&self, usage: Usage) -> bool {
-        use cases::Case::{AdamW, CachedAttention, Hybrid};
+        use cases::Case::{AdamW, CachedAttention, Generation, Hybrid};
         match self.kind {
             AdamW { .. } => usage.trains,
-            CachedAttention { .. } => usage.generates,
+            CachedAttention { .. } | Generation(_) => usage.generates,
             Hybrid(hybrid::Case::Delta { .. }) => usage.has_delta_rule,
             Hybrid(hybrid::Case::CachedDelta { .. }) => usage.has_delta_rule && usage.generates,
             Hybrid(hybrid::Case::Blend { .. }) => usage.has_experts,

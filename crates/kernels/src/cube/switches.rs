@@ -18,7 +18,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 21] = [
+pub const KERNELS: [&str; 22] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -37,6 +37,7 @@ pub const KERNELS: [&str; 21] = [
     "swiglu_backward",
     "log_probs",
     "draw",
+    REPLAY,
     "sum_of_squares",
     "adamw",
     "adamw_8bit",
