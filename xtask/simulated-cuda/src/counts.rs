@@ -57,7 +57,7 @@ impl Counts {
         self.pinned -= bytes;
     }
 
-    /// A wait that `drains` the card leaves it idle. One with kernels still queued only keeps the host from
+    /// A wait that `drains` the card leaves it idle. One with work still queued only keeps the host from
     /// running too far ahead.
     pub fn wait(&mut self, drains: bool) {
         self.add(if drains { "waits" } else { "throttles" }, 1);

@@ -86,14 +86,17 @@ impl Global {
 
     /// A kernel's access to aligned bytes, which joins its footprint.
     #[inline]
-    pub fn touch(&mut self, address: u64, count: usize, writes: bool) -> Option<&mut [u8]> {
+    pub fn touch(&mut self, address: u64, count: usize, writes: bool) -> Result<&mut [u8], &'static str> {
         let (number, offset) = split(address);
-        let buffer = self.buffers.get_mut(number)?;
-        buffer.reach(offset + count)?;
+        let buffer = self.buffers.get_mut(number).ok_or("the address is illegal")?;
+        buffer.reach(offset + count).ok_or(match buffer.size {
+            0 => "the address is illegal, as its buffer has been freed",
+            _ => "the address is illegal, as it lies beyond its buffer",
+        })?;
         if !std::mem::replace(&mut buffer.touched[offset / GRAIN][usize::from(writes)], true) {
             self.footprint.push((writes, address / GRAIN as u64 * GRAIN as u64));
         }
-        Some(&mut buffer.bytes[offset..][..count])
+        Ok(&mut buffer.bytes[offset..][..count])
     }
 
     /// What was touched since the last call.

@@ -63,7 +63,7 @@ struct Stream {
     clock: Clock,
     /// What the host does not yet know to be done.
     pending: VecDeque<Work>,
-    last_kernel: Option<Ticket>,
+    has_kernels: bool,
 }
 
 pub struct Order {
@@ -116,9 +116,9 @@ impl Order {
         !self.host.clone().join(clock)
     }
 
-    /// Whether the host has seen every kernel end.
+    /// Whether the host has seen all work end, but for that of streams that only copy.
     pub fn is_idle(&self) -> bool {
-        self.streams.iter().filter_map(|stream| stream.last_kernel).all(|ticket| self.host.covers(ticket))
+        self.streams.iter().all(|stream| !stream.has_kernels || stream.pending.is_empty())
     }
 
     pub fn submit(&mut self, stream: usize, name: &str, uses: Vec<Use>) -> Result<Ticket, Fault> {
@@ -133,8 +133,8 @@ impl Order {
     }
 
     pub fn submit_kernel(&mut self, stream: usize, name: &str, uses: Vec<Use>) -> Result<(), Fault> {
-        self.streams[stream].last_kernel = Some(self.submit(stream, name, uses)?);
-        Ok(())
+        self.streams[stream].has_kernels = true;
+        self.submit(stream, name, uses).map(drop)
     }
 
     /// A free that belongs to no stream.

@@ -136,7 +136,7 @@ impl Case {
         verdict.check(
             counts.waits == STEPS,
             format!(
-                "{name}: a step has {}, {} waits with kernels queued and {} that leave the card idle, limit 1",
+                "{name}: a step has {}, {} waits with work queued and {} that leave the card idle, limit 1",
                 copies(&counts),
                 each_step(counts.throttles),
                 each_step(counts.waits)

@@ -19,7 +19,7 @@ pub struct Tally {
     pub downloaded_bytes: u64,
     /// Those that leave the card idle.
     pub waits: u64,
-    /// Waits with kernels still queued.
+    /// Waits with work still queued.
     pub throttles: u64,
     pub allocations: u64,
     pub most_reserved_bytes: u64,

@@ -30,7 +30,8 @@ impl Transfer {
             card.wait(&card.order.end_of(stream).unwrap_or_default());
         }
         if !SETTINGS.runs_kernels() {
-            if !uploads {
+            // Nothing reads what is offloaded, so the host need not back it.
+            if !uploads && (pinned.is_none() || count < 1 << 20) {
                 // SAFETY: the caller gives `count` writable bytes.
                 unsafe { host.write_bytes(0, count) };
             }

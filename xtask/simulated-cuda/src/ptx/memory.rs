@@ -85,7 +85,7 @@ impl Shared {
     }
 }
 
-pub const ILLEGAL: &str = "the address is illegal";
+const ILLEGAL: &str = "the address is illegal";
 pub const MISALIGNED: &str = "the address is misaligned";
 
 #[cold]
@@ -124,7 +124,7 @@ impl Memory<'_> {
         let range = address as usize..(address as usize).wrapping_add(count);
         let bytes = match space {
             _ if address as usize & (count - 1) != 0 => Err(MISALIGNED),
-            Space::Generic => self.global.touch(address, count, access != Access::Read).ok_or(ILLEGAL),
+            Space::Generic => self.global.touch(address, count, access != Access::Read),
             Space::Shared => self.shared.access(range, thread, access),
             Space::Local => self.local[thread].get_mut(range).ok_or(ILLEGAL),
             Space::Parameter => self.parameters.get_mut(range).ok_or(ILLEGAL),

@@ -1,7 +1,7 @@
 //! The instructions with which each lane reads and writes memory.
 
 use super::arithmetic::{self, Atomic};
-use super::memory::{Access, ILLEGAL, MISALIGNED, Memory, Space, bits, refusal};
+use super::memory::{Access, MISALIGNED, Memory, Space, bits, refusal};
 use super::types::{Opcode, Type};
 use super::{Lanes, Operand, address, lanes};
 use crate::Fault;
@@ -159,7 +159,7 @@ impl Threads<'_> {
                 return Err(refuse(MISALIGNED));
             }
             bytes[..read]
-                .copy_from_slice(memory.global.touch(source, read, false).ok_or_else(|| refuse(ILLEGAL))?);
+                .copy_from_slice(memory.global.touch(source, read, false).map_err(refuse)?);
         }
         memory.bytes(Space::Shared, target, size, self.first, Access::Write)?.fill(POISON);
         self.copies.push(Copy { lane, commits: 0, target, size, bytes });
