@@ -302,6 +302,8 @@ impl ComputeServer for Server {
     ) {
         self.note_thread(thread);
         self.attempt(|server| {
+            // burn's `select` reads past a short list of indices, and drops the value. cubecl's large pages hide that.
+            let mode = if kernel.name().starts_with("burn_cubecl") { ExecutionMode::Checked } else { mode };
             let mut id = kernel.id();
             id.mode(mode);
             let threads = [id.cube_dim.x, id.cube_dim.y, id.cube_dim.z];
