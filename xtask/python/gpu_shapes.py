@@ -45,8 +45,8 @@ def mixture(model: Config, experts: int, active: int, width: int) -> Config:
 QWEN3_1_7B = dense("qwen3", 28, 2048, 6144, (16, 8, 128), 151_936)
 QWEN2_5_7B = dense("qwen2", 28, 3584, 18_944, (28, 4, 128), 152_064)
 QWEN3_5_2B = hybrid(24, 2048, 6144, (8, 2, 256), 248_320)
-# 8 of its 48 layers, which fit on any card.
-QWEN3_30B_A3B = mixture(dense("qwen3", 8, 2048, 6144, (32, 4, 128), 151_936), 128, 8, 768)
+# An eighth of its layers, which fit on any card with an adapter on every expert.
+QWEN3_30B_A3B = mixture(dense("qwen3", 6, 2048, 6144, (32, 4, 128), 151_936), 128, 8, 768)
 
 # Small enough for a CPU, with the heads of real models, so that a card takes the same kernels.
 TRIALS = {

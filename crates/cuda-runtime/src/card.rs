@@ -81,6 +81,12 @@ fn failure(DriverError(status): DriverError) -> String {
         sys::CUresult::CUDA_ERROR_NO_DEVICE => {
             "the NVIDIA driver sees no card (check CUDA_VISIBLE_DEVICES)".into()
         }
+        sys::CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+        | sys::CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            "the NVIDIA driver's library and its kernel module are of different releases (reboot after an \
+             upgrade, and take any `compat` folder out of LD_LIBRARY_PATH)"
+                .into()
+        }
         _ => format!("the NVIDIA driver did not start ({status:?}; see what `nvidia-smi` says)"),
     }
 }

@@ -146,7 +146,9 @@ fn the_footprint_counts_what_loading_finds() {
 fn a_quantised_checkpoint_s_footprint_is_what_it_takes_once_loaded() {
     for name in ["llama-nf4", "qwen2-nf4", "mistral-nf4", "mistral-int8", "qwen3_moe-nf4", "qwen3_5_moe-nf4"]
     {
-        let folder = copy_of(name);
+        // That one's experts are packed, as transformers 4 did it.
+        let version = if name == "qwen3_moe-nf4" { "4.57.0" } else { "5.0.0" };
+        let folder = edited(name, "config.json", json!({"transformers_version": version}));
         let model = load(&folder).unwrap();
         for weights in [Some(folder.path()), None] {
             let footprint = model.config().checkpoint_footprint(weights);

@@ -94,8 +94,7 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         Command::Doctor(args) => {
             let diagnosis = trainer::doctor(&args.config, |event| progress.show(event));
             print(&diagnosis, args.json, progress)?;
-            let fault = diagnosis.fault.as_deref().unwrap_or("some kernels failed; training will avoid them");
-            if diagnosis.is_healthy() { Ok(()) } else { Err(trainer::Error::Device(fault.into()).into()) }
+            diagnosis.problem().map_or(Ok(()), |problem| Err(trainer::Error::Device(problem).into()))
         }
     }
 }

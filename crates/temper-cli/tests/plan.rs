@@ -127,7 +127,10 @@ fn what_a_quantised_checkpoint_has_left_as_floats_counts_as_floats() {
             },
         });
         std::fs::write(scratch.path("config.json"), config.to_string()).unwrap();
-        planned(&scratch, "plan --model @config.json --json --memory 24GiB")
+        planned(
+            &scratch,
+            "plan --model @config.json --json --memory 24GiB --lora-target-modules q_proj v_proj",
+        )
     };
     let packed = plan("4.51.0", &["lm_head"]);
     assert!(packed["refusal"].is_null(), "{packed}");

@@ -9,7 +9,7 @@ use crate::program::Options;
 use crate::verdict::Verdict;
 
 /// Trains on `card` in bf16, holds the run to the CPU's, and returns its messages and its products by cuBLASLt.
-fn survives(rig: &Rig<'_>, verdict: &mut Verdict, name: &str, card: &Options) -> Result<(String, u64)> {
+pub fn survives(rig: &Rig<'_>, verdict: &mut Verdict, name: &str, card: &Options) -> Result<(String, u64)> {
     let (found, counts) = rig.count(card, |card| train_fixture(rig, card, "qwen3", 2))?;
     let expected = train_fixture(rig, &rig.cpu(), "qwen3", 2)?;
     let pairs = losses(&found, &expected).chain(norms(&found, &expected));

@@ -4,6 +4,7 @@ pub mod bundle;
 pub mod check;
 pub mod counts;
 mod faults;
+mod first_contact;
 mod header;
 mod real_model;
 mod results;

@@ -67,7 +67,18 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// Whether the device works, and every kernel agreed with its reference.
     pub fn is_healthy(&self) -> bool {
-        self.fault.is_none() && self.kernels.iter().all(|kernel| kernel.failures.is_empty())
+        self.problem().is_none()
+    }
+
+    /// What is wrong otherwise, in a line.
+    pub fn problem(&self) -> Option<String> {
+        let failed = self.kernels.iter().filter(|kernel| !kernel.failures.is_empty());
+        let names = failed.map(|kernel| kernel.name.as_str()).collect::<Vec<_>>().join(", ");
+        if names.is_empty() {
+            return self.fault.clone();
+        }
+        let cause = self.fault.as_deref().unwrap_or("some kernels gave wrong results");
+        Some(format!("{cause}; training will avoid {names}"))
     }
 
     fn check(&mut self, config: &DoctorConfig, on_event: &mut dyn FnMut(Event)) -> Result<()> {

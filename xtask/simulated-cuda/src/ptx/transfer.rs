@@ -158,8 +158,7 @@ impl Threads<'_> {
             if read > size || !source.is_multiple_of(size as u64) {
                 return Err(refuse(MISALIGNED));
             }
-            bytes[..read]
-                .copy_from_slice(memory.global.touch(source, read, false).map_err(refuse)?);
+            bytes[..read].copy_from_slice(memory.global.touch(source, read, false).map_err(refuse)?);
         }
         memory.bytes(Space::Shared, target, size, self.first, Access::Write)?.fill(POISON);
         self.copies.push(Copy { lane, commits: 0, target, size, bytes });
