@@ -27,26 +27,24 @@ pub fn fatal_kernels(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
         let is_right = matches!(warnings[..], [only] if words.iter().all(|it| only.contains(it)));
         verdict.check(is_right, format!("{name}: {warnings:?}"));
     };
-    let (name, illegal) = ("an illegal address", card("illegal:rope_backward", "delta_net"));
+    let (name, illegal) = ("an illegal address", card("illegal:rms_norm_backward", "delta_net"));
     let (messages, _) = survives(rig, verdict, name, &illegal)?;
-    only_warning(verdict, name, &messages, ["`rope_backward` failed", "ILLEGAL_ADDRESS"]);
-    let last = refusal(rig, "doctor", &illegal.and("--quick"));
-    verdict.check(last.ends_with("will avoid rope_backward"), format!("`doctor` after {name}: {last}"));
+    only_warning(verdict, name, &messages, ["`rms_norm_backward` failed", "ILLEGAL_ADDRESS"]);
 
     // This kernel is in CUDA C++, and serves generation.
-    let crash = card("crash:attend_pieces", "delta_net_backward");
     let hang = card("hang:attend_pieces", "delta_net_cached").env("TEMPER_CHECK_SECONDS", "20");
-    for (name, card, cause) in [("a crash", crash, "SIGABRT"), ("a hang", hang, "did not finish within 20 s")]
-    {
-        let options = card.with("--model", fixture("qwen3")).and("--prompt Hi --max-new-tokens 2");
-        let messages = rig.temper.run("generate", &options)?.stderr;
-        only_warning(
-            verdict,
-            name,
-            &messages,
-            ["`cuda-kernels` failed its check on this device in `attend`", cause],
-        );
-    }
+    let options = hang.with("--model", fixture("qwen3")).and("--prompt Hi --max-new-tokens 2");
+    let messages = rig.temper.run("generate", &options)?.stderr;
+    only_warning(
+        verdict,
+        "a hang",
+        &messages,
+        ["`cuda-kernels` failed", "in `attend` (it did not finish within 20 s)"],
+    );
+
+    let last = refusal(rig, "doctor", &card("crash:swiglu_kernel", "delta_net_backward").and("--quick"));
+    let is_right = last.contains("SIGABRT") && last.ends_with("will avoid swiglu");
+    verdict.check(is_right, format!("`doctor` after a crash: {last}"));
     Ok(())
 }
 

@@ -26,7 +26,9 @@ pub(super) fn folder(fingerprint: u64) -> PathBuf {
 }
 
 /// Makes the next device to start use this folder. cubecl panics on one that it cannot write.
-pub(super) fn activate(fingerprint: u64) -> Result<(), String> {
+///
+/// A runtime that `knows_its_kernels` by their whole source and target shares them between all cards and versions.
+pub(super) fn activate(fingerprint: u64, knows_its_kernels: bool) -> Result<(), String> {
     let folder = folder(fingerprint);
     std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).map_err(|cause| {
         format!(
@@ -35,7 +37,8 @@ pub(super) fn activate(fingerprint: u64) -> Result<(), String> {
         )
     })?;
     let mut config = CubeClRuntimeConfig::get().as_ref().clone();
-    config.compilation.cache = Some(CacheConfig::File(folder.clone()));
+    config.compilation.cache =
+        Some(CacheConfig::File(if knows_its_kernels { root() } else { folder.clone() }));
     config.autotune.cache = CacheConfig::File(folder);
     // `set` panics if anything has read the settings, as a program with its own use of burn may have.
     *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));

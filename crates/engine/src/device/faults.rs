@@ -30,7 +30,16 @@ fn install_hook() {
 /// One line, without the kernel's source, which a compiler's error goes on to quote in full.
 fn summarise(message: &str) -> String {
     let cause = message.split("[Source]").next().unwrap_or(message);
-    cause.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(600).collect()
+    // cubecl quotes a runtime's words inside an error's debugging form.
+    let quoted = cause.split_once("reason: \"").and_then(|(_, rest)| rest.rsplit_once("\", backtrace"));
+    quoted
+        .map_or(cause, |(reason, _)| reason)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .take(600)
+        .collect()
 }
 
 fn with_catching<T>(catching: bool, work: impl FnOnce() -> T) -> std::thread::Result<T> {
@@ -82,6 +91,10 @@ mod tests {
         };
         assert_eq!(refused_bytes(&catch(swallowed).unwrap_err()), Some(Some(4096)));
         assert_eq!(catch(|| 7), Ok(7));
+        assert_eq!(
+            summarise(r#"it ran: Generic { reason: "an illegal address", backtrace: None }"#),
+            "an illegal address"
+        );
         assert_eq!(refused_bytes(&catch(|| panic!("an illegal address")).unwrap_err()), None);
         assert!(panic::catch_unwind(|| catch(|| let_through(|| panic!("the objective's own")))).is_err());
     }

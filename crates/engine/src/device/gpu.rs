@@ -76,8 +76,8 @@ impl Gpu {
         may_have_bf16: bool,
     ) -> Result<Self, String> {
         let fingerprint = caches::fingerprint(identity);
-        caches::activate(fingerprint)?;
         let mut gpu = Self { api, fingerprint, total_bytes, has_bf16: false, has_f16: false };
+        caches::activate(fingerprint, gpu.choice() != DeviceChoice::Wgpu)?;
         let has = |precision: Precision| {
             on_runtime!(gpu, |R, device| kernels::cube::Gpu::<R>::supports_dtype(device, precision.dtype()))
         };

@@ -2,6 +2,7 @@
 
 use burn::tensor::DType;
 
+use super::attempt;
 use super::inputs::{Inputs, Results};
 use crate::{
     DecodingPass, Draw, Heads, Kernels, Part, Projection, Replays, Rotary, Sampler, Span, Spans, Weight,
@@ -29,7 +30,7 @@ impl Case {
     pub fn run<B: Kernels, const REFERENCE: bool>(&self, inputs: &mut Inputs<B, REFERENCE>) -> Results {
         match *self {
             Self::Draw { vocabulary } => draw(inputs, vocabulary),
-            Self::Replay => replay(inputs),
+            Self::Replay => vec![("replay", attempt("replay", || replay(inputs)))],
         }
     }
 }
@@ -63,7 +64,7 @@ fn draw<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, vo
     vec![("draw", tokens.collect()), ("draw", drawn.iter().flatten().map(|drawn| drawn.log_prob).collect())]
 }
 
-fn replay<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>) -> Results {
+fn replay<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>) -> Vec<f32> {
     const ROWS: usize = 200;
     let heads = Heads::new(2, 1, 128);
     let weight = Weight::Dense(inputs.matrix([heads.width(), 64], 0.4));
@@ -93,5 +94,5 @@ fn replay<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>) 
     };
     // All are read at the end, so that a later pass must leave an earlier one's result alone.
     let outputs: Vec<_> = (0..6).map(&mut token).collect();
-    vec![("replay", outputs.into_iter().flat_map(to_floats).collect())]
+    outputs.into_iter().flat_map(to_floats).collect()
 }

@@ -134,8 +134,10 @@ pub fn kernels<B: Kernels>(device: &B::Device, dtype: DType) -> Vec<Outcome> {
     Case::all(Depth::Full).iter().flat_map(|case| case.run::<B>(device, dtype)).collect()
 }
 
-/// What a `kernel` from outside this crate finds, or nothing if it panics. It runs in a `tracing` span whose field
-/// `kernel` names it, as this crate's kernels run in spans of their names.
+/// What `find` reads back from the device, or nothing if it panics.
+///
+/// This is for a `kernel` that has no `tracing` span of its own name. It gets one whose field `kernel` names it, so
+/// that it is blamed for any fault in there.
 pub fn attempt(kernel: &'static str, find: impl FnOnce() -> Vec<f32>) -> Vec<f32> {
     tracing::trace_span!("check", kernel)
         .in_scope(|| catch_unwind(AssertUnwindSafe(find)).unwrap_or_default())

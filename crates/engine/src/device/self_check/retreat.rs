@@ -1,5 +1,7 @@
 //! What to turn off so that no case fails.
 
+use kernels::cube::switches::REPLAY;
+
 use super::switches::{METHODS, is_kernel};
 use super::trial::Report;
 use crate::Result;
@@ -41,7 +43,10 @@ pub(super) fn retreat(cases: &[Case], given: &[String], run: Run<'_>) -> Result<
         let Some(failure) = failing.iter().find(|it| own_switch(it).is_some()).or(failing.first()) else {
             return Ok(Ok(steps));
         };
-        let methods = METHODS.map(String::from).into_iter().filter(|method| !off.contains(method));
+        // To do without replays costs less than to do without any way of multiplying.
+        let first = failure.kernel.clone().filter(|kernel| kernel == REPLAY);
+        let methods =
+            first.into_iter().chain(METHODS.map(String::from)).filter(|method| !off.contains(method));
         let mut cure = fewest(methods.collect(), |more| {
             let left = failures(&[failure.case], &[&off, more].concat(), run)?;
             Ok(left.iter().all(|other| other.kernel.is_some() && other.kernel != failure.kernel))
@@ -83,7 +88,7 @@ mod tests {
     use crate::device::suite::{Comparison, Subject};
 
     const KERNELS: [[&str; 2]; 3] =
-        [["project", "project_backward"], ["rope", "rope_backward"], ["attend", "attend_backward"]];
+        [["project", "project_backward"], ["rope", "replay"], ["attend", "attend_backward"]];
 
     /// A device on which each faulty kernel fails until it, or all of its cure, is off. A wrong result spoils the
     /// next kernel's, and a crash ends the case. It gives what is turned off, and the trials that failed.
@@ -128,6 +133,7 @@ mod tests {
             assert_eq!(off(&[("attend_backward", &[])]), ["attend_backward"]);
             assert_eq!(off(&[("attend", &["mma"]), ("project", &["mma"])]), ["mma"]);
             assert_eq!(off(&[("rope", &[]), ("project", &["cublaslt"])]), ["cublaslt", "rope"]);
+            assert_eq!(off(&[("replay", &["cuda-kernels"])]), ["replay"]);
             assert_eq!(off(&[("attend", &["cuda-kernels", "mma"])]), ["cuda-kernels", "mma"]);
         }
     }

@@ -67,14 +67,14 @@ struct Witness {
 #[derive(Default)]
 struct State {
     /// A span's name, at its id less one.
-    names: Vec<String>,
+    names: Vec<Name>,
     open: Vec<usize>,
 }
 
 impl State {
     /// The outermost, which is the one whose results the case compares.
     fn running(&self) -> Option<&str> {
-        self.open.iter().map(|span| self.names[*span].as_str()).find(|name| switches::is_kernel(name))
+        self.open.iter().map(|span| self.names[*span].kernel.as_str()).find(|name| switches::is_kernel(name))
     }
 }
 
@@ -92,12 +92,16 @@ impl Witness {
     }
 }
 
-struct Name(String);
+struct Name {
+    kernel: String,
+    /// Whether it is a case's own span, within which none may wait: a pass cannot be recorded around a wait.
+    is_opaque: bool,
+}
 
 impl Visit for Name {
     fn record_str(&mut self, field: &Field, name: &str) {
         if field.name() == "kernel" {
-            self.0 = name.into();
+            *self = Self { kernel: name.into(), is_opaque: true };
         }
     }
 
@@ -111,14 +115,17 @@ impl Subscriber for Witness {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        let state = self.state();
         metadata.is_span()
+            && !state.open.iter().any(|span| state.names[*span].is_opaque)
             && ["kernels::cube", "kernels::check"].iter().any(|it| metadata.target().starts_with(it))
     }
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
-        let (mut name, mut state) = (Name(span.metadata().name().into()), self.state());
+        let (mut name, mut state) =
+            (Name { kernel: span.metadata().name().into(), is_opaque: false }, self.state());
         span.record(&mut name);
-        state.names.push(name.0);
+        state.names.push(name);
         Id::from_u64(state.names.len() as u64)
     }
 
