@@ -3,9 +3,21 @@
 use super::inputs::{Inputs, Results};
 use crate::{Blend, DeltaHeads, DeltaNet, DeltaState, Kernels, Norm, Span, Spans, reference, to_floats};
 
+/// What is hard about a delta-rule layer's numbers.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Numbers {
+    Plain,
+    /// A chunk's decay is far below the smallest f32.
+    StrongDecay,
+    /// Four keys take turns and little decays, so that each write mostly undoes earlier ones.
+    RepeatedKeys,
+    /// Small reads under gradients as large as loss scaling makes them: the norm's gradient is past f16's range.
+    ScaledLoss,
+}
+
 #[derive(Debug)]
 pub(super) enum Case {
-    Delta { heads: DeltaHeads, spans: Spans },
+    Delta { heads: DeltaHeads, spans: Spans, numbers: Numbers },
     CachedDelta { heads: DeltaHeads, spans: Spans },
     Blend { shape: [usize; 2], per_token: usize },
 }
@@ -13,16 +25,24 @@ pub(super) enum Case {
 impl Case {
     pub fn typical() -> Vec<Self> {
         let heads = DeltaHeads::new([1, 128], [2, 128], 4);
+        let shared = vec![Span::new(0..66), Span::new(66..70).after(0..66), Span::new(70..72).after(0..66)];
         vec![
-            Self::Delta { heads, spans: Spans::from_lengths([66]) },
+            Self::Delta { heads, spans: Spans::new(shared), numbers: Numbers::Plain },
+            // A prompt and single tokens may have kernels of their own.
+            Self::CachedDelta { heads, spans: Spans::from_lengths([1, 33, 2]) },
             Self::CachedDelta { heads, spans: Spans::from_lengths([3, 1, 1]) },
             Self::Blend { shape: [33, 576], per_token: 8 },
         ]
     }
 
     pub fn edges() -> Vec<Self> {
-        let plain =
-            |heads, lengths: &[usize]| Self::Delta { heads, spans: Spans::from_lengths(lengths.to_vec()) };
+        let delta = |heads, lengths: &[usize], numbers| Self::Delta {
+            heads,
+            spans: Spans::from_lengths(lengths.to_vec()),
+            numbers,
+        };
+        let plain = |heads, lengths| delta(heads, lengths, Numbers::Plain);
+        let [published, grouped] = [1, 2].map(|keys| DeltaHeads::new([keys, 128], [2 * keys, 128], 4));
         let odd = DeltaHeads::new([2, 17], [6, 15], 4);
         let shared = Spans::new(vec![
             Span::new(0..2),
@@ -35,7 +55,13 @@ impl Case {
         vec![
             plain(DeltaHeads::new([1, 1], [1, 1], 2), &[1]),
             plain(DeltaHeads::new([2, 16], [2, 32], 4), &[47, 48, 49, 1, 63, 64, 129]),
-            Self::Delta { heads: odd, spans: shared },
+            plain(published, &[63, 64, 1, 65]),
+            delta(published, &[70], Numbers::StrongDecay),
+            delta(published, &[132], Numbers::RepeatedKeys),
+            delta(published, &[20], Numbers::ScaledLoss),
+            Self::Delta { heads: odd, spans: shared.clone(), numbers: Numbers::Plain },
+            Self::Delta { heads: grouped, spans: shared, numbers: Numbers::Plain },
+            Self::CachedDelta { heads: grouped, spans: Spans::from_lengths([2, 65, 1]) },
             Self::CachedDelta { heads: odd, spans: Spans::from_lengths([1, 49, 2]) },
             Self::Blend { shape: [1, 1], per_token: 1 },
             Self::Blend { shape: [5, 17], per_token: 3 },
@@ -44,7 +70,7 @@ impl Case {
 
     pub fn run<B: Kernels, const REFERENCE: bool>(&self, inputs: &mut Inputs<B, REFERENCE>) -> Results {
         match self {
-            Self::Delta { heads, spans } => delta(inputs, *heads, spans),
+            Self::Delta { heads, spans, numbers } => delta(inputs, *heads, spans, *numbers),
             Self::CachedDelta { heads, spans } => cached_delta(inputs, *heads, spans),
             Self::Blend { shape, per_token } => blend(inputs, *shape, *per_token),
         }
@@ -69,9 +95,24 @@ fn delta<B: Kernels, const REFERENCE: bool>(
     inputs: &mut Inputs<B, REFERENCE>,
     heads: DeltaHeads,
     spans: &Spans,
+    numbers: Numbers,
 ) -> Results {
-    let (net, x) = (net(inputs, heads), inputs.matrix([spans.tokens(), heads.width()], 2.0));
-    let dy = inputs.matrix([spans.tokens(), heads.value_width()], 1.0);
+    let (mut net, mut x) = (net(inputs, heads), inputs.matrix([spans.tokens(), heads.width()], 2.0));
+    let mut dy = inputs.matrix([spans.tokens(), heads.value_width()], 1.0);
+    match numbers {
+        Numbers::Plain => {}
+        Numbers::StrongDecay => net.decay_rates = inputs.cycle(heads.values, 1, &[4.0, 100.0]),
+        Numbers::RepeatedKeys => {
+            let [_, keys, ..] = heads.sections();
+            let first = x.clone().slice([0..4, keys.clone()]);
+            x = x.slice_assign([0..spans.tokens(), keys], first.repeat_dim(0, spans.tokens() / 4));
+            net.decay_rates = inputs.cycle(heads.values, 1, &[0.001, 0.05]);
+        }
+        Numbers::ScaledLoss => {
+            (net.convolution, net.norm.epsilon) = (net.convolution / 32.0, 1e-6);
+            dy = dy * 1024.0;
+        }
+    }
     let mut results = vec![("delta_net", to_floats(call!(delta_net(x.clone(), &net, spans))))];
     // Section by section, so that large gradients cannot hide a fault in small ones.
     let dx = call!(delta_net_backward(x, &net, spans, dy));

@@ -2,6 +2,7 @@
 
 pub(super) mod attention;
 pub(super) mod blas;
+pub(super) mod delta;
 mod draw;
 pub(super) mod few_rows;
 mod offload;

@@ -1,4 +1,5 @@
-//! The gated delta-rule layer. Everything between its input and its output is f32.
+//! The gated delta-rule layer, a token at a time, unless the chunked kernels in CUDA C++ take it. Here everything
+//! between its input and its output is f32.
 
 mod rule;
 mod stages;
@@ -8,6 +9,8 @@ use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
 use super::Gpu;
+#[cfg(feature = "cuda")]
+use super::cuda::delta::Chunked;
 use super::grid::{lanes, units};
 use super::matrix::Matrix;
 use crate::spans::runs;
@@ -126,6 +129,13 @@ impl<R: CubeRuntime> Layer<R> {
         }
     }
 
+    #[cfg(feature = "cuda")]
+    fn chunked(&self) -> Option<Chunked<'_, R>> {
+        let Self { layout, x, convolution, decay_rates, decay_biases, norm: (weight, epsilon) } = self;
+        // SAFETY: `new` checked the operands.
+        unsafe { Chunked::new(layout.heads, [x, convolution, decay_rates, decay_biases, weight], *epsilon) }
+    }
+
     /// An f32 matrix with a row for each token.
     fn wide(&self, columns: usize) -> Matrix<R> {
         self.x.empty([self.x.rows(), columns], DType::F32)
@@ -234,6 +244,10 @@ impl<R: CubeRuntime> Layer<R> {
     }
 
     pub fn forward(&self, spans: &Spans) -> Matrix<R> {
+        #[cfg(feature = "cuda")]
+        if let Some(chunked) = self.chunked() {
+            return chunked.forward(spans);
+        }
         let lists = Lists::new(spans, self.layout.heads.taps, usize::MAX);
         // These lists name no recent row, so any matrix will do for them.
         self.gate(&self.read(&lists, &self.memories(&lists), &self.convolution).reads)
@@ -257,7 +271,7 @@ impl<R: CubeRuntime> Layer<R> {
             "each span has a slot of its own"
         );
 
-        let reads = self.read(&Lists::cached(spans, layout.heads.taps, slots), &memories, &recent).reads;
+        let output = self.output_cached(spans, [&memories, &recent], slots);
         let entries = spans
             .as_slice()
             .iter()
@@ -281,10 +295,31 @@ impl<R: CubeRuntime> Layer<R> {
                 x.dtype().into(),
             );
         }
-        self.gate(&reads)
+        output
+    }
+
+    /// Advances `memories`, and leaves `recent` as it was. The caller checks their shapes and the slots.
+    fn output_cached(
+        &self,
+        spans: &Spans,
+        [memories, recent]: [&Matrix<R>; 2],
+        slots: &[usize],
+    ) -> Matrix<R> {
+        #[cfg(feature = "cuda")]
+        if let Some(chunked) = self.chunked()
+            // SAFETY: `new` checked the spans, and the caller the rest.
+            && let Some(output) = unsafe { chunked.forward_cached(spans, [memories, recent], slots) }
+        {
+            return output;
+        }
+        self.gate(&self.read(&Lists::cached(spans, self.layout.heads.taps, slots), memories, recent).reads)
     }
 
     pub fn backward(&self, spans: &Spans, d_output: Matrix<R>) -> Matrix<R> {
+        #[cfg(feature = "cuda")]
+        if let Some(dx) = self.chunked().and_then(|chunked| chunked.backward(spans, &d_output)) {
+            return dx;
+        }
         let Self { layout, x, norm: (weight, epsilon), .. } = self;
         let (client, heads, tokens, dtype) = (x.client(), layout.heads, x.rows(), x.dtype().into());
         let d_output = d_output.expect([tokens, heads.value_width()], x.dtype());
