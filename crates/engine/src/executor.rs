@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::{AdamW, floats, to_floats};
+use kernels::{AdamW, Draw, Drawn, floats, indices, to_floats};
 use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
 use models::{Cache, LoadOptions, Model, ModelConfig, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
@@ -13,7 +13,7 @@ use tensor_file::TensorFile;
 
 use crate::event::Events;
 use crate::optimizer::{MomentStorage, OptimizerState};
-use crate::{Error, Event, Result};
+use crate::{Error, Event, Result, host_memory};
 
 /// How a micro-batch's loss depends on its log-probabilities.
 pub(crate) enum LossGradient<'a> {
@@ -32,6 +32,17 @@ pub enum Policy {
     Live,
     /// The bare model, or the copy that [`Engine::fix_reference`](crate::Engine::fix_reference) made.
     Reference,
+}
+
+/// The adapter that a request is answered with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AdapterChoice {
+    /// The engine's own as it is now, if it has one.
+    Live,
+    /// None: the base model.
+    Base,
+    /// One that [`Engine::add_adapter`](crate::Engine::add_adapter) loaded.
+    Added(usize),
 }
 
 /// What a step has added up on the device.
@@ -63,6 +74,8 @@ pub(crate) trait Executor {
     /// Each of these two replaces the adapter, and forgets its gradients and optimiser state.
     fn new_adapter(&mut self, config: LoraConfig, seed: u64) -> Result<()>;
     fn load_adapter(&mut self, folder: &Path) -> Result<()>;
+    /// Loads one more, only for generation. Returns its index.
+    fn add_adapter(&mut self, folder: &Path) -> Result<usize>;
     /// Changes the settings that the adapter's values do not depend on.
     fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()>;
     fn fit_quantization_errors(&mut self) -> Result<()>;
@@ -92,13 +105,29 @@ pub(crate) trait Executor {
 
     fn cache_bytes_per_token(&self) -> usize;
     fn cache_bytes_per_sequence(&self) -> usize;
+    /// The memory that is free for a cache, where the device says.
+    fn free_bytes(&self) -> Option<u64>;
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>>;
+}
+
+/// A batch to read into a cache. It has a row of logits for each span, and then one for each prediction.
+pub(crate) struct GenerationPass {
+    pub tokens: Tokens,
+    pub adapter: AdapterChoice,
+    pub draws: Vec<Draw>,
+    /// The rows of logits that the host needs whole. No others leave the device.
+    pub whole_rows: Vec<u32>,
+}
+
+/// The results of a pass's draws, and its whole rows one after another.
+pub(crate) struct Decoded {
+    pub drawn: Vec<Option<Drawn>>,
+    pub whole_rows: Vec<f32>,
 }
 
 /// A model and a cache.
 pub(crate) trait Decoder {
-    /// Reads `tokens`, and returns a row of logits for each span.
-    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>>;
+    fn next_tokens(&mut self, pass: &GenerationPass) -> Result<Decoded>;
     /// Says that the sequences in these rows of the cache have ended.
     fn release(&mut self, rows: &Range<usize>);
 }
@@ -107,6 +136,7 @@ pub(crate) struct BurnExecutor<B: Nf4Backend> {
     model: Model<B>,
     adapter: Option<Adapter<B>>,
     reference: Option<Adapter<B>>,
+    added: Vec<Adapter<B>>,
     /// Made by the first backward pass, so that evaluation and generation do without it.
     training: Option<TrainingState<B>>,
     storage: MomentStorage,
@@ -135,6 +165,7 @@ impl<B: Nf4Backend> BurnExecutor<B> {
             model,
             adapter: None,
             reference: None,
+            added: Vec::new(),
             training: None,
             storage: MomentStorage::default(),
         }))
@@ -186,6 +217,11 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         self.adapter = Some(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
         self.training = None;
         Ok(())
+    }
+
+    fn add_adapter(&mut self, folder: &Path) -> Result<usize> {
+        self.added.push(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
+        Ok(self.added.len() - 1)
     }
 
     fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
@@ -283,6 +319,11 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         self.model.cache_bytes_per_sequence()
     }
 
+    /// The host's. A GPU's executor is wrapped in one that knows its card.
+    fn free_bytes(&self) -> Option<u64> {
+        Some(host_memory::available_bytes()?.saturating_sub(host_memory::resident_bytes()?))
+    }
+
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
         Ok(Box::new(BurnDecoder { executor: self, cache: self.model.cache(cache_rows) }))
     }
@@ -294,9 +335,23 @@ struct BurnDecoder<'a, B: Nf4Backend> {
 }
 
 impl<B: Nf4Backend> Decoder for BurnDecoder<'_, B> {
-    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
-        let (model, adapter, cache) = (&self.executor.model, self.executor.adapter.as_ref(), &mut self.cache);
-        let mut read = || Ok(to_floats(model.next_logits(tokens, adapter, cache)));
+    fn next_tokens(&mut self, pass: &GenerationPass) -> Result<Decoded> {
+        let (BurnExecutor { model, adapter, added, .. }, cache) = (self.executor, &mut self.cache);
+        let (number, adapter) = match pass.adapter {
+            AdapterChoice::Live => (0, adapter.as_ref()),
+            AdapterChoice::Base => (0, None),
+            AdapterChoice::Added(index) => (index + 1, Some(added.get(index).ok_or_else(no_adapter)?)),
+        };
+        cache.switch_adapter(number);
+        let mut read = || {
+            let logits = model.next_logits(&pass.tokens, adapter, cache);
+            let whole_rows = match &pass.whole_rows[..] {
+                [] => Vec::new(),
+                rows => to_floats(logits.clone().select(0, indices(rows, &model.device()))),
+            };
+            let drawn = if pass.draws.is_empty() { Vec::new() } else { B::draw(logits, &pass.draws) };
+            Ok(Decoded { drawn, whole_rows })
+        };
         if TypeId::of::<B>() != TypeId::of::<kernels::Cpu>() {
             return read();
         }

@@ -38,8 +38,8 @@ pub use device::{
 };
 pub use error::{Error, Result};
 pub use event::Event;
-pub use executor::{AdapterInfo, Policy};
+pub use executor::{AdapterChoice, AdapterInfo, Policy};
 pub use optimizer::{LossScale, MomentStorage, Optimizer, OptimizerOptions};
 pub use precision::Precision;
-pub use sampling::{Finish, Generated, Prompt, Sampling};
+pub use sampling::{Finish, Generated, Progress, Prompt, Request, Sampling, Scheduler, Token};
 pub use verbs::{Engine, Predictions, StepStats};

@@ -9,10 +9,10 @@ use models::{LoadOptions, ModelConfig, TrainingPass, WeightSummary};
 use objectives::{Metrics, Objective};
 use tensor_file::TensorFile;
 
-use crate::executor::{AdapterInfo, Executor, LossGradient, Policy};
+use crate::executor::{AdapterChoice, AdapterInfo, Executor, LossGradient, Policy};
 use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions};
-use crate::option_checks::{require, require_not_negative};
-use crate::sampling::{self, Generated, Prompt, Sampling};
+use crate::option_checks::{require, require_count, require_not_negative};
+use crate::sampling::{self, CacheBudget, CacheSize, Generated, Prompt, Sampling, Scheduler};
 use crate::{Batch, Device, Error, Event, Purpose, Result};
 
 /// The shortest opening that examples share, on a CPU and on a GPU, where attention's tiles are wider.
@@ -23,6 +23,8 @@ const LEAST_SHARED_TOKENS: [usize; 2] = [8, 64];
 pub struct Engine {
     /// How the next batch goes through the model. Its `step` counts the calls of `optim_step`.
     pub pass: TrainingPass,
+    /// The most bytes that a KV cache of no given size takes, unless one prompt needs more.
+    pub cache_limit: Option<u64>,
     executor: Box<dyn Executor>,
     device: Device,
     optimizer: OptimizerOptions,
@@ -154,8 +156,24 @@ impl Engine {
         stop_tokens: &[u32],
         on_token: &mut dyn FnMut(usize, usize, u32),
     ) -> Result<Vec<Vec<Generated>>> {
-        prompts.iter().flat_map(|prompt| &prompt.tokens).try_for_each(|token| self.check_token(*token))?;
-        sampling::complete(&*self.executor, prompts, sampling, stop_tokens, on_token)
+        let budget = self.cache_budget(sampling.cache_memory);
+        sampling::complete((&*self.executor, budget), prompts, sampling, stop_tokens, on_token)
+    }
+
+    /// A batch for requests that come over time. Its cache is as `cache_memory` says in [`Sampling`], but no larger
+    /// than a full batch of sequences needs if each has `longest` tokens.
+    pub fn scheduler(&self, cache_memory: Option<usize>, longest: usize) -> Result<Scheduler<'_>> {
+        require_count("cache-memory", cache_memory.unwrap_or(1))?;
+        let (least, sequences) = (CacheSize { rows: 2, states: 2 }, Scheduler::BATCH_SEQUENCES);
+        let most = CacheSize { rows: longest.max(1).saturating_mul(sequences), states: 2 * sequences };
+        Scheduler::new(
+            &*self.executor,
+            self.cache_budget(cache_memory).size_between(&*self.executor, least, most)?,
+        )
+    }
+
+    fn cache_budget(&self, given: Option<usize>) -> CacheBudget {
+        CacheBudget { given, limit: self.cache_limit, is_gpu: self.device != Device::Cpu }
     }
 
     /// One pass with no dropout and no gradient.
@@ -213,6 +231,7 @@ impl Engine {
         let executor = device.load(folder, options, purpose, on_event)?;
         Ok(Self {
             pass: TrainingPass::new(0, 0),
+            cache_limit: None,
             device,
             optimizer: OptimizerOptions::default(),
             updates: 0,
@@ -248,11 +267,6 @@ impl Engine {
     pub fn untrained_tokens(&self, special: &[u32]) -> Vec<u32> {
         self.executor.untrained_tokens(special)
     }
-
-    /// The KV cache that sampling needs for `sequences` with `tokens` in all.
-    pub fn cache_bytes(&self, tokens: usize, sequences: usize) -> usize {
-        tokens * self.executor.cache_bytes_per_token() + sequences * self.executor.cache_bytes_per_sequence()
-    }
 }
 
 /// The adapter.
@@ -278,6 +292,11 @@ impl Engine {
     /// stay, unless [`restart`](Self::restart) follows.
     pub fn load_adapter(&mut self, folder: &Path) -> Result<()> {
         self.executor.load_adapter(folder)
+    }
+
+    /// Loads the adapter in `folder` beside any others, for requests to a [`scheduler`](Self::scheduler).
+    pub fn add_adapter(&mut self, folder: &Path) -> Result<AdapterChoice> {
+        self.executor.add_adapter(folder).map(AdapterChoice::Added)
     }
 
     /// Changes the settings that the adapter's values do not depend on.

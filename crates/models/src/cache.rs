@@ -1,5 +1,6 @@
 //! Generation: what the layers remember of tokens already read, and the pass that extends it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
@@ -15,14 +16,16 @@ use crate::{Model, Tokens};
 ///
 /// A recurrent layer keeps one state for each sequence instead, which stands for its rows so far. So
 /// a sequence goes on only from its last row, and a prefix is a whole sequence of an earlier pass.
-/// A cache belongs to one adapter, as it was when the cache was made.
+/// Its adapter must not change, unless [`switch_adapter`](Self::switch_adapter) is told.
 #[derive(Debug)]
 pub struct Cache<B: Kernels> {
     layers: Vec<LayerCache<B>>,
     rows: usize,
     /// The rows that each slot of the recurrent states stands for. A free slot has none.
     slots: Vec<Range<usize>>,
-    row_lengths: RowLengths<B>,
+    /// What DoRA works out once for each adapter, and the one in use.
+    row_lengths: BTreeMap<usize, RowLengths<B>>,
+    adapter: usize,
     replays: Replays,
 }
 
@@ -33,6 +36,11 @@ impl<B: Kernels> Cache<B> {
             .iter_mut()
             .filter(|own| own.start < rows.end && rows.start < own.end)
             .for_each(|own| *own = 0..0);
+    }
+
+    /// Says which adapter the next passes have, by any numbering. Each sequence keeps to one.
+    pub fn switch_adapter(&mut self, number: usize) {
+        self.adapter = number;
     }
 
     /// Each span's slot, with the state that the span goes on from.
@@ -89,7 +97,8 @@ impl<B: Kernels> Model<B> {
             layers: layers.collect(),
             rows,
             slots: Vec::new(),
-            row_lengths: self.no_row_lengths(),
+            row_lengths: BTreeMap::new(),
+            adapter: 0,
             replays: Replays::default(),
         }
     }
@@ -108,7 +117,8 @@ impl<B: Kernels> Model<B> {
         bytes.sum()
     }
 
-    /// Reads `tokens` into `cache`, and returns the f32 logits of what follows each span's last token.
+    /// Reads `tokens` into `cache`, and returns the f32 logits of what follows each span's last token, and then each
+    /// row that `tokens` is [predicting](Tokens::predicting) from.
     pub fn next_logits(
         &self,
         tokens: &Tokens,
@@ -118,8 +128,9 @@ impl<B: Kernels> Model<B> {
         let spans = tokens.spans.as_slice();
         assert!(spans.iter().all(|span| span.keys.end <= cache.rows), "a span lies outside the cache");
         let (slots, mut pass) = (cache.prepare(spans), self.pass(tokens, adapter, None));
-        pass.row_lengths = cache.row_lengths.clone();
-        let last_rows: Vec<u32> = spans.iter().map(|span| span.queries.end as u32 - 1).collect();
+        pass.row_lengths = cache.row_lengths.entry(cache.adapter).or_insert(pass.row_lengths).clone();
+        let last_rows = spans.iter().map(|span| span.queries.end as u32 - 1);
+        let read_rows: Vec<u32> = last_rows.chain(tokens.rows.iter().copied()).collect();
         let (embedded, Cache { layers, replays, rows, .. }) = (self.embed(tokens, adapter).sum(), cache);
         let decoding = DecodingPass {
             embedded: &embedded,
@@ -132,10 +143,11 @@ impl<B: Kernels> Model<B> {
             let mix = |index: usize, stream| {
                 self.layers[index].mixer_cached(stream, &pass, &mut layers[index], &slots)
             };
-            self.hidden_at(&last_rows, Stream::new(embedded.clone()), &pass, mix)
+            self.hidden_at(&read_rows, Stream::new(embedded.clone()), &pass, mix)
         };
         // Recurrent states move between slots and buffers, which a replay would not follow.
-        let hidden = if slots.is_empty() { B::replayed(replays, &decoding, &mut run) } else { run() };
+        let is_replayable = slots.is_empty() && tokens.rows.is_empty();
+        let hidden = if is_replayable { B::replayed(replays, &decoding, &mut run) } else { run() };
         let logits =
             ops::linear(hidden.clone(), vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
         match self.trained_rows(adapter, LayerKind::Head) {

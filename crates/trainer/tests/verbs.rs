@@ -88,7 +88,7 @@ fn a_completion_does_not_depend_on_its_batch() {
     assert!(alone.iter().all(|group| group[0] != group[1]));
 
     // With room for 2,048 tokens, prompts wait for rows that others have used.
-    sampling.cache_memory = 1;
+    sampling.cache_memory = Some(1);
     assert_eq!(trainer.sample(&prompts, &sampling).unwrap(), alone);
     prompts.push(prompt(5));
     assert!(trainer.sample(&prompts, &sampling).unwrap_err().to_string().contains("`cache_memory`"));

@@ -255,6 +255,10 @@ impl Watched for Gpu {
         on_runtime!(self, |R, device| pool::recover::<R>(device));
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        Gpu::free_bytes(*self)
+    }
+
     fn explain(&self, fault: &str) -> Error {
         let remedy = "lower --max-length or --micro-batch-tokens (for `bench`, --per-device-train-batch-size), \
                       and use --gradient-checkpointing true and --quantization nf4";

@@ -11,7 +11,9 @@ use models::{ModelConfig, Tokens, TrainingPass, WeightSummary};
 use tensor_file::TensorFile;
 
 use super::faults;
-use crate::executor::{AdapterInfo, Decoder, Executor, LossGradient, Policy, Totals};
+use crate::executor::{
+    AdapterInfo, Decoded, Decoder, Executor, GenerationPass, LossGradient, Policy, Totals,
+};
 use crate::optimizer::MomentStorage;
 use crate::{Error, Result};
 
@@ -26,6 +28,7 @@ pub(super) trait Watched {
     fn release(&self);
     /// The same after a fault, which then stops no more work.
     fn recover(&self);
+    fn free_bytes(&self) -> Option<u64>;
     fn explain(&self, fault: &str) -> Error;
 }
 
@@ -132,6 +135,10 @@ impl Executor for Guarded {
         self.replace_adapter(|executor| executor.load_adapter(folder))
     }
 
+    fn add_adapter(&mut self, folder: &Path) -> Result<usize> {
+        self.guard.run_exactly(|| self.inner.add_adapter(folder))
+    }
+
     fn adjust_adapter(&mut self, dropout: f64, key_style: KeyStyle) -> Result<()> {
         self.guard.run(|| self.inner.adjust_adapter(dropout, key_style))
     }
@@ -206,6 +213,11 @@ impl Executor for Guarded {
         self.inner.cache_bytes_per_sequence()
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        self.guard.release();
+        self.guard.run(|| Ok(self.guard.device.free_bytes())).ok()?
+    }
+
     fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
         // The cache takes the memory that training's activations have left, and leaves it to them again.
         self.guard.release();
@@ -229,8 +241,8 @@ impl Drop for Releasing<'_> {
 }
 
 impl Decoder for GuardedDecoder<'_> {
-    fn next_logits(&mut self, tokens: &Tokens) -> Result<Vec<f32>> {
-        self.guard.0.run(|| self.inner.next_logits(tokens))
+    fn next_tokens(&mut self, pass: &GenerationPass) -> Result<Decoded> {
+        self.guard.0.run(|| self.inner.next_tokens(pass))
     }
 
     fn release(&mut self, rows: &Range<usize>) {

@@ -12,7 +12,7 @@ const DEFAULT: Sampling = Sampling {
     top_k: 0,
     top_p: 1.0,
     min_p: 0.0,
-    cache_memory: 1024,
+    cache_memory: None,
 };
 
 /// How completions are drawn. The filters apply in the order of their fields, as in transformers.
@@ -41,9 +41,10 @@ pub struct Sampling {
     #[arg(long, value_name = "SHARE", default_value_t = DEFAULT.min_p)]
     pub min_p: f32,
 
-    /// The memory for cached keys and values; prompts wait their turn beyond it
-    #[arg(long, value_name = "MIB", default_value_t = DEFAULT.cache_memory)]
-    pub cache_memory: usize,
+    /// The most memory for the KV cache; prompts wait their turn beyond it [default: what a GPU has free, less a
+    /// pass's activations; on the CPU a quarter of what is free]
+    #[arg(long, value_name = "MIB")]
+    pub cache_memory: Option<usize>,
 }
 
 impl Default for Sampling {
@@ -58,10 +59,15 @@ impl Sampling {
         Self { max_completion_length, ..DEFAULT }
     }
 
+    pub(super) fn sampler(&self) -> kernels::Sampler {
+        let Self { temperature, top_k, top_p, min_p, .. } = *self;
+        kernels::Sampler { temperature: temperature.unwrap_or(0.0), top_k, top_p, min_p }
+    }
+
     /// Refuses values that make no sense.
     pub fn validate(&self) -> Result<()> {
         require_count("max-completion-length", self.max_completion_length)?;
-        require_count("cache-memory", self.cache_memory)?;
+        self.cache_memory.map_or(Ok(()), |mebibytes| require_count("cache-memory", mebibytes))?;
         let temperature = self.temperature.unwrap_or(0.0);
         require(
             temperature == 0.0 || (1e-4..=1e4).contains(&temperature),
@@ -78,5 +84,46 @@ impl Sampling {
             temperature,
             "positive for --top-k, --top-p or --min-p to act",
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::ChaCha8Rng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    fn token(logits: &[f32], sampling: &Sampling, rng: &mut ChaCha8Rng) -> Option<u32> {
+        sampling.sampler().draw(logits, rng.random())
+    }
+
+    fn assert_shares(sampling: Sampling, weights: [f64; 4]) {
+        let (logits, mut rng) = ([0.1f32, 0.4, 0.2, 0.3].map(f32::ln), ChaCha8Rng::seed_from_u64(0));
+        let mut counts = [0.0; 4];
+        (0..20_000).for_each(|_| counts[token(&logits, &sampling, &mut rng).unwrap() as usize] += 1.0);
+        for (count, weight) in counts.into_iter().zip(weights) {
+            let share = weight / weights.iter().sum::<f64>();
+            let deviation = (20_000.0 * share * (1.0 - share)).sqrt();
+            assert!((count - 20_000.0 * share).abs() <= 4.0 * deviation, "{sampling:?}: {counts:?}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        let at = |temperature| Sampling { temperature: Some(temperature), ..Sampling::default() };
+        assert_shares(at(0.0), [0.0, 1.0, 0.0, 0.0]);
+        assert_shares(at(1.0), [1.0, 4.0, 2.0, 3.0]);
+        assert_shares(at(0.5), [1.0, 16.0, 4.0, 9.0]);
+        assert_shares(Sampling { top_k: 2, ..at(1.0) }, [0.0, 4.0, 0.0, 3.0]);
+        assert_shares(Sampling { top_p: 0.75, ..at(1.0) }, [0.0, 4.0, 2.0, 3.0]);
+        assert_shares(Sampling { top_p: 0.75, top_k: 3, ..at(1.0) }, [0.0, 4.0, 0.0, 3.0]);
+        assert_shares(Sampling { top_p: 1e-9, ..at(1.0) }, [0.0, 1.0, 0.0, 0.0]);
+        assert_shares(Sampling { min_p: 0.6, ..at(1.0) }, [0.0, 4.0, 0.0, 3.0]);
+    }
+
+    #[test]
+    fn a_nan_gives_no_token() {
+        assert_eq!(token(&[0.0, f32::NAN], &Sampling::default(), &mut ChaCha8Rng::seed_from_u64(0)), None);
     }
 }

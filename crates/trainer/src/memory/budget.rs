@@ -148,10 +148,20 @@ impl<'a> Budget<'a> {
         let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter.parameters as f64);
         // The head's gradients and their scaled copy are f32.
         let training = self.pass_values(tokens, recomputed) as f64 * value + (8 * tokens * hidden) as f64;
+        let (quantization, dtype) = (config.model.quantization.unwrap_or_default(), self.precision.dtype());
+        let offloaded =
+            if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
+        let weights =
+            (footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size()) as u64;
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
             let rows =
                 self.workload.examples * self.workload.sequences * sampling.max_completion_length + tokens;
-            ((rows * footprint.cached) as f64 * value).min(sampling.cache_memory as f64 * MIB)
+            // With no size given, the cache takes a quarter of what is free. On a GPU it takes more if it can, which
+            // cannot keep a run from fitting.
+            let quarter =
+                self.available.map_or(1024.0 * MIB, |bytes| bytes.saturating_sub(weights) as f64 / 4.0);
+            let most = sampling.cache_memory.map_or(quarter, |given| given as f64 * MIB);
+            ((rows * footprint.cached) as f64 * value).min(most)
         });
         // A save copies the adapter twice, and then the moments, into memory that activations have left.
         let saving = if self.is_gpu { 0.0 } else { 8.0 * parameters };
@@ -174,12 +184,8 @@ impl<'a> Budget<'a> {
             MomentStorage::Packed => 2.016,
             MomentStorage::Paged => 0.0,
         };
-        let (quantization, dtype) = (config.model.quantization.unwrap_or_default(), self.precision.dtype());
-        let offloaded =
-            if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
         MemoryParts {
-            weights: (footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size())
-                as u64,
+            weights,
             adapter: (parameters * if has_reference { 12.0 } else { 8.0 }) as u64,
             optimizer: (parameters * moments) as u64,
             activations: activations as u64,

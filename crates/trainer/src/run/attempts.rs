@@ -51,6 +51,7 @@ impl Attempts<'_> {
         let pass_tokens = fit.pass_tokens;
         trainer.engine.pass.recomputed_layers = fit.recomputed_layers;
         trainer.engine.set_moment_storage(fit.storage);
+        trainer.engine.cache_limit = job.config.memory.map(|_| fit.parts.activations);
 
         folder.make_way(events)?;
         let checkpoints = Checkpoints(folder);

@@ -106,7 +106,7 @@ impl LocalModel {
 
     /// Writes on from where each reply stands.
     fn go_on(&self, drafts: &mut [Draft]) -> Result<()> {
-        let (tokenizer, engine) = (self.trainer.tokenizer(), &self.trainer.engine);
+        let tokenizer = self.trainer.tokenizer();
         let mut prompts = Vec::new();
         for Draft { request, reply, .. } in &*drafts {
             let system = request.system.iter().map(Message::system);
@@ -119,10 +119,7 @@ impl LocalModel {
         }
 
         let Request { temperature, max_tokens, .. } = drafts[0].request;
-        let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0) + max_tokens;
-        let least_bytes = engine.cache_bytes(longest, 2);
         let mut sampling = Sampling::greedy(max_tokens);
-        sampling.cache_memory = sampling.cache_memory.max(2 * least_bytes.div_ceil(1 << 20));
         if temperature >= 1e-4 {
             // Cutting the tail keeps a small model from wandering off.
             (sampling.temperature, sampling.min_p) = (Some(temperature), 0.05);

@@ -1,0 +1,200 @@
+//! A running request: what it adds to each pass, and what it takes from the result.
+
+use std::ops::Range;
+
+use kernels::{Draw, Span, Spans};
+use models::Tokens;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use rayon::prelude::*;
+
+use super::request::{Finish, Progress, Request, Token};
+use crate::executor::{AdapterChoice, Decoded, GenerationPass};
+
+/// Bounds the activations of one pass: a long prompt is read in pieces of this many tokens.
+const READ_TOKENS: usize = 2048;
+/// The same for a prompt that is scored, where each token has a row of logits.
+const SCORED_TOKENS: usize = 128;
+/// Bounds the logits of one pass: no prompt joins a batch that already has this many sequences.
+pub(super) const BATCH_SEQUENCES: usize = 256;
+/// About the most tokens and rows of logits in a pass, since its last piece may begin just short of a bound.
+pub(super) const PASS_TOKENS: usize = 2 * READ_TOKENS;
+pub(super) const PASS_LOGITS: usize = BATCH_SEQUENCES + 2 * SCORED_TOKENS;
+
+/// A prompt that has rows of the cache: its own, and then each completion's.
+pub(super) struct Group {
+    pub id: u64,
+    pub request: Request,
+    pub rows: Range<usize>,
+    /// The prompt's tokens that are in the cache.
+    read: usize,
+    unfinished: Vec<Unfinished>,
+    /// The prompt's scores so far, and the places among this pass's whole rows that have the next ones.
+    scores: Vec<Token>,
+    scoring: Range<usize>,
+    is_scored: bool,
+}
+
+struct Unfinished {
+    index: usize,
+    length: usize,
+    newest: u32,
+    rng: ChaCha8Rng,
+    /// Its place among this pass's draws, unless its prompt is still being read.
+    draw: Option<usize>,
+    /// Its place among this pass's whole rows, if it lists the likeliest tokens.
+    whole: Option<usize>,
+}
+
+/// A pass that groups are being added to.
+#[derive(Default)]
+pub(super) struct PassBuilder {
+    ids: Vec<u32>,
+    spans: Vec<Span>,
+    draws: Vec<Draw>,
+    /// The spans whose logits are read whole.
+    whole_spans: Vec<u32>,
+    /// The rows of the batch that score a prompt, and the tokens that follow them.
+    scored_rows: Vec<u32>,
+    scored_tokens: Vec<u32>,
+}
+
+impl PassBuilder {
+    /// Its whole rows are those that score prompts, and then those of spans.
+    pub fn finish(self, adapter: AdapterChoice) -> GenerationPass {
+        let scored = (self.spans.len() as u32..).take(self.scored_rows.len());
+        GenerationPass {
+            whole_rows: scored.chain(self.whole_spans).collect(),
+            tokens: Tokens::new(self.ids, Spans::new(self.spans))
+                .predicting(self.scored_rows, self.scored_tokens),
+            draws: self.draws,
+            adapter,
+        }
+    }
+
+    /// Adds `ids`, whose keys end the cache's rows `keys`. Returns the span's index.
+    fn push(&mut self, ids: &[u32], keys: Range<usize>, prefix: Range<usize>) -> usize {
+        self.spans.push(Span::cached(self.ids.len()..self.ids.len() + ids.len(), keys).after(prefix));
+        self.ids.extend(ids);
+        self.spans.len() - 1
+    }
+
+    /// Returns the place of that span's logits among the whole rows of spans.
+    fn read_whole(&mut self, span: usize) -> usize {
+        if self.whole_spans.last() != Some(&(span as u32)) {
+            self.whole_spans.push(span as u32);
+        }
+        self.whole_spans.len() - 1
+    }
+}
+
+impl Unfinished {
+    fn draw_from(&mut self, span: usize, request: &Request, pass: &mut PassBuilder) {
+        self.draw = Some(pass.draws.len());
+        pass.draws.push(Draw { row: span, sampler: request.sampling.sampler(), uniform: self.rng.random() });
+        self.whole = (request.top_log_probs > 0).then(|| pass.read_whole(span));
+    }
+}
+
+impl Group {
+    pub fn new(id: u64, request: Request, rows: Range<usize>) -> Self {
+        let completion = |index| {
+            let mut rng = ChaCha8Rng::seed_from_u64(request.prompt.seed);
+            rng.set_stream(index as u64);
+            Unfinished { index, length: 0, newest: 0, rng, draw: None, whole: None }
+        };
+        let (unfinished, is_scored) =
+            ((0..request.prompt.count).map(completion).collect(), !request.scores_prompt);
+        Self { id, request, rows, read: 0, unfinished, scores: Vec::new(), scoring: 0..0, is_scored }
+    }
+
+    /// The sequences that it has in the batch.
+    pub fn sequences(&self) -> usize {
+        self.unfinished.len().max(1)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unfinished.is_empty() && self.is_scored
+    }
+
+    pub fn end(&mut self, completion: usize) {
+        self.unfinished.retain(|unfinished| unfinished.index != completion);
+    }
+
+    /// Adds the prompt's next piece if there is room, or else each unfinished completion's newest token.
+    pub fn join(&mut self, pass: &mut PassBuilder) {
+        let Self { request, unfinished, .. } = self;
+        let (prompt, start) = (&request.prompt.tokens, self.rows.start);
+        let prefix = start..start + prompt.len();
+        if self.read == prompt.len() {
+            for completion in unfinished {
+                let own = prefix.end + completion.index * request.sampling.max_completion_length;
+                let span = pass.push(&[completion.newest], own..own + completion.length, prefix.clone());
+                completion.draw_from(span, request, pass);
+            }
+        } else if pass.ids.len() < READ_TOKENS && (self.is_scored || pass.scored_rows.len() < SCORED_TOKENS) {
+            let most = if self.is_scored { READ_TOKENS } else { SCORED_TOKENS };
+            let piece = self.read..prompt.len().min(self.read + most);
+            if !self.is_scored {
+                let next = &prompt[piece.start + 1..prompt.len().min(piece.end + 1)];
+                self.scoring = pass.scored_rows.len()..pass.scored_rows.len() + next.len();
+                pass.scored_rows.extend((pass.ids.len() as u32..).take(next.len()));
+                pass.scored_tokens.extend(next);
+            }
+            self.read = piece.end;
+            let span = pass.push(&prompt[piece], start..start + self.read, 0..0);
+            if self.read == prompt.len() {
+                unfinished.iter_mut().for_each(|completion| completion.draw_from(span, request, pass));
+            }
+        }
+    }
+
+    /// Takes its share of the pass that it last joined. If a logit is not finite, that finishes it.
+    pub fn advance(&mut self, pass: &GenerationPass, decoded: &Decoded) -> Vec<Progress> {
+        self.try_advance(pass, decoded).unwrap_or_else(|| {
+            (self.unfinished, self.is_scored) = (Vec::new(), true);
+            vec![Progress::NotFinite]
+        })
+    }
+
+    fn try_advance(&mut self, pass: &GenerationPass, decoded: &Decoded) -> Option<Vec<Progress>> {
+        let Request { prompt, sampling, stop_tokens, top_log_probs: top, .. } = &self.request;
+        let width = decoded.whole_rows.len() / pass.whole_rows.len().max(1);
+        let logits = |place: usize| &decoded.whole_rows[place * width..][..width];
+        let mut progress = Vec::new();
+        if !self.is_scored {
+            let next = &prompt.tokens[self.scores.len() + 1..];
+            let score = |(place, id): (usize, &u32)| Token::among(*id, logits(place), 1.0, *top);
+            let places = std::mem::take(&mut self.scoring).into_par_iter();
+            self.scores.extend(places.zip(next).map(score).collect::<Option<Vec<_>>>()?);
+            self.is_scored = self.read == prompt.tokens.len();
+            progress.extend(self.is_scored.then(|| Progress::Scored(std::mem::take(&mut self.scores))));
+        }
+
+        let temperature = sampling.temperature.filter(|temperature| *temperature > 0.0).unwrap_or(1.0);
+        for mut completion in std::mem::take(&mut self.unfinished) {
+            let mut finish = None;
+            if let Some(draw) = completion.draw.take() {
+                let drawn = decoded.drawn[draw]?;
+                let token = match completion.whole {
+                    Some(place) => Token::among(
+                        drawn.token,
+                        logits(pass.tokens.predictions() + place),
+                        temperature,
+                        *top,
+                    )?,
+                    None => Token { id: drawn.token, log_prob: drawn.log_prob, top: Vec::new() },
+                };
+                (completion.newest, completion.length) = (token.id, completion.length + 1);
+                let is_full = completion.length == sampling.max_completion_length;
+                finish = stop_tokens
+                    .contains(&token.id)
+                    .then_some(Finish::Stop)
+                    .or(is_full.then_some(Finish::Length));
+                progress.push(Progress::Drew { completion: completion.index, token, finish });
+            }
+            self.unfinished.extend(finish.is_none().then_some(completion));
+        }
+        Some(progress)
+    }
+}

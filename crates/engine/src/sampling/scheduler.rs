@@ -1,0 +1,132 @@
+//! One running batch, which requests join and leave.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::cache_size::CacheSize;
+use super::group::{BATCH_SEQUENCES, Group, PassBuilder};
+use super::request::{Progress, Request};
+use super::rows::FreeRows;
+use crate::executor::{Decoder, Executor};
+use crate::{Error, Result};
+
+/// A KV cache, the requests that share it, and those that wait for room, in the order that they came.
+///
+/// On the CPU a completion depends only on its own request: not on the others, nor on the cache's size.
+pub struct Scheduler<'a> {
+    decoder: Box<dyn Decoder + 'a>,
+    vocabulary: usize,
+    size: CacheSize,
+    free_rows: FreeRows,
+    free_states: usize,
+    waiting: VecDeque<(u64, Request)>,
+    running: Vec<Group>,
+}
+
+impl<'a> Scheduler<'a> {
+    /// No request joins a batch that already has this many sequences.
+    pub const BATCH_SEQUENCES: usize = BATCH_SEQUENCES;
+
+    pub(crate) fn new(executor: &'a dyn Executor, size: CacheSize) -> Result<Self> {
+        Ok(Self {
+            decoder: executor.decoder(size.rows).map_err(with_own_remedy)?,
+            vocabulary: executor.config().vocabulary,
+            size,
+            free_rows: FreeRows::new(size.rows),
+            free_states: size.states,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+        })
+    }
+
+    /// The tokens that the cache holds. A request takes its prompt's, and the most for each completion.
+    pub fn cache_tokens(&self) -> usize {
+        self.size.rows
+    }
+
+    /// The most completions of one prompt, which a hybrid model's recurrent states can make few.
+    pub fn most_completions(&self) -> usize {
+        self.size.states.saturating_sub(1)
+    }
+
+    /// Whether no request is running or waiting.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Queues a request under an `id` of the caller's choice. It is refused if it could never run.
+    pub fn submit(&mut self, id: u64, request: Request) -> Result<()> {
+        request.validate(self.vocabulary)?;
+        let need = CacheSize::of(&request);
+        if need.rows > self.size.rows || need.states > self.size.states {
+            let cause = "the cache cannot hold this prompt and its completions; raise this".into();
+            return Err(Error::Option { option: "cache-memory", cause });
+        }
+        self.waiting.push_back((id, request));
+        Ok(())
+    }
+
+    /// Drops a request, unless it has finished, and frees its rows.
+    pub fn cancel(&mut self, id: u64) {
+        self.waiting.retain(|(waiting, _)| *waiting != id);
+        self.remove(|group| group.id == id);
+    }
+
+    /// Ends one completion of a running request, as a stop string does.
+    pub fn end(&mut self, id: u64, completion: usize) {
+        self.running.iter_mut().filter(|group| group.id == id).for_each(|group| group.end(completion));
+        self.remove(Group::is_finished);
+    }
+
+    /// Lets waiting requests in, and takes each running one a token or a piece of its prompt further, in one pass
+    /// for each adapter. An error is the device's, and no request can go on after it.
+    pub fn step(&mut self) -> Result<Vec<(u64, Progress)>> {
+        self.admit();
+        let mut progress = Vec::new();
+        for adapter in self.running.iter().map(|group| group.request.adapter).collect::<BTreeSet<_>>() {
+            let mut groups: Vec<_> =
+                self.running.iter_mut().filter(|group| group.request.adapter == adapter).collect();
+            let mut pass = PassBuilder::default();
+            groups.iter_mut().for_each(|group| group.join(&mut pass));
+            let pass = pass.finish(adapter);
+            let decoded = self.decoder.next_tokens(&pass).map_err(with_own_remedy)?;
+            for group in groups {
+                progress.extend(group.advance(&pass, &decoded).into_iter().map(|gain| (group.id, gain)));
+            }
+        }
+        self.remove(Group::is_finished);
+        Ok(progress)
+    }
+
+    fn admit(&mut self) {
+        while let Some(need) = self.waiting.front().map(|(_, request)| CacheSize::of(request))
+            && self.running.iter().map(Group::sequences).sum::<usize>() < BATCH_SEQUENCES
+            && need.states <= self.free_states
+            && let Some(rows) = self.free_rows.take(need.rows)
+            && let Some((id, request)) = self.waiting.pop_front()
+        {
+            self.free_states -= need.states;
+            self.running.push(Group::new(id, request, rows));
+        }
+        // A request may ask for nothing at all.
+        self.remove(Group::is_finished);
+    }
+
+    fn remove(&mut self, is_over: impl Fn(&Group) -> bool) {
+        for group in self.running.extract_if(.., |group| is_over(group)) {
+            self.decoder.release(&group.rows);
+            self.free_states += CacheSize::of(&group.request).states;
+            self.free_rows.give_back(group.rows);
+        }
+    }
+}
+
+/// A device names the remedies for training.
+fn with_own_remedy(error: Error) -> Error {
+    match error {
+        Error::OutOfMemory { cause, .. } => {
+            let remedy = "give a lower --cache-memory, or close other programs that use the card".into();
+            Error::OutOfMemory { cause, remedy }
+        }
+        other => other,
+    }
+}
