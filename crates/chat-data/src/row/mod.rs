@@ -23,6 +23,7 @@ use unread::{Kind, Lost};
 pub(crate) use map_columns::map_columns;
 pub(crate) use reader::read;
 pub(crate) use tools::functions;
+pub(crate) use turns::read as read_turns;
 
 /// A prompt with its answers: none, one, or a chosen and a rejected one.
 #[derive(Debug)]

@@ -28,7 +28,7 @@ const OTHER_KEYS: [&str; 7] =
     ["role", "content", "tool_calls", "function_call", "tool_call_id", "name", MASKED_BYTES];
 
 /// Reads a list of turns, or a single one.
-pub(super) fn read(
+pub(crate) fn read(
     value: &Value,
     context: Context,
     diagnostics: &mut Diagnostics,

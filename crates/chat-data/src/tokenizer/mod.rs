@@ -2,6 +2,7 @@
 
 mod encoder;
 mod files;
+mod stream;
 
 use std::fmt;
 use std::path::Path;
@@ -17,6 +18,7 @@ use encoder::{AddedTokens, Encoder};
 use files::Files;
 
 pub(crate) use encoder::Token;
+pub use stream::TextStream;
 
 /// A model's tokenizer and chat template. It gives the ids that transformers gives.
 pub struct ChatTokenizer {
@@ -149,11 +151,6 @@ impl ChatTokenizer {
         self.encoder.tokenizer.decode(ids, special_tokens == SpecialTokens::Skip).map_err(undecodable)
     }
 
-    /// A decoder for tokens that arrive one at a time.
-    pub fn stream(&self, special_tokens: SpecialTokens) -> TextStream<'_> {
-        TextStream { tokenizer: self, special_tokens, ids: Vec::new(), shown: 0 }
-    }
-
     /// The tokens that end an answer: EOS, and those with which the template ends a turn.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
@@ -251,39 +248,4 @@ pub enum SpecialTokens {
     Keep,
     /// Leave them out.
     Skip,
-}
-
-/// Decodes tokens as they arrive, holding back the bytes of an unfinished character.
-#[derive(Debug)]
-pub struct TextStream<'a> {
-    tokenizer: &'a ChatTokenizer,
-    special_tokens: SpecialTokens,
-    /// The tokens last shown, on which the next ones' spacing can depend, then those held back.
-    ids: Vec<u32>,
-    shown: usize,
-}
-
-impl TextStream<'_> {
-    /// Takes one token, and returns the text that it completes, which may be empty.
-    pub fn push(&mut self, id: u32) -> Result<String> {
-        self.ids.push(id);
-        let text = self.held_back()?;
-        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
-        }
-        self.ids.drain(..self.shown);
-        self.shown = self.ids.len();
-        Ok(text)
-    }
-
-    /// Returns whatever is still held back.
-    pub fn finish(self) -> Result<String> {
-        self.held_back()
-    }
-
-    fn held_back(&self) -> Result<String> {
-        let decode = |ids| self.tokenizer.decode(ids, self.special_tokens);
-        let (before, all) = (decode(&self.ids[..self.shown])?, decode(&self.ids)?);
-        all.strip_prefix(&before).map_or_else(|| decode(&self.ids[self.shown..]), |new| Ok(new.to_owned()))
-    }
 }

@@ -9,6 +9,7 @@ mod lengths;
 mod masks;
 mod mixtures;
 mod properties;
+mod replies;
 mod shapes;
 mod splits;
 mod support;
