@@ -23,6 +23,7 @@ mod push;
 mod python;
 mod quick_start;
 mod release;
+mod serve;
 mod smoke;
 mod synth;
 mod verdict;
@@ -67,6 +68,8 @@ enum Task {
     Export(export::Args),
     /// Uploads to a Hub on loopback, beside the official Python client.
     Push(push::Args),
+    /// Runs the `openai` client, lm-eval and a crowd of clients against `temper serve` on loopback.
+    Serve(serve::Args),
     /// Fuzzes the parsers.
     Fuzz(fuzz::Args),
     /// Makes the release archive, and runs the quick start from it.
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         Task::Synth(args) => synth::run(&args),
         Task::Export(args) => export::run(&args),
         Task::Push(args) => push::run(&args),
+        Task::Serve(args) => serve::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Release(args) => release::run(&args),

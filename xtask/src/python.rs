@@ -14,18 +14,27 @@ pub struct Python {
 impl Python {
     /// Creates `~/.cache/temper/peer` if need be, and installs whatever it lacks.
     pub fn set_up() -> Result<Self> {
-        let venv = workspace::cache("peer")?;
+        Self::set_up_in("peer", "requirements.txt", "the Python peer, several gigabytes,")
+    }
+
+    /// The same for `~/.cache/temper/clients`, which has OpenAI's client and lm-eval, and no PyTorch.
+    pub fn set_up_clients() -> Result<Self> {
+        Self::set_up_in("clients", "requirements-clients.txt", "the API's clients")
+    }
+
+    fn set_up_in(folder: &str, requirements: &str, what: &str) -> Result<Self> {
+        let venv = workspace::cache(folder)?;
         let programs = venv.join(if cfg!(windows) { "Scripts" } else { "bin" });
         if !programs.join(workspace::executable("pip")).exists() {
-            eprintln!("installing the Python peer, several gigabytes, in {}", venv.display());
+            eprintln!("installing {what} in {}", venv.display());
             process::run(Command::new("python3").args(["-m", "venv"]).arg(&venv))
-                .context("the peer needs Python 3.11 or later, with its venv module")?;
+                .context("this needs Python 3.11 or later, with its venv module")?;
         }
         let interpreter = programs.join(workspace::executable("python"));
         // With every pinned version present, pip changes nothing and opens no connection.
         let mut pip = Command::new(&interpreter);
         pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--requirement"]);
-        process::run_visibly(pip.arg(workspace::path("xtask/python/requirements.txt")))
+        process::run_visibly(pip.arg(workspace::path("xtask/python").join(requirements)))
             .with_context(|| format!("cannot set up {}; delete it to start afresh", venv.display()))?;
         Ok(Self { interpreter })
     }

@@ -8,7 +8,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use trainer::command_line::{is_config_file, lenient, respell_flags, suggestion};
-use trainer::{DoctorConfig, EvalConfig, Event, Layers};
+use trainer::{DoctorConfig, EvalConfig, Event, Layers, ServeConfig};
 
 use crate::data::DataArgs;
 use crate::export::ExportArgs;
@@ -42,6 +42,8 @@ pub enum Command {
     Data(Box<DataArgs>),
     /// Answer a prompt, or chat
     Generate(Box<GenerateArgs>),
+    #[command(about = "Serve adapters and their base through OpenAI's API")]
+    Serve(Box<ServeConfig>),
     #[command(about = "Write a config and a small dataset to start from")]
     Init(Box<InitArgs>),
     #[command(about = "Make training data from a description of the task")]

@@ -10,6 +10,7 @@ mod init;
 mod manual;
 mod progress;
 mod push;
+mod serve;
 mod signals;
 mod synth;
 mod train;
@@ -80,6 +81,7 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         }
         Command::Data(args) => data::run(&args, &matches, progress),
         Command::Generate(args) => generate::run(&args, progress),
+        Command::Serve(config) => serve::run(*config, &matches, progress),
         Command::Init(args) => init::run(&args, progress),
         Command::Synth(args) => synth::run(&args, progress),
         Command::Export(args) => export::run(&args, progress),

@@ -10,7 +10,8 @@ use trainer::Event;
 
 use crate::progress::Progress;
 
-/// During training SIGINT, SIGTERM and SIGHUP ask for a checkpoint; at any other time they end the program.
+/// During training SIGINT, SIGTERM and SIGHUP ask for a checkpoint, and a server finishes its requests; at any other
+/// time they end the program.
 ///
 /// So does a SIGINT after any of them. The other two may come twice unasked: `timeout` signals the process
 /// and then its group, and a closed terminal's hangup comes from the shell and from the kernel.
@@ -36,7 +37,9 @@ impl Signals {
 
     pub fn show(&self, event: Event, progress: &mut Progress) {
         match event {
-            Event::Started(_) => self.has_nothing_to_save.store(false, Ordering::SeqCst),
+            Event::Started(_) | Event::Listening(_) => {
+                self.has_nothing_to_save.store(false, Ordering::SeqCst)
+            }
             Event::Saved(_) => self.has_nothing_to_save.store(true, Ordering::SeqCst),
             _ => {}
         }

@@ -48,6 +48,8 @@ pub enum Event {
     Checkpoint(PathBuf),
     /// The adapter is in this folder.
     Saved(PathBuf),
+    /// A server is ready, with this as its clients' base URL.
+    Listening(String),
 }
 
 /// A wait.
@@ -182,6 +184,7 @@ impl fmt::Display for Event {
             }
             Self::Checkpoint(folder) => write!(formatter, "saved {}", folder.display()),
             Self::Saved(folder) => write!(formatter, "saved the adapter in {}", folder.display()),
+            Self::Listening(url) => write!(formatter, "listening on {url}"),
         }
     }
 }

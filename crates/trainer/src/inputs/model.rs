@@ -200,6 +200,11 @@ impl ModelSource {
         self.base.check(&self.name, &self.fetch_weights(events)?, events)
     }
 
+    /// The tokens that end an answer: the template's, and the checkpoint's own.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        [self.tokenizer.stop_tokens(), &self.config.stop_tokens].concat()
+    }
+
     /// Whether the adapter was trained on plain text, with no chat template.
     pub fn is_plain(&self) -> bool {
         self.rows.as_ref().is_some_and(|rows| rows.plain)

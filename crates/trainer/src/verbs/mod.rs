@@ -78,12 +78,11 @@ impl Trainer {
         sampling: &Sampling,
         mut on_token: impl FnMut(usize, usize, u32),
     ) -> Result<Vec<Vec<Completion>>> {
-        let stop_tokens = [self.tokenizer().stop_tokens(), &self.source.config.stop_tokens].concat();
         let decode = |Generated { tokens, finish, .. }| {
             let spoken = &tokens[..tokens.len() - usize::from(finish == Finish::Stop)];
             Ok(Completion { text: self.tokenizer().decode(spoken, SpecialTokens::Skip)?, tokens, finish })
         };
-        let groups = self.engine.sample(prompts, sampling, &stop_tokens, &mut on_token)?;
+        let groups = self.engine.sample(prompts, sampling, &self.source.stop_tokens(), &mut on_token)?;
         groups.into_iter().map(|group| group.into_iter().map(decode).collect()).collect()
     }
 

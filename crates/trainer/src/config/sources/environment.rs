@@ -17,9 +17,10 @@ pub(super) fn variables() -> Vec<(String, String)> {
     let text =
         |(key, value): (OsString, OsString)| Some((key.into_string().ok()?, value.into_string().ok()?));
     let variables: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
-    // These are no options: the devices read them for themselves.
+    // These are no options: the devices and the server read them for themselves.
     let is_option = |key: &str| {
-        !["TEMPER_CHECK_SECONDS", "TEMPER_CPU", "TEMPER_GPU_DISABLE", "TEMPER_KERNEL_CACHE"].contains(&key)
+        !["TEMPER_API_KEY", "TEMPER_CHECK_SECONDS", "TEMPER_CPU", "TEMPER_GPU_DISABLE", "TEMPER_KERNEL_CACHE"]
+            .contains(&key)
     };
     let is_ours =
         |key: &str| key.starts_with("TEMPER_") && is_option(key) || NAMES.split(' ').any(|name| name == key);

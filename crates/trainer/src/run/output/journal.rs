@@ -72,7 +72,7 @@ impl Journal {
                 status.evaluation = Some(evaluation.clone());
                 Some("evaluated")
             }
-            Event::Notice(_) => Some("notice"),
+            Event::Notice(_) | Event::Listening(_) => Some("notice"),
             Event::Warning(_) => Some("warning"),
             Event::Sample { .. } => Some("sample"),
             Event::Checkpoint(_) => Some("checkpoint"),
