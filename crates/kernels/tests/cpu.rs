@@ -13,7 +13,12 @@ fn tolerance(kernel: &str, dtype: DType) -> f32 {
         ("log_probs", _) => 4e-6,
         (_, DType::BF16) => 1.5e-2,
         (_, DType::F16) => 2e-3,
-        _ if ["project", "attend", "delta_net"].iter().any(|long_sum| kernel.starts_with(long_sum)) => 3e-6,
+        _ if ["project", "attend", "replay", "delta_net"]
+            .iter()
+            .any(|long_sum| kernel.starts_with(long_sum)) =>
+        {
+            3e-6
+        }
         _ if kernel.starts_with("rms_norm") => 2e-6,
         _ => 8e-7,
     }
