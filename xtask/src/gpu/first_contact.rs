@@ -32,15 +32,10 @@ pub fn fatal_kernels(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
     only_warning(verdict, name, &messages, ["`rms_norm_backward` failed", "ILLEGAL_ADDRESS"]);
 
     // This kernel is in CUDA C++, and serves generation.
-    let hang = card("hang:attend_pieces", "delta_net_cached").env("TEMPER_CHECK_SECONDS", "20");
-    let options = hang.with("--model", fixture("qwen3")).and("--prompt Hi --max-new-tokens 2");
+    let (name, decoding) = ("a fault in CUDA C++", card("illegal:attend_pieces", "delta_net_cached"));
+    let options = decoding.with("--model", fixture("qwen3")).and("--prompt Hi --max-new-tokens 2");
     let messages = rig.temper.run("generate", &options)?.stderr;
-    only_warning(
-        verdict,
-        "a hang",
-        &messages,
-        ["`cuda-kernels` failed", "in `attend` (it did not finish within 20 s)"],
-    );
+    only_warning(verdict, name, &messages, ["`cuda-kernels` failed", "ILLEGAL_ADDRESS"]);
 
     let last = refusal(rig, "doctor", &card("crash:swiglu_kernel", "delta_net_backward").and("--quick"));
     let is_right = last.contains("SIGABRT") && last.ends_with("will avoid swiglu");
