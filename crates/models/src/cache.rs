@@ -1,9 +1,10 @@
 //! Generation: what the layers remember of tokens already read, and the pass that extends it.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{Bytes, DType, Tensor, TensorData};
 use kernels::{DecodingPass, DeltaState, Kernels, Part, Replays, Span, ops};
 use lora::{Adapter, LayerKind};
 
@@ -83,13 +84,23 @@ impl<B: Kernels> Cache<B> {
     }
 }
 
+/// Zeros, with an even number of columns. On the CPU their pages take no memory until they are written.
+fn unused_rows<B: Kernels>(shape: [usize; 2], dtype: DType, device: &B::Device) -> Tensor<B, 2> {
+    if TypeId::of::<B>() != TypeId::of::<kernels::Cpu>() {
+        return Tensor::zeros(shape, (device, dtype));
+    }
+    // burn's own zeros are copied once, to align them, which touches every page.
+    let words = vec![0u32; shape[0] * shape[1] * dtype.size() / size_of::<u32>()];
+    Tensor::from_data(TensorData::from_bytes(Bytes::from_elems(words), shape, dtype), (device, dtype))
+}
+
 impl<B: Kernels> Model<B> {
     /// An empty cache with room for `rows` tokens.
     pub fn cache(&self, rows: usize) -> Cache<B> {
         let (device, dtype) = (self.device(), self.dtype());
         let layers = self.config.decoder.iter().map(|layer| match &layer.mixer {
             MixerConfig::Attention(attention) => {
-                LayerCache::Keys(Tensor::zeros([rows, 2 * attention.heads.key_width()], (&device, dtype)))
+                LayerCache::Keys(unused_rows([rows, 2 * attention.heads.key_width()], dtype, &device))
             }
             MixerConfig::Delta(delta) => LayerCache::State(DeltaState::new(delta.heads, 1, &device)),
         });

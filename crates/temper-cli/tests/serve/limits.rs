@@ -209,6 +209,17 @@ fn a_full_queue_refuses_and_a_client_that_leaves_frees_its_place_and_its_cache()
     begin(&server, 900_000);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_cache_of_512_mib_takes_no_memory_until_it_is_used() {
+    let scratch = Scratch::new();
+    let server = endless(&scratch, "");
+    server.ask(TEXT, &json!({"prompt": "Hi"}));
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 256 << 10, "{peak}");
+}
+
 #[cfg(unix)]
 #[test]
 fn a_signal_lets_requests_finish_for_a_time() {
