@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 use super::results::Device;
 use super::rig::Rig;
-use super::{FEATURES, counts, faults, first_contact, header, real_model, spills};
+use super::{FEATURES, counts, faults, first_contact, generation, header, real_model, spills};
 use crate::program::Options;
 use crate::verdict::Verdict;
 use crate::workspace::Binary;
@@ -39,7 +39,7 @@ fn on<'a>(rig: &'a Rig<'a>, name: &'a str, options: Options) -> Device<'a> {
 }
 
 /// The slowest come first, as they run side by side. Those on one capability share its compiled kernels.
-const CHECKS: [(&str, Check); 25] = [
+const CHECKS: [(&str, Check); 27] = [
     (REAL_MODEL, real_model::check),
     ("lavapipe-suite", |rig, verdict| {
         on(rig, "lavapipe", rig.lavapipe()).suite(verdict, "--dtype f16", "f16", "cmma")
@@ -61,12 +61,14 @@ const CHECKS: [(&str, Check); 25] = [
         on(rig, "sm_75", rig.unchecked_card(75)).training(verdict, &DENSE, "f16", 5e-3)
     }),
     ("sm_86-counts", counts::check),
+    ("generation-counts", generation::counts),
     ("faulty-card", faults::faulty_card),
     ("fatal-kernels", first_contact::fatal_kernels),
     ("cublaslt", faults::cublaslt),
     ("sm_90-methods", |rig, verdict| on(rig, "sm_90", rig.unchecked_card(90)).methods(verdict)),
     ("sm_90-savings", |rig, verdict| on(rig, "sm_90", rig.unchecked_card(90)).savings(verdict)),
     ("sm_86-reversed", |rig, verdict| on(rig, "sm_86", rig.unchecked_card(86)).reversed(verdict, &KINDS)),
+    ("replay", generation::replay),
     ("retry", faults::retry),
     ("small-card", faults::small_card),
     ("unusable-card", first_contact::unusable_card),

@@ -122,7 +122,7 @@ impl Case {
         let (benchmark, counts) =
             rig.count(&options, |options| rig.temper.run("bench", options)?.json::<Benchmark>())?;
 
-        let launches = each_step(counts.launches.values().sum());
+        let launches = each_step(counts.kernels());
         let per_layer = launches / shape["num_hidden_layers"].as_f64().context("it has no layers")?;
         let operands = gibibytes(benchmark.kernels.iter().filter_map(|kernel| kernel.operand_bytes).sum());
         verdict.check(

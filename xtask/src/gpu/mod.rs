@@ -5,6 +5,7 @@ pub mod check;
 pub mod counts;
 mod faults;
 mod first_contact;
+mod generation;
 mod header;
 mod real_model;
 mod results;

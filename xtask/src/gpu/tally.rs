@@ -27,6 +27,10 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn kernels(&self) -> u64 {
+        self.launches.values().sum()
+    }
+
     /// The launches that are cuBLASLt's.
     pub fn products(&self) -> u64 {
         self.launches.get("cublasLtMatmul").copied().unwrap_or(0)
