@@ -39,12 +39,16 @@ fn on<'a>(rig: &'a Rig<'a>, name: &'a str, options: Options) -> Device<'a> {
 }
 
 /// The slowest come first, as they run side by side. Those on one capability share its compiled kernels.
-const CHECKS: [(&str, Check); 27] = [
+const CHECKS: [(&str, Check); 30] = [
     (REAL_MODEL, real_model::check),
     ("lavapipe-suite", |rig, verdict| {
         on(rig, "lavapipe", rig.lavapipe()).suite(verdict, "--dtype f16", "f16", "cmma")
     }),
-    ("sm_86-suite", |rig, verdict| on(rig, "sm_86", rig.card(86)).suite(verdict, "", "bf16", "mma")),
+    ("sm_86-suite", |rig, verdict| {
+        // The short check before `sm_86-training` runs the same kernels forwards.
+        on(rig, "sm_86 in reverse", rig.card(86).env("SIMULATED_CUDA_REVERSE", "1"))
+            .suite(verdict, "", "bf16", "mma")
+    }),
     ("lavapipe-training", |rig, verdict| {
         on(rig, "lavapipe", rig.lavapipe()).training(verdict, &DENSE, "f32", 1e-4)
     }),
@@ -56,11 +60,19 @@ const CHECKS: [(&str, Check); 27] = [
     ("sm_120-registers", |rig, verdict| spills::check(rig, verdict, 120)),
     ("sm_75-suite", |rig, verdict| on(rig, "sm_75", rig.card(75)).suite(verdict, "--quick", "f16", "mma")),
     ("sm_90-training", |rig, verdict| on(rig, "sm_90", rig.card(90)).training(verdict, &DENSE, "f32", 1e-4)),
-    ("sm_86-training", |rig, verdict| on(rig, "sm_86", rig.card(86)).training(verdict, &KINDS, "bf16", 2e-2)),
+    // The hybrid fixture's gradients are too sensitive for bf16, on the CPU too.
+    ("sm_90-hybrid", |rig, verdict| {
+        on(rig, "sm_90", rig.unchecked_card(90)).training(verdict, &["qwen3_5"], "f32", 1e-3)
+    }),
+    ("sm_86-training", |rig, verdict| {
+        on(rig, "sm_86", rig.card(86)).training(verdict, &["qwen3", "qwen3_moe"], "bf16", 2e-2)
+    }),
     ("sm_75-training", |rig, verdict| {
         on(rig, "sm_75", rig.unchecked_card(75)).training(verdict, &DENSE, "f16", 5e-3)
     }),
-    ("sm_86-counts", counts::check),
+    ("dense-counts", counts::dense),
+    ("hybrid-counts", counts::hybrid),
+    ("mixture-counts", counts::mixture),
     ("generation-counts", generation::counts),
     ("faulty-card", faults::faulty_card),
     ("fatal-kernels", first_contact::fatal_kernels),

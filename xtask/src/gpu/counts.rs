@@ -30,7 +30,7 @@ const COMMON: &str =
     "--quantization nf4 --lora-r 16 --per-device-train-batch-size 1 --gradient-accumulation-steps 1 --json";
 const FASTEST: &str = "--max-length 2048 --gradient-checkpointing false";
 
-const CASES: [Case; 5] = [
+const DENSE: [Case; 3] = [
     Case {
         name: "Qwen2.5-7B, 2,048 tokens",
         shape: shapes::qwen2_5_7b,
@@ -56,23 +56,26 @@ const CASES: [Case; 5] = [
         most_gibibytes: 8.0,
         launches_per_layer: 80,
     },
-    Case {
-        name: "Qwen3.5-2B",
-        shape: shapes::qwen3_5_2b,
-        options: FASTEST,
-        card_gibibytes: 24,
-        most_gibibytes: 12.0,
-        launches_per_layer: 100,
-    },
-    Case {
-        name: "Qwen3-30B-A3B",
-        shape: shapes::qwen3_30b_a3b,
-        options: FASTEST,
-        card_gibibytes: 48,
-        most_gibibytes: 40.0,
-        launches_per_layer: 60,
-    },
 ];
+
+const HYBRID: Case = Case {
+    name: "Qwen3.5-2B",
+    shape: shapes::qwen3_5_2b,
+    options: FASTEST,
+    card_gibibytes: 24,
+    most_gibibytes: 8.0,
+    launches_per_layer: 100,
+};
+
+/// Making up the weights of all 48 layers would take minutes.
+const MIXTURE: Case = Case {
+    name: "Qwen3-30B-A3B, 8 layers",
+    shape: || shapes::with_layers(shapes::qwen3_30b_a3b(), 8),
+    options: FASTEST,
+    card_gibibytes: 24,
+    most_gibibytes: 12.0,
+    launches_per_layer: 60,
+};
 
 /// What `temper bench --json` prints.
 #[derive(Deserialize)]
@@ -88,11 +91,20 @@ struct Kernel {
 
 /// Prints the counts of a dense, a hybrid and a mixture's step, and holds them to their limits. `temper` must have CUDA.
 pub fn report(temper: &Path, verdict: &mut Verdict) -> Result<()> {
-    check(&Rig::new(temper)?, verdict)
+    let rig = Rig::new(temper)?;
+    [dense, hybrid, mixture].iter().try_for_each(|check| check(&rig, verdict))
 }
 
-pub(super) fn check(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
-    CASES.iter().try_for_each(|case| case.check(rig, verdict).context(case.name))
+pub(super) fn dense(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
+    DENSE.iter().try_for_each(|case| case.check(rig, verdict))
+}
+
+pub(super) fn hybrid(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
+    HYBRID.check(rig, verdict)
+}
+
+pub(super) fn mixture(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
+    MIXTURE.check(rig, verdict)
 }
 
 fn each_step(total: u64) -> f64 {

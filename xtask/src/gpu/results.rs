@@ -31,12 +31,16 @@ pub struct Device<'a> {
 
 /// Trains a fixture from its adapter, with accumulation and dropout.
 pub fn train_fixture(rig: &Rig<'_>, device: &Options, model: &str, steps: usize) -> Result<Training> {
+    // Adapters on experts allow none.
+    let dropout = if model.ends_with("_moe") { "0" } else { "0.1" };
     let options = Options::default()
         .with("--model", fixture(model))
         .with("--adapter", fixture(model).join("adapter"))
         .with("--dataset", fixture("chats.jsonl"))
         .and("--per-device-train-batch-size 2 --gradient-accumulation-steps 2")
-        .and(&format!("--learning-rate 1e-3 --lora-dropout 0.1 --quantization nf4 --max-steps {steps}"));
+        .and(&format!(
+            "--learning-rate 1e-3 --lora-dropout {dropout} --quantization nf4 --max-steps {steps}"
+        ));
     rig.train(device, &options, steps)
 }
 

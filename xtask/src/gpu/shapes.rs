@@ -44,9 +44,14 @@ pub fn qwen3_30b_a3b() -> Value {
     })
 }
 
+pub fn with_layers(mut config: Value, layers: u64) -> Value {
+    config["num_hidden_layers"] = layers.into();
+    config
+}
+
 /// The same widths, and so the same kernels, in few layers and with a small vocabulary.
 pub fn shortened(mut config: Value) -> Value {
-    config["num_hidden_layers"] = config.get("full_attention_interval").cloned().unwrap_or(2.into());
     config["vocab_size"] = 32_768.into();
-    config
+    let layers = config["full_attention_interval"].as_u64().unwrap_or(2);
+    with_layers(config, layers)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::rig::Rig;
 use super::shapes;
@@ -12,18 +12,10 @@ use crate::process;
 use crate::verdict::Verdict;
 
 /// The starts of the names of kernels that must be among those that were compiled.
-const EXPECTED: [&str; 10] = [
-    "attend",
-    "attend_backward",
-    "low_rank",
-    "nf4_decode",
-    "nf4_matvec",
-    "log_probs",
-    "rms_norm",
-    "rope",
-    "swiglu",
-    "adamw",
-];
+const EXPECTED: &str =
+    "attend attend_backward low_rank nf4_decode log_probs rms_norm rope swiglu adamw delta";
+const BEFORE_AMPERE: &str = "nf4_matvec";
+const FROM_AMPERE: &str = "attend_pieces few_rows draw delta_solve experts route";
 
 #[derive(Debug, PartialEq)]
 struct Usage {
@@ -55,15 +47,22 @@ pub fn check(rig: &Rig<'_>, verdict: &mut Verdict, capability: u32) -> Result<()
     for cubin in fs::read_dir(&folder)? {
         usages.extend(read(&rig.inspection.join("bin/cuobjdump"), &cubin?.path())?);
     }
-    let most = |start: &&str| {
-        let registers = usages.iter().filter(|it| it.kernel.starts_with(start)).map(|it| it.registers).max();
-        Ok(format!("{start} {}", registers.with_context(|| format!("no {start} kernel"))?))
-    };
-    let most = EXPECTED.iter().map(most).collect::<Result<Vec<_>>>()?.join(", ");
-    let (kernels, spilling) = (usages.len(), Vec::from_iter(usages.iter().filter(|it| it.stack_bytes > 0)));
+    let expected = [EXPECTED, if capability < 80 { BEFORE_AMPERE } else { FROM_AMPERE }];
+    let (mut most, mut missing) = (Vec::new(), Vec::new());
+    for start in expected.into_iter().flat_map(str::split_whitespace) {
+        match usages.iter().filter(|it| it.kernel.starts_with(start)).map(|it| it.registers).max() {
+            Some(registers) => most.push(format!("{start} {registers}")),
+            None => missing.push(start),
+        }
+    }
+    let spilling: Vec<_> = usages.iter().filter(|it| it.stack_bytes > 0).collect();
     verdict.check(
-        spilling.is_empty(),
-        format!("sm_{capability}: {kernels} kernels compile, of which these spill: {spilling:?}; most registers: {most}"),
+        spilling.is_empty() && missing.is_empty(),
+        format!(
+            "sm_{capability}: {} kernels compile; spilling: {spilling:?}; missing: {missing:?}; most registers: {}",
+            usages.len(),
+            most.join(", ")
+        ),
     );
     Ok(())
 }
