@@ -28,8 +28,8 @@ type Check = fn(&Rig<'_>, &mut Verdict) -> Result<()>;
 
 /// The bias of Qwen2, and the head norms of Qwen3.
 const DENSE: [&str; 2] = ["qwen2", "qwen3"];
-/// A dense model, a hybrid and a mixture.
-const KINDS: [&str; 3] = ["qwen3", "qwen3_5", "qwen3_moe"];
+/// A dense model and a mixture.
+const KINDS: [&str; 2] = ["qwen3", "qwen3_moe"];
 
 /// It needs the Python peer and the Hub.
 const REAL_MODEL: &str = "real-model";
@@ -64,9 +64,7 @@ const CHECKS: [(&str, Check); 30] = [
     ("sm_90-hybrid", |rig, verdict| {
         on(rig, "sm_90", rig.unchecked_card(90)).training(verdict, &["qwen3_5"], "f32", 1e-3)
     }),
-    ("sm_86-training", |rig, verdict| {
-        on(rig, "sm_86", rig.card(86)).training(verdict, &["qwen3", "qwen3_moe"], "bf16", 2e-2)
-    }),
+    ("sm_86-training", |rig, verdict| on(rig, "sm_86", rig.card(86)).training(verdict, &KINDS, "bf16", 2e-2)),
     ("sm_75-training", |rig, verdict| {
         on(rig, "sm_75", rig.unchecked_card(75)).training(verdict, &DENSE, "f16", 5e-3)
     }),
