@@ -223,6 +223,8 @@ def check_crowd(scratch: Path) -> Claims:
     base = ARGS.fixtures / "qwen3"
     cases, outcomes, memory = crowd_cases(scratch, base), collections.Counter[str](), []
     options = ["--model", base, "--adapter", base / "adapter", "--served-model-name", "tuned", "base"]
+    # So small that requests wait for it, and that all its pages are soon in use.
+    options += ["--cache-memory", "2"]
     with serving(*options) as server, ThreadPoolExecutor(CLIENTS) as pool:
         began, count = time.monotonic(), -(-ARGS.requests // (ROUNDS * CLIENTS))
         for first in range(0, ROUNDS * CLIENTS, CLIENTS):
