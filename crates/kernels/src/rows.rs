@@ -27,6 +27,14 @@ pub trait RowSource: Sync {
     fn nibbles(&self) -> Option<&dyn NibbleSource> {
         None
     }
+
+    /// The same matrix as bf16s, if that is what it is, and the distance between its rows.
+    fn bf16s(&self) -> Option<(&[bf16], usize)> {
+        None
+    }
+
+    /// May start fetching `columns` of those of `rows` that exist.
+    fn prefetch(&self, _isa: Isa, _rows: Range<usize>, _columns: Range<usize>) {}
 }
 
 /// A matrix whose values are each one of 16 levels, times a scale for every 64 in row-major order.
@@ -41,7 +49,7 @@ pub trait NibbleSource: Sync {
     fn levels(&self) -> &[f32; 16];
 
     /// Fills `out` with the scales of every `step`th block from `first` on.
-    fn scales(&self, first: usize, step: usize, out: &mut [f32]);
+    fn scales(&self, isa: Isa, first: usize, step: usize, out: &mut [f32]);
 }
 
 /// [`RowSource::read_bf16`] by way of [`RowSource::read`].

@@ -6,7 +6,7 @@ use kernels::cpu::{Isa, NibbleSource, RowSource};
 use rayon::prelude::*;
 
 use crate::Nf4Matrix;
-use crate::matrix::{BLOCK, LEVELS};
+use crate::matrix::{BLOCK, LEVELS, NESTED_BLOCK, Scales};
 
 impl Nf4Matrix {
     /// Every weight, in row-major order.
@@ -66,7 +66,17 @@ impl NibbleSource for Nf4Matrix {
         &LEVELS
     }
 
-    fn scales(&self, first: usize, step: usize, out: &mut [f32]) {
-        out.iter_mut().enumerate().for_each(|(index, out)| *out = self.scales.of_block(first + index * step));
+    fn scales(&self, isa: Isa, first: usize, step: usize, mut out: &mut [f32]) {
+        let (Scales::Nested { codes, levels, scales, offset }, 1) = (&self.scales, step) else {
+            return (0..).zip(out).for_each(|(index, out)| *out = self.scales.of_block(first + index * step));
+        };
+        // The next call is usually for the blocks that follow.
+        isa.prefetch(codes, first + out.len()..first + 2 * out.len());
+        let mut block = first;
+        while !out.is_empty() {
+            let (own, rest) = out.split_at_mut(out.len().min(NESTED_BLOCK - block % NESTED_BLOCK));
+            isa.expand_bytes(&codes[block..][..own.len()], levels, [scales[block / NESTED_BLOCK], *offset], own);
+            (block, out) = (block + own.len(), rest);
+        }
     }
 }

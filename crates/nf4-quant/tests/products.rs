@@ -3,7 +3,7 @@
 use burn::backend::Autodiff;
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::cpu::Isa;
-use kernels::{Cpu, Part, floats, ops};
+use kernels::{Cpu, Part, floats, ops, to_floats};
 use nf4_quant::{Nf4Backend, Nf4Matrix};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -39,6 +39,43 @@ fn the_product_and_its_input_gradient_match_the_decoded_weight() {
                     let error =
                         (found.cast(DType::F32) - expected.clone()).abs().max() / expected.abs().max();
                     assert!(error.into_scalar() < tolerance, "{isa} {dtype:?} {outputs}x{inputs}");
+                }
+            }
+        }
+    }
+}
+
+/// One-hot rows pick out single weights, so this holds each expanded value to `dequantize`'s, bit for bit.
+#[test]
+fn a_product_multiplies_by_the_decoded_weights_rounded_to_its_type() {
+    let (mut rng, device, [outputs, inputs]) = (StdRng::seed_from_u64(0), Default::default(), [147, 192]);
+    let matrix = Nf4Matrix::quantize(&TensorData::new(random(&mut rng, outputs * inputs), [outputs, inputs])).unwrap();
+    let decoded = floats::<Cpu, 2>(matrix.dequantize(), [outputs, inputs], DType::F32, &device).transpose();
+    let part = Part::new(Cpu::nf4_weight(matrix, &device), None);
+    for isa in Isa::available() {
+        isa.choose();
+        for (dtype, rows) in [(DType::F32, 1), (DType::BF16, 1), (DType::F32, 192), (DType::BF16, 16)] {
+            let ones = Tensor::<Cpu, 2>::eye(inputs, &device).cast(dtype).split(rows, 0);
+            let found = ones.into_iter().map(|x| ops::linear(x, vec![part.clone()], None).0).collect();
+            assert!(to_floats(Tensor::cat(found, 0)) == to_floats(decoded.clone().cast(dtype)), "{isa} {dtype:?} {rows}");
+        }
+    }
+}
+
+#[test]
+fn a_row_s_product_does_not_depend_on_the_other_rows() {
+    let (mut rng, device) = (StdRng::seed_from_u64(0), Default::default());
+    for [outputs, inputs] in [[1, 64], [15, 128], [17, 2112], [63, 65], [127, 192], [129, 64], [321, 320]] {
+        let weights = TensorData::new(random(&mut rng, outputs * inputs), [outputs, inputs]);
+        let part = Part::new(Cpu::nf4_weight(Nf4Matrix::quantize(&weights).unwrap(), &device), None);
+        for isa in Isa::available() {
+            isa.choose();
+            for dtype in [DType::F32, DType::BF16] {
+                let x = floats::<Cpu, 2>(random(&mut rng, 33 * inputs), [33, inputs], dtype, &device);
+                let first = |rows| to_floats(ops::linear(x.clone().narrow(0, 0, rows), vec![part.clone()], None).0);
+                let whole = first(33);
+                for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 32] {
+                    assert!(first(rows) == whole[..rows * outputs], "{isa} {dtype:?}: {rows} rows by {outputs}x{inputs}");
                 }
             }
         }

@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 use half::bf16;
 
 use super::gemm::{self, Job, Left, Right, Term};
-use super::matrix::{Borrowed, Held, Masked, Matrix};
+use super::matrix::{Borrowed, Floats, Held, Masked, Matrix};
 use super::output::{Block, Output};
 use crate::projection::{Placed, PlacedAdapter};
 use crate::rows::{NibbleSource, RowSource};
@@ -54,6 +54,19 @@ impl RowSource for WeightRows<'_> {
 
     fn nibbles(&self) -> Option<&dyn NibbleSource> {
         if let Self::Packed(source) = self { source.nibbles() } else { None }
+    }
+
+    fn bf16s(&self) -> Option<(&[bf16], usize)> {
+        let Self::Dense(held) = self else { return None };
+        let Matrix { values, stride, .. } = held.matrix();
+        if let Floats::Bf16(values) = values { Some((values, stride)) } else { None }
+    }
+
+    fn prefetch(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
+        match self {
+            Self::Dense(held) => held.matrix().prefetch(isa, rows, columns),
+            Self::Packed(source) => source.prefetch(isa, rows, columns),
+        }
     }
 }
 

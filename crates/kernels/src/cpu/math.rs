@@ -59,14 +59,20 @@ const fn lanes<S: Simd>(_: S) -> usize {
 /// Starts fetching every cache line that `count` bytes from `start` touch.
 #[inline(always)]
 pub(super) fn prefetch_bytes(start: *const u8, count: usize) {
+    (0..start.addr() % 64 + count).step_by(64).for_each(|offset| prefetch_line(start.wrapping_add(offset)));
+}
+
+/// Starts fetching one cache line into the second-level cache.
+#[inline(always)]
+pub(super) fn prefetch_line(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..start.addr() % 64 + count).step_by(64) {
+    {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE. A prefetch changes nothing that a program can see, at any address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(offset).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, count);
+    let _ = address;
 }
 
 impl Isa {
@@ -245,6 +251,21 @@ impl Isa {
                 let silu_derivative = simd.mul_add(silu, simd.splat(1.0) - open, open);
                 store_short(simd, dy * load_short(simd, up, 0.0) * silu_derivative, gate);
                 store_short(simd, dy * silu, up);
+            }
+        });
+    }
+
+    /// `out = table[codes]·scale + offset`, rounded after each step.
+    pub fn expand_bytes(self, codes: &[u8], table: &[f32; 256], [scale, offset]: [f32; 2], out: &mut [f32]) {
+        assert_eq!(codes.len(), out.len(), "a code for each value");
+        dispatch!(self, |simd| {
+            let (codes, last_codes) = codes.split_at(codes.len() / lanes(simd) * lanes(simd));
+            let (out, last_out) = out.split_at_mut(codes.len());
+            for (codes, out) in codes.chunks_exact(lanes(simd)).zip(out.chunks_exact_mut(lanes(simd))) {
+                simd.store(simd.look_up_bytes(codes, table) * simd.splat(scale) + simd.splat(offset), out);
+            }
+            for (code, out) in last_codes.iter().zip(last_out) {
+                *out = table[usize::from(*code)] * scale + offset;
             }
         });
     }

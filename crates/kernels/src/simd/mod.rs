@@ -3,6 +3,8 @@
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_nibbles;
 
 use std::cell::Cell;
 use std::fmt;
@@ -58,8 +60,8 @@ pub(crate) trait Simd: Copy {
     fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;
     /// The levels that `LANES / 2` bytes name, high nibble first.
     fn look_up_nibbles(self, bytes: &[u8], levels: &[f32; 16]) -> Self::Vector;
-    /// The level that each lane's four bits from `shift` up name.
-    fn look_up_lanes(self, codes: Self::Vector, shift: u32, levels: &[f32; 16]) -> Self::Vector;
+    /// Expands `LANES` rows of `block` to as many columns of `words`, whose rows lie a tile's width apart.
+    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]);
     fn zero_square(self) -> Self::Square;
     fn transpose(self, square: &mut Self::Square);
 
@@ -71,6 +73,18 @@ pub(crate) trait Simd: Copy {
     fn pair_neighbours(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
     /// With `PAIRS`: words of a value from `low` and the same one from `high`, which each hold `2·LANES`.
     fn zip_words(self, low: Self::Vector, high: Self::Vector) -> [Self::Vector; 2];
+    /// The first and the second bf16 of each lane.
+    fn split_pairs(self, pairs: Self::Vector) -> [Self::Vector; 2];
+
+    /// The entries of `table` that the first `LANES` bytes name.
+    #[inline(always)]
+    fn look_up_bytes(self, bytes: &[u8], table: &[f32; 256]) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, byte) in lanes.iter_mut().zip(&bytes[..Self::LANES]) {
+            *lane = table[usize::from(*byte)];
+        }
+        self.load(&lanes)
+    }
 
     /// Replaces each nibble, the high one first, with its level times `scale`, rounded.
     #[inline(always)]
@@ -90,6 +104,33 @@ pub(crate) trait Simd: Copy {
         // SAFETY: the two types have one layout, and `narrow` writes only initialised values.
         self.narrow(values, unsafe { &mut *(std::ptr::from_mut(out) as *mut [MaybeUninit<bf16>]) });
     }
+}
+
+/// What four-bit codes stand for.
+pub(crate) struct Levels {
+    values: [f32; 16],
+    /// The first byte of every value, then the second, and so on.
+    #[cfg(target_arch = "x86_64")]
+    bytes: [[u8; 16]; 4],
+}
+
+impl Levels {
+    pub fn new(values: &[f32; 16]) -> Self {
+        Self {
+            values: *values,
+            #[cfg(target_arch = "x86_64")]
+            bytes: std::array::from_fn(|byte| values.map(|value| value.to_le_bytes()[byte])),
+        }
+    }
+}
+
+/// One block of 64 four-bit codes, high nibble first, in each of several rows.
+pub(crate) struct BlockColumn<'a> {
+    pub codes: &'a [[u8; 32]],
+    pub scales: &'a [f32],
+    /// From one row to the next, in `codes` and in `scales`.
+    pub strides: [usize; 2],
+    pub levels: &'a Levels,
 }
 
 #[inline(always)]

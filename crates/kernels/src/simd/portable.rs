@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::Simd;
+use super::{BlockColumn, Simd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Portable<const PAIRS: bool>;
@@ -106,8 +106,20 @@ impl<const PAIRS: bool> Simd for Portable<PAIRS> {
     }
 
     #[inline(always)]
-    fn look_up_lanes(self, codes: Lanes, shift: u32, levels: &[f32; 16]) -> Lanes {
-        Lanes(codes.0.map(|lane| levels[(lane.to_bits() >> shift & 15) as usize]))
+    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
+        let (width, levels) = (Self::TILE_VECTORS * Self::LANES, &block.levels.values);
+        let codes: [&[u8; 32]; 4] = from_fn(|row| &block.codes[row * block.strides[0]]);
+        let scales = Lanes(from_fn(|row| block.scales[row * block.strides[1]]));
+        for byte in 0..32 {
+            let first = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] >> 4)])) * scales;
+            let second = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] & 15)])) * scales;
+            if PAIRS {
+                self.store(self.pair_lanes(first, second), &mut words[byte * width..]);
+            } else {
+                self.store(first, &mut words[2 * byte * width..]);
+                self.store(second, &mut words[(2 * byte + 1) * width..]);
+            }
+        }
     }
 
     #[inline(always)]
@@ -125,9 +137,8 @@ impl<const PAIRS: bool> Simd for Portable<PAIRS> {
         if !PAIRS {
             return self.mul_add(a, b, sum);
         }
-        let low = |words: Lanes| Lanes(words.0.map(|word| f32::from_bits(word.to_bits() << 16)));
-        let high = |words: Lanes| Lanes(words.0.map(|word| f32::from_bits(word.to_bits() & 0xffff_0000)));
-        sum + high(a) * high(b) + low(a) * low(b)
+        let ([low_a, high_a], [low_b, high_b]) = (self.split_pairs(a), self.split_pairs(b));
+        sum + high_a * high_b + low_a * low_b
     }
 
     #[inline(always)]
@@ -147,5 +158,13 @@ impl<const PAIRS: bool> Simd for Portable<PAIRS> {
         let value = |words: Lanes, index: usize| words.0[index / 2].to_bits() >> (index % 2 * 16) & 0xffff;
         let word = |index| f32::from_bits(value(low, index) | value(high, index) << 16);
         [0, 4].map(|first| Lanes(from_fn(|lane| word(first + lane))))
+    }
+
+    #[inline(always)]
+    fn split_pairs(self, Lanes(pairs): Lanes) -> [Lanes; 2] {
+        [
+            Lanes(from_fn(|lane| f32::from_bits(pairs[lane].to_bits() << 16))),
+            Lanes(from_fn(|lane| f32::from_bits(pairs[lane].to_bits() & 0xffff_0000))),
+        ]
     }
 }

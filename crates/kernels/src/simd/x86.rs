@@ -9,7 +9,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::{Simd, expand_each, narrow_each};
+use super::x86_nibbles::{expand_avx2, expand_avx512, expand_avx512_bf16};
+use super::{BlockColumn, Simd, expand_each, narrow_each};
 
 /// Calls intrinsics that touch no memory.
 macro_rules! registers {
@@ -130,18 +131,10 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn look_up_nibbles(self, bytes: &[u8], levels: &[f32; 16]) -> Ymm {
         let word = i32::from_le_bytes(*bytes.first_chunk().expect("a vector's nibbles"));
-        let codes = registers!({
-            let shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
-            _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_set1_epi32(word), shifts))
-        });
-        self.look_up_lanes(Ymm(codes), 0, levels)
-    }
-
-    #[inline(always)]
-    fn look_up_lanes(self, codes: Ymm, shift: u32, levels: &[f32; 16]) -> Ymm {
         let (lower, upper) = (self.load(levels).0, self.load(&levels[8..]).0);
         Ymm(registers!({
-            let codes = _mm256_srl_epi32(_mm256_castps_si256(codes.0), _mm_cvtsi32_si128(shift as i32));
+            let shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
+            let codes = _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts);
             let is_upper = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
             _mm256_blendv_ps(
                 _mm256_permutevar8x32_ps(lower, codes),
@@ -149,6 +142,13 @@ impl Simd for Avx2 {
                 is_upper,
             )
         }))
+    }
+
+    #[inline(always)]
+    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
+        block.check::<Self>(words);
+        // SAFETY: the processor has AVX2, and the lengths were just checked.
+        unsafe { expand_avx2(block, words.as_mut_ptr()) }
     }
 
     #[inline(always)]
@@ -183,6 +183,14 @@ impl Simd for Avx2 {
 
     fn zip_words(self, _: Ymm, _: Ymm) -> [Ymm; 2] {
         unreachable!("AVX2's words are f32")
+    }
+
+    #[inline(always)]
+    fn split_pairs(self, pairs: Ymm) -> [Ymm; 2] {
+        registers!([
+            Ymm(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs.0)))),
+            Ymm(_mm256_and_ps(pairs.0, _mm256_castsi256_ps(_mm256_set1_epi32(-1 << 16)))),
+        ])
     }
 }
 
@@ -299,12 +307,30 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn look_up_lanes(self, codes: Zmm, shift: u32, levels: &[f32; 16]) -> Zmm {
-        let levels = self.load(levels).0;
-        Zmm(registers!({
-            let codes = _mm512_srl_epi32(_mm512_castps_si512(codes.0), _mm_cvtsi32_si128(shift as i32));
-            _mm512_permutexvar_ps(codes, levels)
-        }))
+    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
+        block.check::<Self>(words);
+        let words = words.as_mut_ptr();
+        // SAFETY: the processor has these instructions, and the lengths were just checked.
+        unsafe { if BF16 { expand_avx512_bf16(block, words) } else { expand_avx512(block, words) } }
+    }
+
+    /// Eight look-ups in 32 entries each, and a choice between them, are faster than a gather.
+    #[inline(always)]
+    fn look_up_bytes(self, bytes: &[u8], table: &[f32; 256]) -> Zmm {
+        // SAFETY: the processor has AVX-512, and the slice is 16 bytes long.
+        let indices = unsafe { _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) };
+        let mut found = [self.splat(0.0).0; 8];
+        for (found, table) in found.iter_mut().zip(table.as_chunks::<32>().0) {
+            let (lower, upper) = (self.load(table).0, self.load(&table[16..]).0);
+            *found = registers!(_mm512_permutex2var_ps(lower, indices, upper));
+        }
+        for half in [4, 2, 1] {
+            let is_upper = registers!(_mm512_test_epi32_mask(indices, _mm512_set1_epi32(32 * half as i32)));
+            for index in 0..half {
+                found[index] = registers!(_mm512_mask_blend_ps(is_upper, found[index], found[index + half]));
+            }
+        }
+        Zmm(found[0])
     }
 
     #[inline(always)]
@@ -363,6 +389,14 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let second = _mm512_permutex2var_epi16(low, const { interleaving(16, 48) }, high);
             [Zmm(_mm512_castsi512_ps(first)), Zmm(_mm512_castsi512_ps(second))]
         })
+    }
+
+    #[inline(always)]
+    fn split_pairs(self, pairs: Zmm) -> [Zmm; 2] {
+        registers!([
+            Zmm(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs.0)))),
+            Zmm(_mm512_and_ps(pairs.0, _mm512_castsi512_ps(_mm512_set1_epi32(-1 << 16)))),
+        ])
     }
 
     #[inline(always)]

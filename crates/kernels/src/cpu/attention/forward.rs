@@ -3,10 +3,11 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
-use super::{SpanRows, Tile, close_up, room};
+use super::{SpanRows, Tile, close_up, decode, room};
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
 use crate::cpu::matrix::{Held, Matrix};
 use crate::cpu::output::{Block, Output};
+use crate::rows::pieces;
 use crate::simd::{Isa, MAX_LANES};
 use crate::{Attended, Cpu, Heads, Span, Spans};
 
@@ -14,7 +15,8 @@ use crate::{Attended, Cpu, Heads, Span, Spans};
 const TASK_TOKENS: usize = 512;
 
 struct Task<'a> {
-    span: &'a Span,
+    /// One span, or several of one token each.
+    spans: &'a [Span],
     tokens: Range<usize>,
     key_head: usize,
     output: Block<'a>,
@@ -49,12 +51,13 @@ pub(in crate::cpu) fn attend(
         cache.as_ref().map_or_else(|| qkv.with_columns(heads.query_width()..heads.width()), Held::matrix);
 
     let (mut rest, mut tasks) = ([output.block(), log_sum_exp.block()], Vec::new());
-    for span in spans.as_slice() {
-        for first in span.queries.clone().step_by(TASK_TOKENS) {
-            let tokens = first..span.queries.end.min(first + TASK_TOKENS);
+    let mut later = spans.as_slice();
+    while !later.is_empty() {
+        let spans = later.split_off(..decode::task_length(later, heads).max(1)).expect("it counted these spans");
+        for (_, tokens) in pieces(&(spans[0].queries.start..spans[spans.len() - 1].queries.end), TASK_TOKENS) {
             let [mut output, mut log_sum_exp] = rest.each_mut().map(|block| block.take_rows(tokens.len()));
             tasks.extend((0..heads.keys).map(|key_head| Task {
-                span,
+                spans,
                 tokens: tokens.clone(),
                 key_head,
                 output: output.take_columns(heads.group() * heads.size),
@@ -71,15 +74,18 @@ pub(in crate::cpu) fn attend(
 
 impl Task<'_> {
     fn run(mut self, isa: Isa, qkv: Matrix<'_>, kv: Matrix<'_>, heads: Heads, scratch: &mut Scratch) {
+        let span = &self.spans[0];
+        if span.queries.len() == 1 {
+            return decode::attend(isa, [qkv, kv], (heads, self.key_head), self.spans, [self.output, self.log_sum_exp]);
+        }
         let Scratch { keys, values, words, queries, scores, mixed, totals, log_totals } = scratch;
-        let (size, padded_size, scale) =
-            (heads.size, heads.size.next_multiple_of(MAX_LANES), heads.score_scale());
-        let seen = self.span.history() + self.tokens.end - self.span.queries.start;
-        let [key_rows, value_rows] = SpanRows::of_head(kv, heads, self.key_head, self.span);
+        let (size, padded_size) = (heads.size, heads.size.next_multiple_of(MAX_LANES));
+        let seen = span.history() + self.tokens.end - span.queries.start;
+        let [key_rows, value_rows] = SpanRows::of_head(kv, heads, self.key_head, span);
         keys.pack(isa, Right::Transposed(&key_rows), 0..size, 0..seen);
         values.pack(isa, Right::Plain(&value_rows), 0..seen, 0..size);
 
-        for tile in Tile::cover(self.span, self.tokens.clone(), heads.group()) {
+        for tile in Tile::cover(span, self.tokens.clone(), heads.group()) {
             let (rows, stride) = (tile.rows(), tile.stride());
             tile.gather(isa, qkv, self.key_head, size, queries);
             let scores = room(scores, rows * stride);
@@ -96,11 +102,9 @@ impl Task<'_> {
             totals.clear();
             log_totals.clear();
             for (row, scores) in scores.chunks_mut(stride).enumerate() {
-                tile.mask(heads, row, scores);
-                let largest = isa.largest(scores) * scale;
-                let total = isa.exp_and_sum(scores, scale, largest);
+                let (total, log_total) = tile.weigh(isa, heads, row, scores);
                 totals.push(total);
-                log_totals.push(largest + total.ln());
+                log_totals.push(log_total);
             }
 
             let (weights, mixed) =

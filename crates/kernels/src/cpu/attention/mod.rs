@@ -5,6 +5,7 @@
 //! triangle's empty half is computed.
 
 mod backward;
+mod decode;
 mod forward;
 
 use std::ops::Range;
@@ -16,7 +17,7 @@ pub(super) use backward::attend_backward;
 pub(super) use forward::attend;
 
 use super::matrix::{Borrowed, Floats, Held, Matrix};
-use crate::rows::RowSource;
+use crate::rows::{RowSource, pieces};
 use crate::simd::{Isa, MAX_LANES};
 use crate::{Cpu, Heads, Span, Spans};
 
@@ -78,14 +79,15 @@ struct Tile {
 }
 
 impl Tile {
+    /// `tokens` lie in `span`.
+    fn new(span: &Span, tokens: Range<usize>, group: usize) -> Self {
+        let first_keys = span.history() + tokens.start - span.queries.start + 1;
+        Self { keys: first_keys + tokens.len() - 1, tokens, group, first_keys }
+    }
+
     /// The tiles that cover `tokens`, which lie in `span`.
     fn cover(span: &Span, tokens: Range<usize>, group: usize) -> impl Iterator<Item = Self> {
-        let step = (TILE_QUERIES / group).max(1);
-        tokens.clone().step_by(step).map(move |first| {
-            let tokens = first..tokens.end.min(first + step);
-            let first_keys = span.history() + first - span.queries.start + 1;
-            Self { keys: first_keys + tokens.len() - 1, tokens, group, first_keys }
-        })
+        pieces(&tokens, (TILE_QUERIES / group).max(1)).map(move |(_, tokens)| Self::new(span, tokens, group))
     }
 
     /// Its queries: each token's heads, one token after another.
@@ -98,6 +100,14 @@ impl Tile {
         let seen = self.first_keys + row / self.group;
         scores[..heads.forgotten(seen)].fill(f32::NEG_INFINITY);
         scores[seen..].fill(f32::NEG_INFINITY);
+    }
+
+    /// Replaces a query's scores with weights. Returns their total, and its logarithm before any shift.
+    fn weigh(&self, isa: Isa, heads: Heads, row: usize, scores: &mut [f32]) -> (f32, f32) {
+        self.mask(heads, row, scores);
+        let largest = isa.largest(scores) * heads.score_scale();
+        let total = isa.exp_and_sum(scores, heads.score_scale(), largest);
+        (total, largest + total.ln())
     }
 
     /// The width of its scores, in whole vectors.

@@ -9,14 +9,19 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::tile::TILE_ROWS;
-use super::{Left, Panels, Right, Write, multiply};
+use super::{Left, Panels, Right, Stream, StreamBuffer, Write, multiply};
 use crate::Dropout;
 use crate::cpu::matrix::mask_block;
 use crate::cpu::output::Block;
+use crate::rows::pieces;
 use crate::simd::Isa;
 
 /// A task's width: one AVX-512 tile, and one block of NF4.
 const TASK_COLUMNS: usize = 64;
+/// This many rows or fewer take the right operand as a [`Stream`].
+const MOST_STREAMED_ROWS: usize = 32;
+/// The rows of a plain right operand that are fetched before a stream starts: all of a usual adapter.
+const MOST_FETCHED_ROWS: usize = 64;
 /// Fewer rows than this do not pay for decoding the right operand again.
 const LEAST_TASK_ROWS: usize = 96;
 /// Tasks side by side read the same rows of the left operand. This many stay in the last-level
@@ -85,17 +90,19 @@ pub(crate) fn run(isa: Isa, jobs: Vec<Job<'_>>) {
         let rows = block.rows();
         let cuts = cuts.max(rows.div_ceil(MOST_TASK_ROWS));
         let height = rows.div_ceil(cuts).max(LEAST_TASK_ROWS).next_multiple_of(TILE_ROWS);
+        // One or two rows need more columns to keep the multiply-adds busy.
+        let width = if rows <= 2 { 2 * TASK_COLUMNS } else { TASK_COLUMNS };
         for row in (0..rows).step_by(height) {
             let mut band = block.take_rows(height);
-            for column in (0..band.columns()).step_by(TASK_COLUMNS) {
-                tasks.push(Task { sum, row, column, out: band.take_columns(TASK_COLUMNS) });
+            for column in (0..band.columns()).step_by(width) {
+                tasks.push(Task { sum, row, column, out: band.take_columns(width) });
             }
         }
     }
     tasks
         .into_par_iter()
         .with_max_len(1)
-        .for_each(|task| SCRATCH.with_borrow_mut(|scratch| task.run(isa, scratch)));
+        .for_each(|task| SCRATCH.with_borrow_mut(|scratch| if task.out.rows() <= MOST_STREAMED_ROWS { task.stream(isa, scratch) } else { task.run(isa, scratch) }));
 }
 
 /// Into how many pieces to cut the rows so that `bands` of columns keep all threads busy to the end.
@@ -108,7 +115,9 @@ fn row_cuts(bands: usize, threads: usize) -> usize {
 struct Scratch {
     panels: Vec<Panels>,
     sums: Vec<f32>,
-    masked: Vec<f32>,
+    /// One term's share of `sums`.
+    addend: Vec<f32>,
+    stream: StreamBuffer,
 }
 
 thread_local! {
@@ -145,14 +154,14 @@ impl<'a> Task<'a> {
         passes
     }
 
-    fn run(mut self, isa: Isa, Scratch { panels, sums, masked }: &mut Scratch) {
+    fn run(mut self, isa: Isa, Scratch { panels, sums, addend: masked, .. }: &mut Scratch) {
         let (rows, width, per_word) = (self.out.rows(), self.out.columns(), isa.word_values());
         let columns = self.column..self.column + width;
         let passes = self.passes();
         // Only partial sums that must outlive a pass need a place for every row.
         let row_stride = if passes.len() > 1 { TASK_COLUMNS } else { 0 };
         sums.resize(sums.len().max(rows * row_stride + STRIP_ROWS * TASK_COLUMNS), 0.0);
-        masked.resize(STRIP_ROWS * TASK_COLUMNS, 0.0);
+        masked.resize(masked.len().max(STRIP_ROWS * TASK_COLUMNS), 0.0);
 
         for (pass, pieces) in passes.iter().enumerate() {
             panels.resize_with(panels.len().max(pieces.len()), Panels::default);
@@ -178,19 +187,53 @@ impl<'a> Task<'a> {
                     }
                 }
                 if pass + 1 == passes.len() {
-                    self.finish_strip(isa, sums, columns.clone());
+                    self.finish_strip(isa, sums, TASK_COLUMNS, columns.clone());
                 }
             }
         }
     }
 
-    fn finish_strip(&mut self, isa: Isa, sums: &mut [f32], columns: Range<usize>) {
+    /// The same sums in the same order, for a few rows.
+    fn stream(mut self, isa: Isa, Scratch { sums, addend, stream, .. }: &mut Scratch) {
+        let (rows, columns) = (self.row..self.row + self.out.rows(), self.column..self.column + self.out.columns());
+        let stride = columns.len().next_multiple_of(TASK_COLUMNS);
+        let [sums, addend] = [sums, addend].map(|buffer| {
+            buffer.resize(buffer.len().max(rows.len() * stride), 0.0);
+            &mut buffer[..rows.len() * stride]
+        });
+        for term in &self.sum.terms {
+            // A stream fetches the columns after its own, where those lie after them in memory.
+            match term.right {
+                Right::Plain(source) => source.prefetch(isa, 0..term.left.values.min(MOST_FETCHED_ROWS), columns.clone()),
+                Right::Transposed(source) if self.column == 0 => source.prefetch(isa, columns.clone(), 0..term.left.values),
+                Right::Transposed(_) => {}
+            }
+        }
+        for (index, term) in self.sum.terms.iter().enumerate() {
+            let (left, depth) = (term.left.words().rows(rows.clone()), term.left.values);
+            let mut right = Stream::new(isa, term.right, depth, columns.clone(), stream);
+            for (first, piece) in pieces(&(0..depth), PIECE_WORDS * isa.word_values()) {
+                if index + first == 0 {
+                    right.multiply(left, piece, sums, stride, Write::Replace);
+                    continue;
+                }
+                right.multiply(left, piece, addend, stride, Write::Replace);
+                if let Some(mask) = &term.mask {
+                    mask_block(isa, mask, rows.clone(), columns.clone(), addend, stride);
+                }
+                isa.add(sums, addend);
+            }
+        }
+        self.finish_strip(isa, sums, stride, columns);
+    }
+
+    fn finish_strip(&mut self, isa: Isa, sums: &mut [f32], stride: usize, columns: Range<usize>) {
         if self.sum.scale != 1.0 {
             isa.scale(sums, self.sum.scale);
         }
         if let Some(bias) = self.sum.bias {
-            sums.chunks_mut(TASK_COLUMNS).for_each(|row| isa.add(row, &bias[columns.clone()]));
+            sums.chunks_mut(stride).for_each(|row| isa.add(row, &bias[columns.clone()]));
         }
-        self.out.push_rows(isa, sums, sums.len() / TASK_COLUMNS, TASK_COLUMNS);
+        self.out.push_rows(isa, sums, sums.len() / stride, stride);
     }
 }

@@ -4,18 +4,18 @@ use std::ops::Range;
 
 use half::bf16;
 
-use crate::rows::{NibbleSource, pieces};
-use crate::simd::{Isa, MAX_LANES, Simd};
+use crate::cpu::math::prefetch_line;
+use crate::rows::NibbleSource;
+use crate::simd::{BlockColumn, Isa, Levels, MAX_LANES, Simd, dispatch};
 
 /// The codes that share a scale.
-const BLOCK: usize = 64;
-/// The codes in 32 bits.
-const WORD_CODES: usize = 8;
+pub(super) const BLOCK: usize = 64;
 
 /// Some columns of a source, which are whole blocks in every row.
 pub(super) struct Blocks<'a> {
     isa: Isa,
     source: &'a dyn NibbleSource,
+    levels: Levels,
     per_row: usize,
     own: Range<usize>,
 }
@@ -26,14 +26,14 @@ impl<'a> Blocks<'a> {
         assert!(columns.end <= source.width(), "a block lies inside its matrix");
         let [per_row, start, end] = counts.map(|count| count / BLOCK);
         let is_whole = counts.iter().all(|count| count.is_multiple_of(BLOCK));
-        is_whole.then_some(Self { isa, source, per_row, own: start..end })
+        is_whole.then(|| Self { isa, source, levels: Levels::new(source.levels()), per_row, own: start..end })
     }
 
     /// The scales of one block of each of `rows`, and zeros after them.
     #[inline(always)]
     fn scales(&self, rows: &Range<usize>, block: usize) -> [f32; MAX_LANES] {
         let mut scales = [0.0; MAX_LANES];
-        self.source.scales(rows.start * self.per_row + block, self.per_row, &mut scales[..rows.len()]);
+        self.source.scales(self.isa, rows.start * self.per_row + block, self.per_row, &mut scales[..rows.len()]);
         scales
     }
 
@@ -84,52 +84,49 @@ impl<'a> Blocks<'a> {
         );
     }
 
-    /// Writes at most a vector of `rows` as the columns of `words`, whose rows lie `stride` apart.
+    /// Replaces `scales` with those of `rows`, one row after another.
+    pub fn read_scales(&self, rows: Range<usize>, scales: &mut Vec<f32>) {
+        scales.resize(rows.len() * self.own.len(), 0.0);
+        // Whole rows are one run.
+        let run = if self.own.len() == self.per_row { scales.len() } else { self.own.len() };
+        for (row, scales) in rows.zip(scales.chunks_mut(run)) {
+            self.source.scales(self.isa, row * self.per_row + self.own.start, 1, scales);
+        }
+    }
+
+    /// Writes `blocks` of `rows` as the columns of panels. `scales` come from [`Self::read_scales`] for those rows.
     ///
-    /// The codes are transposed before they are expanded, while they take a fraction of the room.
+    /// It starts fetching the same share of as many rows below, in the order that they lie in memory.
+    pub fn expand_transposed(&self, rows: Range<usize>, blocks: Range<usize>, scales: &[f32], words: &mut [f32]) {
+        dispatch!(self.isa, |simd| self.expand_rows(simd, rows, blocks, scales, words));
+    }
+
     #[inline(always)]
-    pub fn expand_transposed<S: Simd>(&self, simd: S, rows: Range<usize>, words: &mut [f32], stride: usize) {
-        let (codes, levels) = (self.source.codes(), self.source.levels());
-        let (row_bytes, vector_bytes) = (self.per_row * BLOCK / 2, 4 * S::LANES);
-        let (mut scale, mut place) = (simd.splat(0.0), 0);
-        for (_, bytes) in pieces(&(self.own.start * BLOCK / 2..self.own.end * BLOCK / 2), vector_bytes) {
-            let mut square = simd.zero_square();
-            for (index, lanes) in square.as_mut().iter_mut().enumerate() {
-                // Rows past the end repeat the last, and get a scale of zero.
-                let start = (rows.start + index).min(rows.end - 1) * row_bytes + bytes.start;
-                self.isa.prefetch(codes, start + S::LANES * row_bytes..start + S::LANES * row_bytes + 1);
-                *lanes = load_bytes(simd, &codes[start..]);
-            }
-            simd.transpose(&mut square);
-            for (byte, lanes) in bytes.step_by(WORD_CODES / 2).zip(square.as_mut()) {
-                if byte.is_multiple_of(BLOCK / 2) {
-                    scale = simd.load(&self.scales(&rows, byte / (BLOCK / 2)));
-                }
-                let count = if S::PAIRS { WORD_CODES / 2 } else { WORD_CODES };
-                let out = &mut words[place..][..(count - 1) * stride + S::LANES];
-                place += count * stride;
-                for pair in 0..WORD_CODES / 2 {
-                    let first = simd.look_up_lanes(*lanes, 8 * pair as u32 + 4, levels) * scale;
-                    let second = simd.look_up_lanes(*lanes, 8 * pair as u32, levels) * scale;
-                    if S::PAIRS {
-                        simd.store(simd.pair_lanes(first, second), &mut out[pair * stride..]);
-                    } else {
-                        simd.store(first, &mut out[2 * pair * stride..]);
-                        simd.store(second, &mut out[(2 * pair + 1) * stride..]);
+    fn expand_rows<S: Simd>(&self, simd: S, rows: Range<usize>, blocks: Range<usize>, scales: &[f32], words: &mut [f32]) {
+        let (width, block_depth) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { BLOCK / 2 } else { BLOCK });
+        let (codes, levels) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, &self.levels);
+        let mut ahead = codes.as_ptr().wrapping_add(rows.end * self.per_row + rows.len() * blocks.start);
+        let mut padded = ([[0; BLOCK / 2]; MAX_LANES], [0.0; MAX_LANES]);
+        for row in (0..rows.len()).step_by(S::LANES) {
+            let mut place = row / width * blocks.len() * block_depth * width + row % width;
+            for block in blocks.clone() {
+                let codes = &codes[(rows.start + row) * self.per_row + block..];
+                let scales = &scales[row * self.own.len() + block - self.own.start..];
+                let mut column = BlockColumn { codes, scales, strides: [self.per_row, self.own.len()], levels };
+                if rows.len() - row < S::LANES {
+                    // Rows past the end have a scale of zero.
+                    for row in 0..rows.len() - row {
+                        (padded.0[row], padded.1[row]) = (codes[row * self.per_row], scales[row * self.own.len()]);
                     }
+                    column = BlockColumn { codes: &padded.0, scales: &padded.1, strides: [1, 1], levels };
                 }
+                for _ in 0..S::LANES / 2 {
+                    prefetch_line(ahead.cast());
+                    ahead = ahead.wrapping_add(2);
+                }
+                simd.expand_columns(&column, &mut words[place..]);
+                place += block_depth * width;
             }
         }
     }
-}
-
-/// A vector of the first `bytes`, with zeros past their end.
-#[inline(always)]
-fn load_bytes<S: Simd>(simd: S, bytes: &[u8]) -> S::Vector {
-    if bytes.len() >= 4 * S::LANES {
-        return simd.load_bytes(bytes);
-    }
-    let mut padded = [0; 4 * MAX_LANES];
-    padded[..bytes.len()].copy_from_slice(bytes);
-    simd.load_bytes(&padded)
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::nibbles::Blocks;
+use super::nibbles::{BLOCK, Blocks};
 use crate::rows::{RowSource, pieces};
 use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
@@ -25,11 +25,12 @@ struct Line([f32; MAX_LANES]);
 const STAGE_ROWS: usize = 16;
 const STAGE_COLUMNS: usize = 256;
 
-/// Panels one tile wide, each `depth` rows of words. Columns past the end are zero, to a whole vector.
+/// Panels one tile wide, each `depth` rows of words. Columns past the end are filled, to a whole vector.
 #[derive(Default)]
 pub(crate) struct Panels {
     lines: Vec<Line>,
     stage: Vec<Line>,
+    scales: Vec<f32>,
     pub(super) depth: usize,
     pub(super) columns: usize,
 }
@@ -39,13 +40,25 @@ impl Panels {
         bytemuck::cast_slice(&self.lines)
     }
 
-    /// Replaces the contents with a block of `right`. `depth` counts values.
-    pub fn pack(&mut self, isa: Isa, right: Right<'_>, depth: Range<usize>, columns: Range<usize>) {
-        self.depth = depth.len().div_ceil(isa.word_values());
-        self.columns = columns.len();
+    /// The words of a new shape, to fill. `depth` counts values.
+    pub(super) fn reshape(&mut self, isa: Isa, depth: usize, columns: usize) -> &mut [f32] {
+        (self.depth, self.columns) = (depth.div_ceil(isa.word_values()), columns);
         let lines = self.depth * self.columns.next_multiple_of(4 * MAX_LANES) / MAX_LANES;
         if self.lines.len() < lines {
             self.lines.resize(lines, Line([0.0; MAX_LANES]));
+        }
+        bytemuck::cast_slice_mut(&mut self.lines)
+    }
+
+    /// Replaces the contents with a block of `right`. `depth` counts values.
+    pub fn pack(&mut self, isa: Isa, right: Right<'_>, depth: Range<usize>, columns: Range<usize>) {
+        self.reshape(isa, depth.len(), columns.len());
+        if let Right::Transposed(source) = right
+            && let Some(blocks) = source.nibbles().and_then(|nibbles| Blocks::new(isa, nibbles, &depth))
+        {
+            let (own, words) = (depth.start / BLOCK..depth.end / BLOCK, bytemuck::cast_slice_mut(&mut self.lines));
+            blocks.read_scales(columns.clone(), &mut self.scales);
+            return blocks.expand_transposed(columns, own, &self.scales, words);
         }
         self.stage.resize(STAGE_ROWS * STAGE_COLUMNS / MAX_LANES, Line([0.0; MAX_LANES]));
         let mut packer = Packer {
@@ -156,13 +169,7 @@ impl Packer<'_> {
     #[inline(always)]
     fn transposed<S: Simd>(&mut self, simd: S, source: &dyn RowSource) {
         let (per_word, width) = (1 + usize::from(S::PAIRS), S::TILE_VECTORS * S::LANES);
-        let blocks = source.nibbles().and_then(|nibbles| Blocks::new(self.isa, nibbles, &self.depth));
         for (first_column, rows) in pieces(&self.columns, S::LANES) {
-            if let Some(blocks) = &blocks {
-                let place = self.place::<S>(0, first_column);
-                blocks.expand_transposed(simd, rows, &mut self.words[place..], width);
-                continue;
-            }
             for (first_value, depth) in pieces(&self.depth, STAGE_COLUMNS * per_word) {
                 let stride = depth.len().div_ceil(per_word).next_multiple_of(S::LANES);
                 self.read(simd, source, rows.clone(), depth, [S::LANES, stride * per_word]);

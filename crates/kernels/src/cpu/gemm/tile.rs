@@ -1,5 +1,7 @@
 //! The innermost loop: one thread's product of words and panels, a register tile at a time.
 
+use std::ops::Range;
+
 use super::{Panels, Words};
 use crate::simd::{Isa, Simd, dispatch};
 
@@ -11,6 +13,8 @@ pub(super) const TILE_ROWS: usize = 6;
 pub(crate) enum Write {
     Replace,
     Add,
+    /// They are where the sums start, so a product in several parts has the bits of the whole.
+    Continue,
 }
 
 /// Multiplies `left` by the first `columns` of `right`, and as much of its depth as `left` has.
@@ -39,20 +43,30 @@ fn multiply_tiles<S: Simd>(
     stride: usize,
     write: Write,
 ) {
-    for row in (0..left.rows).step_by(TILE_ROWS) {
-        let left = left.block(row..left.rows.min(row + TILE_ROWS), 0..left.depth);
-        // Generation has only a few rows, and would otherwise pay for a whole tile.
-        match left.rows {
-            1 | 2 => tile_row::<S, 2>(simd, left, right, columns, &mut out[row * stride..], stride, write),
-            _ => {
-                tile_row::<S, TILE_ROWS>(simd, left, right, columns, &mut out[row * stride..], stride, write)
-            }
+    let mut row = 0;
+    while row < left.rows {
+        // Two tiles of four rows have enough sums to hide the multiply-add's latency, and one of two has not.
+        let height = if matches!(left.rows - row, 7 | 8) { 4 } else { TILE_ROWS.min(left.rows - row) };
+        let (left, out) = (left.rows(row..row + height), &mut out[row * stride..]);
+        // A short tile is wider, for the same reason.
+        let done = match height {
+            1 => whole_tiles::<S, 1, 8>(simd, left, right, columns, out, stride, write),
+            2 if S::TILE_VECTORS == 4 => whole_tiles::<S, 2, 8>(simd, left, right, columns, out, stride, write),
+            2 => whole_tiles::<S, 2, 4>(simd, left, right, columns, out, stride, write),
+            _ => 0,
+        };
+        match height {
+            1 | 2 => tile_row::<S, 2>(simd, left, right, done..columns, out, stride, write),
+            3 | 4 => tile_row::<S, 4>(simd, left, right, done..columns, out, stride, write),
+            _ => tile_row::<S, TILE_ROWS>(simd, left, right, done..columns, out, stride, write),
         }
+        row += height;
     }
 }
 
+/// Does as many tiles as `columns` fill, each over several panels, and returns their columns.
 #[inline(always)]
-fn tile_row<S: Simd, const ROWS: usize>(
+fn whole_tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     left: Words<'_>,
     right: &Panels,
@@ -60,16 +74,31 @@ fn tile_row<S: Simd, const ROWS: usize>(
     out: &mut [f32],
     stride: usize,
     write: Write,
+) -> usize {
+    let done = columns - columns % (VECTORS * S::LANES);
+    for column in (0..done).step_by(VECTORS * S::LANES) {
+        tile::<S, ROWS, VECTORS>(simd, left, right, column, &mut out[column..], stride, write);
+    }
+    done
+}
+
+#[inline(always)]
+fn tile_row<S: Simd, const ROWS: usize>(
+    simd: S,
+    left: Words<'_>,
+    right: &Panels,
+    columns: Range<usize>,
+    out: &mut [f32],
+    stride: usize,
+    write: Write,
 ) {
-    let width = S::TILE_VECTORS * S::LANES;
-    for column in (0..columns).step_by(width) {
-        let panel = &right.words()[column * right.depth..][..left.depth * width];
+    for column in columns.clone().step_by(S::TILE_VECTORS * S::LANES) {
         let out = &mut out[column..];
-        match (columns - column).div_ceil(S::LANES).min(S::TILE_VECTORS) {
-            1 => tile::<S, ROWS, 1>(simd, left, panel, out, stride, write),
-            2 => tile::<S, ROWS, 2>(simd, left, panel, out, stride, write),
-            3 => tile::<S, ROWS, 3>(simd, left, panel, out, stride, write),
-            _ => tile::<S, ROWS, 4>(simd, left, panel, out, stride, write),
+        match (columns.end - column).div_ceil(S::LANES).min(S::TILE_VECTORS) {
+            1 => tile::<S, ROWS, 1>(simd, left, right, column, out, stride, write),
+            2 => tile::<S, ROWS, 2>(simd, left, right, column, out, stride, write),
+            3 => tile::<S, ROWS, 3>(simd, left, right, column, out, stride, write),
+            _ => tile::<S, ROWS, 4>(simd, left, right, column, out, stride, write),
         }
     }
 }
@@ -78,13 +107,16 @@ fn tile_row<S: Simd, const ROWS: usize>(
 fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     left: Words<'_>,
-    panel: &[f32],
+    right: &Panels,
+    column: usize,
     out: &mut [f32],
     stride: usize,
     write: Write,
 ) {
     let width = S::TILE_VECTORS * S::LANES;
-    assert!(left.depth > 0 && panel.len() == left.depth * width);
+    assert!(left.depth > 0 && left.depth <= right.depth);
+    let panel_length = right.depth * width;
+    let panels = &right.words()[column * right.depth..][..VECTORS.div_ceil(S::TILE_VECTORS) * panel_length];
     let reach = (left.depth - 1) * left.depth_step + 1;
     // A short tile repeats its last row, so that a loop serves several heights.
     let mut rows = [left.words; ROWS];
@@ -93,10 +125,20 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     }
 
     let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-    for (step, words) in panel.chunks_exact(width).enumerate() {
+    if write == Write::Continue {
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let out = &out[row.min(left.rows - 1) * stride..][..VECTORS * S::LANES];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.load(&out[index * S::LANES..]);
+            }
+        }
+    }
+    for step in 0..left.depth {
         let mut right = [simd.splat(0.0); VECTORS];
         for (index, right) in right.iter_mut().enumerate() {
-            *right = simd.load(&words[index * S::LANES..]);
+            let start = index / S::TILE_VECTORS * panel_length + step * width + index % S::TILE_VECTORS * S::LANES;
+            // SAFETY: `step` is below the panels' depth, and `panels` holds a whole one for each `TILE_VECTORS`.
+            *right = simd.load(unsafe { panels.get_unchecked(start..start + S::LANES) });
         }
         for (sums, row) in sums.iter_mut().zip(rows) {
             // SAFETY: `step` is below `left.depth`, so the index is below `reach`, the row's length.

@@ -19,6 +19,10 @@ pub(crate) struct Words<'a> {
 }
 
 impl Words<'_> {
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        self.block(rows, 0..self.depth)
+    }
+
     pub(super) fn block(self, rows: Range<usize>, depth: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && depth.end <= self.depth, "a block lies inside its matrix");
         let words = &self.words[rows.start * self.row_step + depth.start * self.depth_step..];
