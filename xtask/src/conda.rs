@@ -27,3 +27,8 @@ pub fn install(name: &str, packages: &str) -> Result<PathBuf> {
     fs::write(stamp, packages)?;
     Ok(prefix)
 }
+
+/// The folder of llama.cpp's programs.
+pub fn llama_cpp() -> Result<PathBuf> {
+    Ok(install("llama-cpp", "llama.cpp=9222=cpu*")?.join("bin"))
+}

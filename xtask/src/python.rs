@@ -46,6 +46,13 @@ impl Python {
         command
     }
 
+    /// One of Python's own programs, such as `pip`.
+    pub fn module(&self, name: &str) -> Command {
+        let mut command = Command::new(&self.interpreter);
+        command.args(["-m", name]);
+        command
+    }
+
     /// The folder of a model, so that both programs read the same files and neither is timed downloading.
     pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
         if Path::new(name).is_dir() {

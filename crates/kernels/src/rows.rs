@@ -32,9 +32,6 @@ pub trait RowSource: Sync {
     fn bf16s(&self) -> Option<(&[bf16], usize)> {
         None
     }
-
-    /// May start fetching `columns` of those of `rows` that exist.
-    fn prefetch(&self, _isa: Isa, _rows: Range<usize>, _columns: Range<usize>) {}
 }
 
 /// A matrix whose values are each one of 16 levels, times a scale for every 64 in row-major order.

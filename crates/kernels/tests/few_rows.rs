@@ -14,7 +14,9 @@ fn random<const D: usize>(rng: &mut StdRng, shape: [usize; D], dtype: DType) -> 
 fn on_every_set(mut check: impl FnMut(DType, String)) {
     for isa in Isa::available() {
         isa.choose();
-        [DType::F32, DType::BF16, DType::F16].into_iter().for_each(|dtype| check(dtype, format!("{isa} {dtype:?}")));
+        [DType::F32, DType::BF16, DType::F16]
+            .into_iter()
+            .for_each(|dtype| check(dtype, format!("{isa} {dtype:?}")));
     }
 }
 
@@ -22,11 +24,19 @@ fn on_every_set(mut check: impl FnMut(DType, String)) {
 fn a_row_s_projection_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(0);
     on_every_set(|dtype, name| {
-        for ([outputs, inputs], rank) in [([1, 1], 1), ([63, 33], 3), ([129, 95], 16), ([200, 64], 17), ([17, 2081], 2)] {
-            let adapted = Part::new(Weight::Dense(random(rng, [outputs, inputs], dtype)), Some(random(rng, [outputs], DType::F32)))
-                .with_low_rank(Some(LowRank::new(0, rank, 0.3)));
+        for ([outputs, inputs], rank) in
+            [([1, 1], 1), ([63, 33], 3), ([129, 95], 16), ([200, 64], 17), ([17, 2081], 2)]
+        {
+            let adapted = Part::new(
+                Weight::Dense(random(rng, [outputs, inputs], dtype)),
+                Some(random(rng, [outputs], DType::F32)),
+            )
+            .with_low_rank(Some(LowRank::new(0, rank, 0.3)));
             let plain = Part::new(Weight::Dense(random(rng, [5, inputs], dtype)), None);
-            let projection = Projection::new(vec![adapted, plain], Some(random(rng, [rank * (inputs + outputs)], DType::F32)));
+            let projection = Projection::new(
+                vec![adapted, plain],
+                Some(random(rng, [rank * (inputs + outputs)], DType::F32)),
+            );
             let x = random(rng, [33, inputs], dtype);
             let whole = Cpu::project(x.clone(), &projection).output;
             for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 32] {
@@ -57,12 +67,15 @@ fn a_new_token_attends_as_it_does_inside_its_whole_sequence() {
             // A span of one token would take the kernel under test.
             let longer: Vec<_> = spans.iter().filter(|span| span.queries.len() > 1).collect();
             let last_rows: Vec<u32> = longer.iter().map(|span| span.queries.end as u32 - 1).collect();
-            let newest = |(row, span): (usize, &&Span)| Span::cached(row..row + 1, span.keys.clone()).after(span.prefix.clone());
+            let newest = |(row, span): (usize, &&Span)| {
+                Span::cached(row..row + 1, span.keys.clone()).after(span.prefix.clone())
+            };
             let newest = Spans::new(longer.iter().enumerate().map(newest).collect());
 
             let qkv = random(rng, [end, heads.width()], dtype);
             let cache = qkv.clone().narrow(1, heads.query_width(), 2 * heads.key_width());
-            let last = |tensor: Tensor<Cpu, 2>| tensor.select(0, kernels::indices(&last_rows, &Default::default()));
+            let last =
+                |tensor: Tensor<Cpu, 2>| tensor.select(0, kernels::indices(&last_rows, &Default::default()));
             let whole = Cpu::attend(qkv.clone(), None, heads, &Spans::new(spans.clone()));
             let found = Cpu::attend(last(qkv), Some(&cache), heads, &newest);
             assert!(to_floats(found.output) == to_floats(last(whole.output)), "{name}: {heads:?}");

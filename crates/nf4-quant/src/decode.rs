@@ -75,7 +75,12 @@ impl NibbleSource for Nf4Matrix {
         let mut block = first;
         while !out.is_empty() {
             let (own, rest) = out.split_at_mut(out.len().min(NESTED_BLOCK - block % NESTED_BLOCK));
-            isa.expand_bytes(&codes[block..][..own.len()], levels, [scales[block / NESTED_BLOCK], *offset], own);
+            isa.expand_bytes(
+                &codes[block..][..own.len()],
+                levels,
+                [scales[block / NESTED_BLOCK], *offset],
+                own,
+            );
             (block, out) = (block + own.len(), rest);
         }
     }

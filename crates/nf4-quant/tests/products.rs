@@ -49,7 +49,8 @@ fn the_product_and_its_input_gradient_match_the_decoded_weight() {
 #[test]
 fn a_product_multiplies_by_the_decoded_weights_rounded_to_its_type() {
     let (mut rng, device, [outputs, inputs]) = (StdRng::seed_from_u64(0), Default::default(), [147, 192]);
-    let matrix = Nf4Matrix::quantize(&TensorData::new(random(&mut rng, outputs * inputs), [outputs, inputs])).unwrap();
+    let matrix =
+        Nf4Matrix::quantize(&TensorData::new(random(&mut rng, outputs * inputs), [outputs, inputs])).unwrap();
     let decoded = floats::<Cpu, 2>(matrix.dequantize(), [outputs, inputs], DType::F32, &device).transpose();
     let part = Part::new(Cpu::nf4_weight(matrix, &device), None);
     for isa in Isa::available() {
@@ -57,7 +58,10 @@ fn a_product_multiplies_by_the_decoded_weights_rounded_to_its_type() {
         for (dtype, rows) in [(DType::F32, 1), (DType::BF16, 1), (DType::F32, 192), (DType::BF16, 16)] {
             let ones = Tensor::<Cpu, 2>::eye(inputs, &device).cast(dtype).split(rows, 0);
             let found = ones.into_iter().map(|x| ops::linear(x, vec![part.clone()], None).0).collect();
-            assert!(to_floats(Tensor::cat(found, 0)) == to_floats(decoded.clone().cast(dtype)), "{isa} {dtype:?} {rows}");
+            assert!(
+                to_floats(Tensor::cat(found, 0)) == to_floats(decoded.clone().cast(dtype)),
+                "{isa} {dtype:?} {rows}"
+            );
         }
     }
 }
@@ -72,10 +76,14 @@ fn a_row_s_product_does_not_depend_on_the_other_rows() {
             isa.choose();
             for dtype in [DType::F32, DType::BF16] {
                 let x = floats::<Cpu, 2>(random(&mut rng, 33 * inputs), [33, inputs], dtype, &device);
-                let first = |rows| to_floats(ops::linear(x.clone().narrow(0, 0, rows), vec![part.clone()], None).0);
+                let first =
+                    |rows| to_floats(ops::linear(x.clone().narrow(0, 0, rows), vec![part.clone()], None).0);
                 let whole = first(33);
                 for rows in [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 32] {
-                    assert!(first(rows) == whole[..rows * outputs], "{isa} {dtype:?}: {rows} rows by {outputs}x{inputs}");
+                    assert!(
+                        first(rows) == whole[..rows * outputs],
+                        "{isa} {dtype:?}: {rows} rows by {outputs}x{inputs}"
+                    );
                 }
             }
         }

@@ -17,7 +17,7 @@ use crate::init::InitArgs;
 use crate::manual::{CompletionsArgs, ManualArgs};
 use crate::push::PushArgs;
 use crate::synth::SynthArgs;
-use crate::train::{Sources, SweepArgs};
+use crate::train::{BenchArgs, Sources, SweepArgs};
 use crate::with_json::WithJson;
 
 /// LoRA and QLoRA fine-tuning of language models
@@ -52,9 +52,9 @@ pub enum Command {
     Export(Box<ExportArgs>),
     #[command(about = "Upload a model or an adapter to the Hugging Face Hub")]
     Push(Box<PushArgs>),
-    /// Time training steps, for a model or a bare config.json
-    #[command(about = "Time training steps, for a model or a bare config.json")]
-    Bench(Box<WithJson<Sources>>),
+    /// Time training steps or generation, for a model or a bare config.json
+    #[command(about = "Time training steps or generation, for a model or a bare config.json")]
+    Bench(Box<WithJson<BenchArgs>>),
     /// List devices and what they lack, and check every kernel
     #[command(about = "List devices and what they lack, and check every kernel")]
     Doctor(WithJson<DoctorConfig>),

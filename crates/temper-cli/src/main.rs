@@ -89,9 +89,13 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
         Command::Completions(args) => manual::completions(&args, args::command()),
         Command::Manual(args) => manual::run(&args, args::command()),
         Command::Bench(args) => {
-            let config = args.config.layers(&matches, progress)?.config()?;
-            let benchmark = trainer::bench(&config, |event| progress.show(event))?;
-            print(&benchmark, args.json, progress)
+            let (config, sequences) =
+                (args.config.sources.layers(&matches, progress)?.config()?, &args.config.generate);
+            let show = |event| progress.show(event);
+            match sequences.is_empty() {
+                true => print(&trainer::bench(&config, show)?, args.json, progress),
+                false => print(&trainer::bench_generation(&config, sequences, show)?, args.json, progress),
+            }
         }
         Command::Doctor(args) => {
             let diagnosis = trainer::doctor(&args.config, |event| progress.show(event));

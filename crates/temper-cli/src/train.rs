@@ -1,6 +1,7 @@
-//! `temper train` and `temper sweep`.
+//! `temper train` and `temper sweep`, and the options that `temper bench` shares with them.
 
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{ArgAction, ArgMatches, Args};
@@ -39,6 +40,16 @@ pub struct SweepArgs {
 
     #[command(flatten)]
     sources: Sources,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    /// Time generation instead, with each of these numbers of sequences in a batch
+    #[arg(long, value_name = "SEQUENCES", num_args = 1..)]
+    pub generate: Vec<NonZeroUsize>,
+
+    #[command(flatten)]
+    pub sources: Sources,
 }
 
 impl Sources {

@@ -68,6 +68,17 @@ fn each_method_is_benchmarked_with_its_own_passes() {
 }
 
 #[test]
+fn generation_is_benchmarked_for_each_number_of_sequences() {
+    let options = "--device cpu --model qwen2/config.json --max-steps 2 --max-completion-length 3 --json";
+    let found = Scratch::new().json(&format!("bench {options} --generate 1 5"));
+    let batches = found["batches"].as_array().unwrap();
+    assert_eq!(batches.iter().map(|batch| batch["sequences"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 5]);
+    for rates in batches.iter().map(|batch| batch["tokens_per_s"].as_array().unwrap()) {
+        assert!(rates.len() == 2 && rates.iter().all(|rate| rate.as_f64() > Some(0.0)), "{found}");
+    }
+}
+
+#[test]
 fn loss_scaling_leaves_no_trace_in_the_metrics() {
     let scratch = Scratch::new();
     let [half, single] = ["f16", "f32"].map(|dtype| {

@@ -1,5 +1,7 @@
-//! `cargo xtask bench`: speed and memory on the CPU, beside the Python stack at its fastest.
+//! `cargo xtask bench`: speed and memory on the CPU, beside the Python stack and llama.cpp at their fastest.
 
+mod generation;
+mod llama_cpp;
 mod memory;
 mod processor;
 mod races;
@@ -49,6 +51,11 @@ enum Part {
     Sft,
     Dpo,
     Grpo,
+    /// New tokens a second for 1 and 16 sequences, beside llama.cpp
+    Generation,
+    /// The same at Qwen3-1.7B's shape
+    #[value(name = "generation-1.7b")]
+    LargerGeneration,
     /// SFT at Qwen3.5's widths
     Hybrid,
     /// SFT at Qwen3.5-MoE's widths
@@ -98,6 +105,8 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Sft => bench.sft(None),
             Part::Dpo => bench.dpo(),
             Part::Grpo => bench.grpo(),
+            Part::Generation => bench.generation(),
+            Part::LargerGeneration => bench.generation_at_a_larger_shape(),
             Part::Hybrid => bench.sft(Some(Shape::Hybrid)),
             Part::Mixture => bench.sft(Some(Shape::Mixture)),
             Part::StartUp => bench.start_up(),

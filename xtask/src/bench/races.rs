@@ -121,7 +121,7 @@ impl Bench<'_> {
             "--per-device-train-batch-size 1 --gradient-accumulation-steps 8",
         ];
         let runs = self.race(&shared, splits)?;
-        self.judge("GRPO, 2 prompts of 4 completions of 64 tokens", &runs, [4.0, 5.0]);
+        self.judge("GRPO, 2 prompts of 4 completions of 64 tokens", &runs, [6.0; 2]);
         Ok(())
     }
 

@@ -10,7 +10,7 @@ mod header;
 mod real_model;
 mod results;
 mod rig;
-mod shapes;
+pub mod shapes;
 mod spills;
 mod tally;
 mod tools;

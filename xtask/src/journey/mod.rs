@@ -19,7 +19,6 @@ use crate::{conda, process};
 use tasks::{Row, Task, csv};
 
 const BASE_MODEL: &str = "HuggingFaceTB/SmolLM2-135M";
-const LLAMA_CPP: &str = "llama.cpp=9222=cpu*";
 const LEAST_STOPPED: f64 = 0.95;
 /// Of the adapter's score.
 const LEAST_KEPT: f64 = 0.9;
@@ -99,8 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
         Task::MOST_ROWS
     );
     let (binary, scratch) = (args.binary.build(&[])?, tempfile::tempdir()?);
-    let installed = || conda::install("llama-cpp", LLAMA_CPP).map(|prefix| prefix.join("bin"));
-    let llama_cpp = args.llama_cpp.clone().map_or_else(installed, Ok)?;
+    let llama_cpp = args.llama_cpp.clone().map_or_else(conda::llama_cpp, Ok)?;
     let journey = Journey { temper: Program::Temper(&binary), python: Python::set_up()?, llama_cpp };
     let cases = if args.only.is_empty() { Case::value_variants() } else { &args.only };
     let travel = |case: &Case| {

@@ -61,13 +61,6 @@ impl RowSource for WeightRows<'_> {
         let Matrix { values, stride, .. } = held.matrix();
         if let Floats::Bf16(values) = values { Some((values, stride)) } else { None }
     }
-
-    fn prefetch(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
-        match self {
-            Self::Dense(held) => held.matrix().prefetch(isa, rows, columns),
-            Self::Packed(source) => source.prefetch(isa, rows, columns),
-        }
-    }
 }
 
 /// A part of a projection, with its operands borrowed.

@@ -59,17 +59,24 @@ const fn lanes<S: Simd>(_: S) -> usize {
 /// Starts fetching every cache line that `count` bytes from `start` touch.
 #[inline(always)]
 pub(super) fn prefetch_bytes(start: *const u8, count: usize) {
-    (0..start.addr() % 64 + count).step_by(64).for_each(|offset| prefetch_line(start.wrapping_add(offset)));
-}
-
-/// Starts fetching one cache line into the second-level cache.
-#[inline(always)]
-pub(super) fn prefetch_line(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    {
+    for offset in (0..start.addr() % 64 + count).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE. A prefetch changes nothing that a program can see, at any address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(offset).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, count);
+}
+
+/// Starts fetching one cache line into the nearest cache. A processor drops all but a few dozen of a burst of these, so
+/// they belong between the loads of an inner loop.
+#[inline(always)]
+pub(super) fn prefetch_line<T>(address: *const T) {
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -116,17 +116,6 @@ impl RowSource for Matrix<'_> {
     fn bf16s(&self) -> Option<(&[bf16], usize)> {
         if let Floats::Bf16(values) = self.values { Some((values, self.stride)) } else { None }
     }
-
-    fn prefetch(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
-        for row in rows.start..rows.end.min(self.rows) {
-            let range = row * self.stride + columns.start..row * self.stride + columns.end;
-            match self.values {
-                Floats::F32(values) => isa.prefetch(values, range),
-                Floats::Bf16(values) => isa.prefetch(values, range),
-                Floats::F16(values) => isa.prefetch(values, range),
-            }
-        }
-    }
 }
 
 /// A matrix seen through a dropout mask, if there is one.

@@ -26,10 +26,22 @@ macro_rules! transposed {
         [$low64(low_ab, low_cd), $high64(low_ab, low_cd), $low64(high_ab, high_cd), $high64(high_ab, high_cd)]
     }};
     (256; $rows:expr) => {
-        transposed!($rows, _mm256_unpacklo_epi32, _mm256_unpackhi_epi32, _mm256_unpacklo_epi64, _mm256_unpackhi_epi64)
+        transposed!(
+            $rows,
+            _mm256_unpacklo_epi32,
+            _mm256_unpackhi_epi32,
+            _mm256_unpacklo_epi64,
+            _mm256_unpackhi_epi64
+        )
     };
     (512; $rows:expr) => {
-        transposed!($rows, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32, _mm512_unpacklo_epi64, _mm512_unpackhi_epi64)
+        transposed!(
+            $rows,
+            _mm512_unpacklo_epi32,
+            _mm512_unpackhi_epi32,
+            _mm512_unpacklo_epi64,
+            _mm512_unpackhi_epi64
+        )
     };
 }
 
@@ -65,8 +77,11 @@ impl BlockColumn<'_> {
 pub(super) unsafe fn expand_avx2(block: &BlockColumn<'_>, out: *mut f32) {
     // SAFETY: the caller's promise covers the instructions, the reads and the writes.
     unsafe {
-        let planes = four!(|byte| _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(block.levels.bytes[byte])));
-        let by_byte = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+        let planes = four!(|byte| _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(
+            block.levels.bytes[byte]
+        )));
+        let by_byte =
+            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
         let scales = [four!(|row| block.scale(row)), four!(|row| block.scale(4 + row))];
         let (scales, nibble) = (transmute::<[[f32; 4]; 2], __m256>(scales), _mm256_set1_epi8(15));
         for half in 0..2 {
@@ -77,7 +92,10 @@ pub(super) unsafe fn expand_avx2(block: &BlockColumn<'_>, out: *mut f32) {
             let words = transposed!(256; rows);
             four!(|word| {
                 let bytes = _mm256_shuffle_epi8(words[word], by_byte);
-                let codes = [_mm256_and_si256(_mm256_srli_epi16::<4>(bytes), nibble), _mm256_and_si256(bytes, nibble)];
+                let codes = [
+                    _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), nibble),
+                    _mm256_and_si256(bytes, nibble),
+                ];
                 for (second, codes) in codes.into_iter().enumerate() {
                     let [a, b, c, d] = four!(|byte| _mm256_shuffle_epi8(planes[byte], codes));
                     let (low_ab, low_cd) = (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d));
@@ -129,7 +147,8 @@ pub(super) unsafe fn expand_avx512(block: &BlockColumn<'_>, out: *mut f32) {
     // SAFETY: the caller's promise covers the instructions, the reads and the writes.
     unsafe {
         let levels = _mm512_loadu_ps(block.levels.values.as_ptr());
-        let scales = transmute::<[[f32; 4]; 4], __m512>(four!(|first| four!(|row| block.scale(4 * first + row))));
+        let scales =
+            transmute::<[[f32; 4]; 4], __m512>(four!(|first| four!(|row| block.scale(4 * first + row))));
         for (half, rows) in halves(block).into_iter().enumerate() {
             let words = transposed!(512; rows);
             four!(|word| for code in 0..8 {
@@ -173,7 +192,10 @@ pub(super) unsafe fn expand_avx512_bf16(block: &BlockColumn<'_>, out: *mut f32) 
             let shifted = four!(|row| _mm512_srli_epi16::<8>(indices[row]));
             for (odd, indices) in [indices, shifted].into_iter().enumerate() {
                 let words = transposed!(512; four!(|row| _mm512_permutex2var_epi16(top[row], indices[row], bottom[row])));
-                four!(|word| _mm512_storeu_si512(out.add((8 * quarter + 2 * word + odd) * 64).cast(), words[word]));
+                four!(|word| _mm512_storeu_si512(
+                    out.add((8 * quarter + 2 * word + odd) * 64).cast(),
+                    words[word]
+                ));
             }
         });
     }

@@ -13,7 +13,10 @@ mod synth;
 mod train;
 mod validate;
 
-pub use bench::{Benchmark, KernelTime, MatmulRate, StepResult, bench};
+pub use bench::{
+    Benchmark, GenerationBenchmark, GenerationRate, KernelTime, MatmulRate, StepResult, bench,
+    bench_generation,
+};
 pub use evaluate::evaluate;
 pub use export::{Drift, Exported, Fidelity, OutputDrift, export};
 pub use plan::plan;

@@ -58,18 +58,23 @@ pub(super) fn attend(
 
         let width = group * size;
         let queries = room(queries, rows * size);
-        qkv.read(isa, first_token..first_token + spans.len(), key_head * width..(key_head + 1) * width, queries, width);
+        qkv.read(
+            isa,
+            first_token..first_token + spans.len(),
+            key_head * width..(key_head + 1) * width,
+            queries,
+            width,
+        );
         let queries = words.rows(isa, queries, [rows, size], size);
-        let [keys, values] = SpanRows::of_head(kv, heads, key_head, &spans[0]).map(|rows| rows.head);
-        let own = spans.iter().enumerate().map(|(index, span)| (own_rows(index), span.keys.clone(), prefix.len()));
+        let keys = kv.with_columns(key_head * size..(key_head + 1) * size);
+        let own =
+            spans.iter().enumerate().map(|(index, span)| (own_rows(index), span.keys.clone(), prefix.len()));
         for (rows, key_rows, position) in std::iter::once((0..rows, prefix.clone(), 0)).chain(own) {
-            let [keys, values] = [keys, values].map(|head| head.block(key_rows.clone(), 0..size));
-            keys.prefetch(isa, 0..BAND_KEYS, 0..size);
+            let keys = keys.block(key_rows, 0..size);
             for (first, band) in pieces(&(0..keys.rows), BAND_KEYS) {
                 let scores = &mut scores[rows.start * stride + position + first..];
-                let mut keys = Stream::new(isa, Right::Transposed(&keys), size, band.clone(), stream);
+                let mut keys = Stream::new(isa, Right::Transposed(&keys), size, band, stream);
                 keys.multiply(queries.rows(rows.clone()), 0..size, scores, stride, Write::Replace);
-                values.prefetch(isa, band, 0..size);
             }
         }
 
@@ -83,11 +88,13 @@ pub(super) fn attend(
             log_totals.push(log_total);
         }
 
-        let (weights, mixed) = (words.rows(isa, scores, [rows, longest], stride), room(mixed, rows * padded_size));
+        let (weights, mixed) =
+            (words.rows(isa, scores, [rows, longest], stride), room(mixed, rows * padded_size));
         // A word may hold two keys' weights, so an odd last key of the prefix goes with the sequence's own.
         let shared = prefix.len() / 2 * 2;
         mixed.fill(0.0);
-        let own = (spans.iter().enumerate()).map(|(index, span)| (span, own_rows(index), shared..span.history() + 1));
+        let own = (spans.iter().enumerate())
+            .map(|(index, span)| (span, own_rows(index), shared..span.history() + 1));
         for (span, rows, positions) in std::iter::once((&spans[0], 0..rows, 0..shared)).chain(own) {
             let [_, values] = SpanRows::of_head(kv, heads, key_head, span);
             let (mixed, weights) = (&mut mixed[rows.start * padded_size..], weights.rows(rows));

@@ -53,8 +53,10 @@ pub(in crate::cpu) fn attend(
     let (mut rest, mut tasks) = ([output.block(), log_sum_exp.block()], Vec::new());
     let mut later = spans.as_slice();
     while !later.is_empty() {
-        let spans = later.split_off(..decode::task_length(later, heads).max(1)).expect("it counted these spans");
-        for (_, tokens) in pieces(&(spans[0].queries.start..spans[spans.len() - 1].queries.end), TASK_TOKENS) {
+        let spans =
+            later.split_off(..decode::task_length(later, heads).max(1)).expect("it counted these spans");
+        for (_, tokens) in pieces(&(spans[0].queries.start..spans[spans.len() - 1].queries.end), TASK_TOKENS)
+        {
             let [mut output, mut log_sum_exp] = rest.each_mut().map(|block| block.take_rows(tokens.len()));
             tasks.extend((0..heads.keys).map(|key_head| Task {
                 spans,
@@ -76,7 +78,13 @@ impl Task<'_> {
     fn run(mut self, isa: Isa, qkv: Matrix<'_>, kv: Matrix<'_>, heads: Heads, scratch: &mut Scratch) {
         let span = &self.spans[0];
         if span.queries.len() == 1 {
-            return decode::attend(isa, [qkv, kv], (heads, self.key_head), self.spans, [self.output, self.log_sum_exp]);
+            return decode::attend(
+                isa,
+                [qkv, kv],
+                (heads, self.key_head),
+                self.spans,
+                [self.output, self.log_sum_exp],
+            );
         }
         let Scratch { keys, values, words, queries, scores, mixed, totals, log_totals } = scratch;
         let (size, padded_size) = (heads.size, heads.size.next_multiple_of(MAX_LANES));

@@ -20,8 +20,6 @@ use crate::simd::Isa;
 const TASK_COLUMNS: usize = 64;
 /// This many rows or fewer take the right operand as a [`Stream`].
 const MOST_STREAMED_ROWS: usize = 32;
-/// The rows of a plain right operand that are fetched before a stream starts: all of a usual adapter.
-const MOST_FETCHED_ROWS: usize = 64;
 /// Fewer rows than this do not pay for decoding the right operand again.
 const LEAST_TASK_ROWS: usize = 96;
 /// Tasks side by side read the same rows of the left operand. This many stay in the last-level
@@ -99,10 +97,15 @@ pub(crate) fn run(isa: Isa, jobs: Vec<Job<'_>>) {
             }
         }
     }
-    tasks
-        .into_par_iter()
-        .with_max_len(1)
-        .for_each(|task| SCRATCH.with_borrow_mut(|scratch| if task.out.rows() <= MOST_STREAMED_ROWS { task.stream(isa, scratch) } else { task.run(isa, scratch) }));
+    tasks.into_par_iter().with_max_len(1).for_each(|task| {
+        SCRATCH.with_borrow_mut(|scratch| {
+            if task.out.rows() <= MOST_STREAMED_ROWS {
+                task.stream(isa, scratch)
+            } else {
+                task.run(isa, scratch)
+            }
+        })
+    });
 }
 
 /// Into how many pieces to cut the rows so that `bands` of columns keep all threads busy to the end.
@@ -195,20 +198,13 @@ impl<'a> Task<'a> {
 
     /// The same sums in the same order, for a few rows.
     fn stream(mut self, isa: Isa, Scratch { sums, addend, stream, .. }: &mut Scratch) {
-        let (rows, columns) = (self.row..self.row + self.out.rows(), self.column..self.column + self.out.columns());
+        let (rows, columns) =
+            (self.row..self.row + self.out.rows(), self.column..self.column + self.out.columns());
         let stride = columns.len().next_multiple_of(TASK_COLUMNS);
         let [sums, addend] = [sums, addend].map(|buffer| {
             buffer.resize(buffer.len().max(rows.len() * stride), 0.0);
             &mut buffer[..rows.len() * stride]
         });
-        for term in &self.sum.terms {
-            // A stream fetches the columns after its own, where those lie after them in memory.
-            match term.right {
-                Right::Plain(source) => source.prefetch(isa, 0..term.left.values.min(MOST_FETCHED_ROWS), columns.clone()),
-                Right::Transposed(source) if self.column == 0 => source.prefetch(isa, columns.clone(), 0..term.left.values),
-                Right::Transposed(_) => {}
-            }
-        }
         for (index, term) in self.sum.terms.iter().enumerate() {
             let (left, depth) = (term.left.words().rows(rows.clone()), term.left.values);
             let mut right = Stream::new(isa, term.right, depth, columns.clone(), stream);

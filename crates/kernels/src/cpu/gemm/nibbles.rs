@@ -33,7 +33,12 @@ impl<'a> Blocks<'a> {
     #[inline(always)]
     fn scales(&self, rows: &Range<usize>, block: usize) -> [f32; MAX_LANES] {
         let mut scales = [0.0; MAX_LANES];
-        self.source.scales(self.isa, rows.start * self.per_row + block, self.per_row, &mut scales[..rows.len()]);
+        self.source.scales(
+            self.isa,
+            rows.start * self.per_row + block,
+            self.per_row,
+            &mut scales[..rows.len()],
+        );
         scales
     }
 
@@ -97,12 +102,25 @@ impl<'a> Blocks<'a> {
     /// Writes `blocks` of `rows` as the columns of panels. `scales` come from [`Self::read_scales`] for those rows.
     ///
     /// It starts fetching the same share of as many rows below, in the order that they lie in memory.
-    pub fn expand_transposed(&self, rows: Range<usize>, blocks: Range<usize>, scales: &[f32], words: &mut [f32]) {
+    pub fn expand_transposed(
+        &self,
+        rows: Range<usize>,
+        blocks: Range<usize>,
+        scales: &[f32],
+        words: &mut [f32],
+    ) {
         dispatch!(self.isa, |simd| self.expand_rows(simd, rows, blocks, scales, words));
     }
 
     #[inline(always)]
-    fn expand_rows<S: Simd>(&self, simd: S, rows: Range<usize>, blocks: Range<usize>, scales: &[f32], words: &mut [f32]) {
+    fn expand_rows<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        blocks: Range<usize>,
+        scales: &[f32],
+        words: &mut [f32],
+    ) {
         let (width, block_depth) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { BLOCK / 2 } else { BLOCK });
         let (codes, levels) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, &self.levels);
         let mut ahead = codes.as_ptr().wrapping_add(rows.end * self.per_row + rows.len() * blocks.start);
@@ -112,16 +130,18 @@ impl<'a> Blocks<'a> {
             for block in blocks.clone() {
                 let codes = &codes[(rows.start + row) * self.per_row + block..];
                 let scales = &scales[row * self.own.len() + block - self.own.start..];
-                let mut column = BlockColumn { codes, scales, strides: [self.per_row, self.own.len()], levels };
+                let mut column =
+                    BlockColumn { codes, scales, strides: [self.per_row, self.own.len()], levels };
                 if rows.len() - row < S::LANES {
                     // Rows past the end have a scale of zero.
                     for row in 0..rows.len() - row {
-                        (padded.0[row], padded.1[row]) = (codes[row * self.per_row], scales[row * self.own.len()]);
+                        (padded.0[row], padded.1[row]) =
+                            (codes[row * self.per_row], scales[row * self.own.len()]);
                     }
                     column = BlockColumn { codes: &padded.0, scales: &padded.1, strides: [1, 1], levels };
                 }
                 for _ in 0..S::LANES / 2 {
-                    prefetch_line(ahead.cast());
+                    prefetch_line(ahead);
                     ahead = ahead.wrapping_add(2);
                 }
                 simd.expand_columns(&column, &mut words[place..]);

@@ -56,7 +56,8 @@ impl Panels {
         if let Right::Transposed(source) = right
             && let Some(blocks) = source.nibbles().and_then(|nibbles| Blocks::new(isa, nibbles, &depth))
         {
-            let (own, words) = (depth.start / BLOCK..depth.end / BLOCK, bytemuck::cast_slice_mut(&mut self.lines));
+            let (own, words) =
+                (depth.start / BLOCK..depth.end / BLOCK, bytemuck::cast_slice_mut(&mut self.lines));
             blocks.read_scales(columns.clone(), &mut self.scales);
             return blocks.expand_transposed(columns, own, &self.scales, words);
         }

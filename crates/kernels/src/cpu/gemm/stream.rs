@@ -10,13 +10,14 @@ use half::bf16;
 
 use super::nibbles::{BLOCK, Blocks};
 use super::{Panels, Right, Words, Write, multiply};
+use crate::cpu::math::prefetch_line;
 use crate::rows::pieces;
-use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
+use crate::simd::{Isa, Simd, dispatch};
 
 /// The words of a chunk: 16 KiB.
 const CHUNK_WORDS: usize = 4096;
-/// Unpacked operands come in smaller chunks, so that the fetches for each do not have to queue.
-const DENSE_CHUNK_VALUES: usize = 2 * MAX_LANES;
+/// The bf16s in a cache line.
+const LINE_VALUES: usize = 32;
 
 /// Room for a [`Stream`], to use again without allocating.
 #[derive(Default)]
@@ -37,9 +38,17 @@ pub(crate) struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(isa: Isa, right: Right<'a>, depth: usize, columns: Range<usize>, buffer: &'a mut StreamBuffer) -> Self {
+    pub fn new(
+        isa: Isa,
+        right: Right<'a>,
+        depth: usize,
+        columns: Range<usize>,
+        buffer: &'a mut StreamBuffer,
+    ) -> Self {
         let blocks = match right {
-            Right::Transposed(source) => source.nibbles().and_then(|source| Blocks::new(isa, source, &(0..depth))),
+            Right::Transposed(source) => {
+                source.nibbles().and_then(|source| Blocks::new(isa, source, &(0..depth)))
+            }
             Right::Plain(_) => None,
         };
         if let Some(blocks) = &blocks {
@@ -50,71 +59,108 @@ impl<'a> Stream<'a> {
 
     /// Sums the products over `depth` of both operands, which counts values and starts with a word. Rows of `out` lie
     /// `stride` apart, and are written up to a whole number of vectors.
-    pub fn multiply(&mut self, left: Words<'_>, depth: Range<usize>, out: &mut [f32], stride: usize, write: Write) {
+    pub fn multiply(
+        &mut self,
+        left: Words<'_>,
+        depth: Range<usize>,
+        out: &mut [f32],
+        stride: usize,
+        write: Write,
+    ) {
         assert!(write != Write::Add, "a sum in chunks cannot start afresh");
         let (isa, width, per_word) = (self.isa, self.columns.len(), self.isa.word_values());
-        let bf16s = match self.right {
-            Right::Transposed(source) => source.bf16s(),
-            Right::Plain(_) => None,
-        };
-        let chunk = match bf16s {
-            Some(_) => DENSE_CHUNK_VALUES,
-            None => (CHUNK_WORDS / width.next_multiple_of(BLOCK) * per_word).next_multiple_of(BLOCK),
-        };
+        let chunk = (CHUNK_WORDS / width.next_multiple_of(BLOCK) * per_word).next_multiple_of(BLOCK);
         for (first, values) in pieces(&depth, chunk) {
             let words = values.start / per_word..values.end.div_ceil(per_word);
-            self.decode(values, bf16s);
+            self.decode(values);
             let write = if first == 0 { write } else { Write::Continue };
             multiply(isa, left.block(0..left.rows, words), &self.buffer.panels, width, out, stride, write);
         }
     }
 
     /// Puts a chunk into the panels, and starts fetching the same share of the next columns.
-    fn decode(&mut self, values: Range<usize>, bf16s: Option<(&[bf16], usize)>) {
+    fn decode(&mut self, values: Range<usize>) {
         let Self { isa, right, depth, ref columns, .. } = *self;
         let StreamBuffer { panels, scales } = &mut *self.buffer;
         if let Some(blocks) = &self.blocks {
             let words = panels.reshape(isa, values.len(), columns.len());
-            return blocks.expand_transposed(columns.clone(), values.start / BLOCK..values.end / BLOCK, scales, words);
+            return blocks.expand_transposed(
+                columns.clone(),
+                values.start / BLOCK..values.end / BLOCK,
+                scales,
+                words,
+            );
         }
-        if let Right::Transposed(source) = right {
-            let [first, end] = [values.start, values.end].map(|value| columns.end + value * columns.len() / depth);
-            source.prefetch(isa, first..end, 0..depth);
+        if let Right::Transposed(source) = right
+            && let Some((matrix, stride)) =
+                source.bf16s().filter(|_| values.len().is_multiple_of(LINE_VALUES))
+        {
+            let words = panels.reshape(isa, values.len(), columns.len());
+            let ahead = match stride == depth {
+                true => Ahead {
+                    start: columns.len() * (stride + values.start) - values.start,
+                    stride: values.len(),
+                },
+                false => Ahead { start: columns.len() * stride, stride },
+            };
+            let (matrix, shape) =
+                (&matrix[columns.start * stride + values.start..], [columns.len(), values.len()]);
+            return dispatch!(isa, |simd| transpose(simd, matrix, shape, stride, ahead, words));
         }
-        match bf16s.filter(|_| values.len() == DENSE_CHUNK_VALUES) {
-            Some((matrix, stride)) => {
-                let words = panels.reshape(isa, values.len(), columns.len());
-                let matrix = &matrix[columns.start * stride + values.start..];
-                dispatch!(isa, |simd| transpose_chunk(simd, matrix, stride, columns.len(), words));
-            }
-            None => panels.pack(isa, right, values, columns.clone()),
-        }
+        panels.pack(isa, right, values, columns.clone());
     }
 }
 
-/// Writes the first [`DENSE_CHUNK_VALUES`] of `rows`, which lie `stride` apart, as the columns of panels.
+/// A block of a matrix to start fetching, as large as the one that is being read, and counted from that one's start.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: usize,
+    stride: usize,
+}
+
+/// Writes `rows` of `depth` values, which fill cache lines, as the columns of panels.
 #[inline(always)]
-fn transpose_chunk<S: Simd>(simd: S, matrix: &[bf16], stride: usize, rows: usize, words: &mut [f32]) {
+fn transpose<S: Simd>(
+    simd: S,
+    matrix: &[bf16],
+    [rows, depth]: [usize; 2],
+    stride: usize,
+    ahead: Ahead,
+    words: &mut [f32],
+) {
     let (width, per_pair) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { 1 } else { 2 });
-    let depth = DENSE_CHUNK_VALUES / 2 * per_pair;
+    assert!(
+        stride.saturating_mul(rows - 1).saturating_add(depth) <= matrix.len()
+            && depth.is_multiple_of(2 * S::LANES)
+    );
     for first_row in (0..rows).step_by(S::LANES) {
-        let words = &mut words[first_row / width * depth * width + first_row % width..][..(depth - 1) * width + S::LANES];
-        for first_pair in (0..DENSE_CHUNK_VALUES / 2).step_by(S::LANES) {
+        let words = &mut words[first_row / width * (depth / 2 * per_pair) * width + first_row % width..];
+        // Rows past the end repeat the last.
+        let last_start = (rows - 1) * stride;
+        for first in (0..depth).step_by(2 * S::LANES) {
             let mut square = simd.zero_square();
             for (row, pairs) in square.as_mut().iter_mut().enumerate() {
-                // Rows past the end repeat the last.
-                let start = (first_row + row).min(rows - 1) * stride + 2 * first_pair;
-                *pairs = simd.load_bytes(bytemuck::cast_slice(&matrix[start..start + 2 * S::LANES]));
+                if first.is_multiple_of(LINE_VALUES) {
+                    prefetch_line(
+                        matrix.as_ptr().wrapping_add(ahead.start + (first_row + row) * ahead.stride + first),
+                    );
+                }
+                let start = last_start.min((first_row + row) * stride) + first;
+                // SAFETY: these values end within `depth` of a row's start, and that was checked for the last row.
+                *pairs = simd.load_bytes(bytemuck::cast_slice(unsafe {
+                    matrix.get_unchecked(start..start + 2 * S::LANES)
+                }));
             }
             simd.transpose(&mut square);
+            let words =
+                &mut words[first / 2 * per_pair * width..][..(S::LANES * per_pair - 1) * width + S::LANES];
             for (pair, pairs) in square.as_mut().iter().enumerate() {
-                let place = (first_pair + pair) * per_pair * width;
                 if S::PAIRS {
-                    simd.store(*pairs, &mut words[place..]);
+                    simd.store(*pairs, &mut words[pair * width..]);
                 } else {
                     let [first, second] = simd.split_pairs(*pairs);
-                    simd.store(first, &mut words[place..]);
-                    simd.store(second, &mut words[place + width..]);
+                    simd.store(first, &mut words[2 * pair * width..]);
+                    simd.store(second, &mut words[(2 * pair + 1) * width..]);
                 }
             }
         }

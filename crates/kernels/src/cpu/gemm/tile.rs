@@ -51,7 +51,9 @@ fn multiply_tiles<S: Simd>(
         // A short tile is wider, for the same reason.
         let done = match height {
             1 => whole_tiles::<S, 1, 8>(simd, left, right, columns, out, stride, write),
-            2 if S::TILE_VECTORS == 4 => whole_tiles::<S, 2, 8>(simd, left, right, columns, out, stride, write),
+            2 if S::TILE_VECTORS == 4 => {
+                whole_tiles::<S, 2, 8>(simd, left, right, columns, out, stride, write)
+            }
             2 => whole_tiles::<S, 2, 4>(simd, left, right, columns, out, stride, write),
             _ => 0,
         };
@@ -136,7 +138,8 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     for step in 0..left.depth {
         let mut right = [simd.splat(0.0); VECTORS];
         for (index, right) in right.iter_mut().enumerate() {
-            let start = index / S::TILE_VECTORS * panel_length + step * width + index % S::TILE_VECTORS * S::LANES;
+            let start =
+                index / S::TILE_VECTORS * panel_length + step * width + index % S::TILE_VECTORS * S::LANES;
             // SAFETY: `step` is below the panels' depth, and `panels` holds a whole one for each `TILE_VECTORS`.
             *right = simd.load(unsafe { panels.get_unchecked(start..start + S::LANES) });
         }

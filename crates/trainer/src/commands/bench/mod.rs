@@ -1,5 +1,6 @@
 //! Real training steps on random tokens, timed.
 
+mod generation;
 mod profile;
 mod report;
 mod steps;
@@ -16,6 +17,7 @@ use crate::inputs::fetch;
 use crate::job::with_defaults;
 use crate::methods::{TrainingMethod, Workload};
 use crate::{Error, Event, Events, Precision, Result, TrainConfig};
+pub use generation::{GenerationBenchmark, GenerationRate, bench_generation};
 use profile::Tally;
 pub use report::{Benchmark, KernelTime, MatmulRate, StepResult};
 use steps::{Shape, Steps};
