@@ -60,8 +60,16 @@ pub(crate) trait Simd: Copy {
     fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;
     /// The levels that `LANES / 2` bytes name, high nibble first.
     fn look_up_nibbles(self, bytes: &[u8], levels: &[f32; 16]) -> Self::Vector;
-    /// Expands `LANES` rows of `block` to as many columns of `words`, whose rows lie a tile's width apart.
-    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]);
+    /// Expands `LANES` blocks of nibbles, which lie `stride` apart and each have a scale, to as many columns of
+    /// `words`, whose rows lie a tile's width apart.
+    fn expand_columns(
+        self,
+        codes: &[[u8; 32]],
+        stride: usize,
+        scales: &[f32; MAX_LANES],
+        levels: &Levels,
+        words: &mut [f32],
+    );
     fn zero_square(self) -> Self::Square;
     fn transpose(self, square: &mut Self::Square);
 
@@ -122,15 +130,6 @@ impl Levels {
             bytes: std::array::from_fn(|byte| values.map(|value| value.to_le_bytes()[byte])),
         }
     }
-}
-
-/// One block of 64 four-bit codes, high nibble first, in each of several rows.
-pub(crate) struct BlockColumn<'a> {
-    pub codes: &'a [[u8; 32]],
-    pub scales: &'a [f32],
-    /// From one row to the next, in `codes` and in `scales`.
-    pub strides: [usize; 2],
-    pub levels: &'a Levels,
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::{BlockColumn, Simd};
+use super::{Levels, MAX_LANES, Simd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Portable<const PAIRS: bool>;
@@ -106,10 +106,17 @@ impl<const PAIRS: bool> Simd for Portable<PAIRS> {
     }
 
     #[inline(always)]
-    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
-        let (width, levels) = (Self::TILE_VECTORS * Self::LANES, &block.levels.values);
-        let codes: [&[u8; 32]; 4] = from_fn(|row| &block.codes[row * block.strides[0]]);
-        let scales = Lanes(from_fn(|row| block.scales[row * block.strides[1]]));
+    fn expand_columns(
+        self,
+        codes: &[[u8; 32]],
+        stride: usize,
+        scales: &[f32; MAX_LANES],
+        levels: &Levels,
+        words: &mut [f32],
+    ) {
+        let (width, levels) = (Self::TILE_VECTORS * Self::LANES, &levels.values);
+        let codes: [&[u8; 32]; 4] = from_fn(|row| &codes[row * stride]);
+        let scales = self.load(scales);
         for byte in 0..32 {
             let first = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] >> 4)])) * scales;
             let second = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] & 15)])) * scales;

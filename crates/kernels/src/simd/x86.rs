@@ -9,8 +9,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::x86_nibbles::{expand_avx2, expand_avx512, expand_avx512_bf16};
-use super::{BlockColumn, Simd, expand_each, narrow_each};
+use super::x86_nibbles::{check, expand_avx2, expand_avx512, expand_avx512_bf16};
+use super::{Levels, MAX_LANES, Simd, expand_each, narrow_each};
 
 /// Calls intrinsics that touch no memory.
 macro_rules! registers {
@@ -145,10 +145,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
-        block.check::<Self>(words);
+    fn expand_columns(
+        self,
+        codes: &[[u8; 32]],
+        stride: usize,
+        scales: &[f32; MAX_LANES],
+        levels: &Levels,
+        words: &mut [f32],
+    ) {
+        check::<Self>(codes, stride, words);
         // SAFETY: the processor has AVX2, and the lengths were just checked.
-        unsafe { expand_avx2(block, words.as_mut_ptr()) }
+        unsafe { expand_avx2(codes.as_ptr(), stride, scales, levels, words.as_mut_ptr()) }
     }
 
     #[inline(always)]
@@ -307,11 +314,18 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn expand_columns(self, block: &BlockColumn<'_>, words: &mut [f32]) {
-        block.check::<Self>(words);
-        let words = words.as_mut_ptr();
+    fn expand_columns(
+        self,
+        codes: &[[u8; 32]],
+        stride: usize,
+        scales: &[f32; MAX_LANES],
+        levels: &Levels,
+        words: &mut [f32],
+    ) {
+        check::<Self>(codes, stride, words);
+        let expand = if BF16 { expand_avx512_bf16 } else { expand_avx512 };
         // SAFETY: the processor has these instructions, and the lengths were just checked.
-        unsafe { if BF16 { expand_avx512_bf16(block, words) } else { expand_avx512(block, words) } }
+        unsafe { expand(codes.as_ptr(), stride, scales, levels, words.as_mut_ptr()) }
     }
 
     /// Eight look-ups in 32 entries each, and a choice between them, are faster than a gather.

@@ -1,9 +1,11 @@
 //! [`Simd::expand_columns`](super::Simd::expand_columns) in AVX2 and AVX-512. Decoding a token is mostly this.
+//!
+//! None is inlined. In its caller's loop, every row's address would be worked out beforehand and kept on the stack.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{BlockColumn, Simd};
+use super::{Levels, MAX_LANES, Simd};
 
 /// An array of four, unrolled even where closures would not be inlined.
 macro_rules! four {
@@ -45,49 +47,46 @@ macro_rules! transposed {
     };
 }
 
-impl BlockColumn<'_> {
-    /// Panics unless it has `S::LANES` rows, and `words` has room for them as columns.
-    #[inline(always)]
-    pub(super) fn check<S: Simd>(&self, words: &[f32]) {
-        let fits = |length: usize, stride: usize| stride.saturating_mul(S::LANES - 1) < length;
-        let depth = if S::PAIRS { 32 } else { 64 };
-        assert!(fits(self.codes.len(), self.strides[0]) && fits(self.scales.len(), self.strides[1]));
-        assert!(words.len() >= ((depth - 1) * S::TILE_VECTORS + 1) * S::LANES);
-    }
+/// Panics unless `codes` has `S::LANES` rows, and `words` has room for them as columns.
+#[inline(always)]
+pub(super) fn check<S: Simd>(codes: &[[u8; 32]], stride: usize, words: &[f32]) {
+    let depth = if S::PAIRS { 32 } else { 64 };
+    assert!(stride <= codes.len() && stride * (S::LANES - 1) < codes.len());
+    assert!(words.len() >= ((depth - 1) * S::TILE_VECTORS + 1) * S::LANES);
+}
 
-    #[inline(always)]
-    fn codes(&self, row: usize) -> *const u8 {
-        self.codes.as_ptr().wrapping_add(row * self.strides[0]).cast()
-    }
-
-    /// # Safety
-    /// It has that row.
-    #[inline(always)]
-    unsafe fn scale(&self, row: usize) -> f32 {
-        // SAFETY: the caller's promise.
-        unsafe { *self.scales.get_unchecked(row * self.strides[1]) }
-    }
+/// Where each four rows of a block start, and the bytes from one row to the next.
+macro_rules! rows {
+    ($codes:expr, $stride:expr) => {
+        (four!(|first| $codes.cast::<u8>().wrapping_add(4 * first * 32 * $stride)), 32 * $stride)
+    };
 }
 
 /// Looks each byte of a level up on its own, because shuffles across 128 bits are slow before Zen 4.
 ///
 /// # Safety
-/// The processor has AVX2, `block` has eight rows, and `out` has 64 rows of 16 words, less its last eight words.
-#[inline(always)]
-pub(super) unsafe fn expand_avx2(block: &BlockColumn<'_>, out: *mut f32) {
+/// The processor has AVX2, `codes` has eight rows, and `out` has 64 rows of 16 words, less its last eight words.
+#[inline(never)]
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn expand_avx2(
+    codes: *const [u8; 32],
+    stride: usize,
+    scales: &[f32; MAX_LANES],
+    levels: &Levels,
+    out: *mut f32,
+) {
     // SAFETY: the caller's promise covers the instructions, the reads and the writes.
     unsafe {
-        let planes = four!(|byte| _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(
-            block.levels.bytes[byte]
-        )));
+        let planes =
+            four!(|byte| _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(levels.bytes[byte])));
         let by_byte =
             _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-        let scales = [four!(|row| block.scale(row)), four!(|row| block.scale(4 + row))];
-        let (scales, nibble) = (transmute::<[[f32; 4]; 2], __m256>(scales), _mm256_set1_epi8(15));
+        let (scales, nibble) = (_mm256_loadu_ps(scales.as_ptr()), _mm256_set1_epi8(15));
+        let (starts, step) = rows!(codes, stride);
         for half in 0..2 {
             let rows = four!(|row| _mm256_loadu2_m128i(
-                block.codes(4 + row).add(16 * half).cast(),
-                block.codes(row).add(16 * half).cast()
+                starts[1].add(row * step + 16 * half).cast(),
+                starts[0].add(row * step + 16 * half).cast()
             ));
             let words = transposed!(256; rows);
             four!(|word| {
@@ -119,20 +118,21 @@ pub(super) unsafe fn expand_avx2(block: &BlockColumn<'_>, out: *mut f32) {
 /// The block's two halves. Each is four vectors, and the `n`th 128 bits of vector `v` are from row `4n + v`.
 ///
 /// # Safety
-/// The processor has AVX-512, and `block` has 16 rows.
+/// The processor has AVX-512, and `codes` has 16 rows.
 #[inline(always)]
-unsafe fn halves(block: &BlockColumn<'_>) -> [[__m512i; 4]; 2] {
+unsafe fn halves(codes: *const [u8; 32], stride: usize) -> [[__m512i; 4]; 2] {
     // SAFETY: the caller's promise covers the instructions and the reads.
     unsafe {
+        let (starts, step) = rows!(codes, stride);
         macro_rules! two_rows {
             ($first:literal) => {
                 four!(|row| _mm512_inserti64x4::<1>(
-                    _mm512_castsi256_si512(_mm256_loadu_si256(block.codes($first + row).cast())),
-                    _mm256_loadu_si256(block.codes($first + row + 4).cast())
+                    _mm512_castsi256_si512(_mm256_loadu_si256(starts[$first].add(row * step).cast())),
+                    _mm256_loadu_si256(starts[$first + 1].add(row * step).cast())
                 ))
             };
         }
-        let (top, bottom) = (two_rows!(0), two_rows!(8));
+        let (top, bottom) = (two_rows!(0), two_rows!(2));
         [
             four!(|row| _mm512_shuffle_i32x4::<0x88>(top[row], bottom[row])),
             four!(|row| _mm512_shuffle_i32x4::<0xdd>(top[row], bottom[row])),
@@ -141,15 +141,21 @@ unsafe fn halves(block: &BlockColumn<'_>) -> [[__m512i; 4]; 2] {
 }
 
 /// # Safety
-/// The processor has AVX-512, `block` has 16 rows, and `out` has 64 rows of 64 words, less its last 48 words.
-#[inline(always)]
-pub(super) unsafe fn expand_avx512(block: &BlockColumn<'_>, out: *mut f32) {
+/// The processor has AVX-512, `codes` has 16 rows, and `out` has 64 rows of 64 words, less its last 48 words.
+#[inline(never)]
+#[target_feature(enable = "avx512f")]
+pub(super) unsafe fn expand_avx512(
+    codes: *const [u8; 32],
+    stride: usize,
+    scales: &[f32; MAX_LANES],
+    levels: &Levels,
+    out: *mut f32,
+) {
     // SAFETY: the caller's promise covers the instructions, the reads and the writes.
     unsafe {
-        let levels = _mm512_loadu_ps(block.levels.values.as_ptr());
-        let scales =
-            transmute::<[[f32; 4]; 4], __m512>(four!(|first| four!(|row| block.scale(4 * first + row))));
-        for (half, rows) in halves(block).into_iter().enumerate() {
+        let levels = _mm512_loadu_ps(levels.values.as_ptr());
+        let scales = _mm512_loadu_ps(scales.as_ptr());
+        for (half, rows) in halves(codes, stride).into_iter().enumerate() {
             let words = transposed!(512; rows);
             four!(|word| for code in 0..8 {
                 let codes = _mm512_srl_epi32(words[word], _mm_cvtsi32_si128(4 * (code ^ 1) as i32));
@@ -163,21 +169,28 @@ pub(super) unsafe fn expand_avx512(block: &BlockColumn<'_>, out: *mut f32) {
 /// Scales and rounds each row's 16 levels instead of its 64 values. One look-up serves four rows.
 ///
 /// # Safety
-/// The processor has AVX-512 with bf16, `block` has 16 rows, and `out` has 32 rows of 64 words, less its last 48 words.
-#[inline(always)]
-pub(super) unsafe fn expand_avx512_bf16(block: &BlockColumn<'_>, out: *mut f32) {
+/// The processor has AVX-512 with bf16, `codes` has 16 rows, and `out` has 32 rows of 64 words, less its last 48 words.
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+pub(super) unsafe fn expand_avx512_bf16(
+    codes: *const [u8; 32],
+    stride: usize,
+    scales: &[f32; MAX_LANES],
+    levels: &Levels,
+    out: *mut f32,
+) {
     // SAFETY: the caller's promise covers the instructions, the reads and the writes.
     unsafe {
-        let levels = _mm512_loadu_ps(block.levels.values.as_ptr());
+        let levels = _mm512_loadu_ps(levels.values.as_ptr());
         macro_rules! two_tables {
             ($first:literal) => {
                 four!(|row| transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(
-                    _mm512_mul_ps(levels, _mm512_set1_ps(block.scale($first + row + 4))),
-                    _mm512_mul_ps(levels, _mm512_set1_ps(block.scale($first + row)))
+                    _mm512_mul_ps(levels, _mm512_set1_ps(scales[$first + row + 4])),
+                    _mm512_mul_ps(levels, _mm512_set1_ps(scales[$first + row]))
                 )))
             };
         }
-        let (top, bottom, halves) = (two_tables!(0), two_tables!(8), halves(block));
+        let (top, bottom, halves) = (two_tables!(0), two_tables!(8), halves(codes, stride));
         let own_table = transmute::<[[u8; 16]; 4], __m512i>([[0; 16], [16; 16], [32; 16], [48; 16]]);
         four!(|quarter| {
             // The low byte of each 16 bits names a value of an even word, and the high byte one of an odd word.

@@ -6,10 +6,18 @@ use half::bf16;
 
 use crate::cpu::math::prefetch_line;
 use crate::rows::NibbleSource;
-use crate::simd::{BlockColumn, Isa, Levels, MAX_LANES, Simd, dispatch};
+use crate::simd::{Isa, Levels, MAX_LANES, Simd, dispatch};
 
 /// The codes that share a scale.
 pub(super) const BLOCK: usize = 64;
+
+/// The scales of some rows, as [`Blocks::expand_transposed`] takes them.
+#[derive(Default)]
+pub(super) struct Scales {
+    by_row: Vec<f32>,
+    /// A vector of rows at a time: each block's scales, side by side.
+    by_block: Vec<[f32; MAX_LANES]>,
+}
 
 /// Some columns of a source, which are whole blocks in every row.
 pub(super) struct Blocks<'a> {
@@ -89,14 +97,17 @@ impl<'a> Blocks<'a> {
         );
     }
 
-    /// Replaces `scales` with those of `rows`, one row after another.
-    pub fn read_scales(&self, rows: Range<usize>, scales: &mut Vec<f32>) {
-        scales.resize(rows.len() * self.own.len(), 0.0);
+    /// Replaces `scales` with those of `rows`. Rows past their end get zeros.
+    pub fn read_scales(&self, rows: Range<usize>, Scales { by_row, by_block }: &mut Scales) {
+        let (blocks, count) = (self.own.len(), rows.len() * self.own.len());
+        by_row.resize(rows.len().next_multiple_of(MAX_LANES) * blocks + MAX_LANES, 0.0);
+        by_row[count..].fill(0.0);
         // Whole rows are one run.
-        let run = if self.own.len() == self.per_row { scales.len() } else { self.own.len() };
-        for (row, scales) in rows.zip(scales.chunks_mut(run)) {
+        let run = if blocks == self.per_row { count } else { blocks };
+        for (row, scales) in rows.clone().zip(by_row[..count].chunks_mut(run)) {
             self.source.scales(self.isa, row * self.per_row + self.own.start, 1, scales);
         }
+        dispatch!(self.isa, |simd| transpose_scales(simd, by_row, [rows.len(), blocks], by_block));
     }
 
     /// Writes `blocks` of `rows` as the columns of panels. `scales` come from [`Self::read_scales`] for those rows.
@@ -106,7 +117,7 @@ impl<'a> Blocks<'a> {
         &self,
         rows: Range<usize>,
         blocks: Range<usize>,
-        scales: &[f32],
+        scales: &Scales,
         words: &mut [f32],
     ) {
         dispatch!(self.isa, |simd| self.expand_rows(simd, rows, blocks, scales, words));
@@ -118,34 +129,53 @@ impl<'a> Blocks<'a> {
         simd: S,
         rows: Range<usize>,
         blocks: Range<usize>,
-        scales: &[f32],
+        scales: &Scales,
         words: &mut [f32],
     ) {
         let (width, block_depth) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { BLOCK / 2 } else { BLOCK });
         let (codes, levels) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, &self.levels);
         let mut ahead = codes.as_ptr().wrapping_add(rows.end * self.per_row + rows.len() * blocks.start);
-        let mut padded = ([[0; BLOCK / 2]; MAX_LANES], [0.0; MAX_LANES]);
-        for row in (0..rows.len()).step_by(S::LANES) {
-            let mut place = row / width * blocks.len() * block_depth * width + row % width;
-            for block in blocks.clone() {
-                let codes = &codes[(rows.start + row) * self.per_row + block..];
-                let scales = &scales[row * self.own.len() + block - self.own.start..];
-                let mut column =
-                    BlockColumn { codes, scales, strides: [self.per_row, self.own.len()], levels };
+        let mut padded = [[0; BLOCK / 2]; MAX_LANES];
+        let all_scales = scales.by_block.chunks(self.own.len().next_multiple_of(S::LANES));
+        for (row, scales) in (0..rows.len()).step_by(S::LANES).zip(all_scales) {
+            let codes = &codes[(rows.start + row) * self.per_row..];
+            let words = &mut words[row / width * blocks.len() * block_depth * width + row % width..];
+            let scales = &scales[blocks.start - self.own.start..];
+            for ((block, scales), words) in
+                blocks.clone().zip(scales).zip(words.chunks_mut(block_depth * width))
+            {
+                let (mut codes, mut stride) = (&codes[block..], self.per_row);
                 if rows.len() - row < S::LANES {
-                    // Rows past the end have a scale of zero.
-                    for row in 0..rows.len() - row {
-                        (padded.0[row], padded.1[row]) =
-                            (codes[row * self.per_row], scales[row * self.own.len()]);
-                    }
-                    column = BlockColumn { codes: &padded.0, scales: &padded.1, strides: [1, 1], levels };
+                    (0..rows.len() - row).for_each(|row| padded[row] = codes[row * stride]);
+                    (codes, stride) = (&padded, 1);
                 }
-                for _ in 0..S::LANES / 2 {
-                    prefetch_line(ahead);
-                    ahead = ahead.wrapping_add(2);
-                }
-                simd.expand_columns(&column, &mut words[place..]);
-                place += block_depth * width;
+                (0..S::LANES).step_by(2).for_each(|offset| prefetch_line(ahead.wrapping_add(offset)));
+                ahead = ahead.wrapping_add(S::LANES);
+                simd.expand_columns(codes, stride, scales, levels, words);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn transpose_scales<S: Simd>(
+    simd: S,
+    by_row: &[f32],
+    [rows, blocks]: [usize; 2],
+    by_block: &mut Vec<[f32; MAX_LANES]>,
+) {
+    let padded = blocks.next_multiple_of(S::LANES);
+    by_block.resize(rows.div_ceil(S::LANES) * padded, [0.0; MAX_LANES]);
+    for (group, by_block) in by_block.chunks_mut(padded).enumerate() {
+        let by_row = &by_row[group * S::LANES * blocks..];
+        for (first, by_block) in (0..).step_by(S::LANES).zip(by_block.chunks_exact_mut(S::LANES)) {
+            let mut square = simd.zero_square();
+            for (row, scales) in square.as_mut().iter_mut().enumerate() {
+                *scales = simd.load(&by_row[row * blocks + first..]);
+            }
+            simd.transpose(&mut square);
+            for (scales, out) in square.as_mut().iter().zip(by_block) {
+                simd.store(*scales, out);
             }
         }
     }

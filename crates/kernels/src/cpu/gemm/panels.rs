@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::nibbles::{BLOCK, Blocks};
+use super::nibbles::{BLOCK, Blocks, Scales};
 use crate::rows::{RowSource, pieces};
 use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
@@ -30,7 +30,7 @@ const STAGE_COLUMNS: usize = 256;
 pub(crate) struct Panels {
     lines: Vec<Line>,
     stage: Vec<Line>,
-    scales: Vec<f32>,
+    scales: Scales,
     pub(super) depth: usize,
     pub(super) columns: usize,
 }

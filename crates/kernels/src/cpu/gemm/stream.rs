@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::nibbles::{BLOCK, Blocks};
+use super::nibbles::{BLOCK, Blocks, Scales};
 use super::{Panels, Right, Words, Write, multiply};
 use crate::cpu::math::prefetch_line;
 use crate::rows::pieces;
@@ -23,7 +23,7 @@ const LINE_VALUES: usize = 32;
 #[derive(Default)]
 pub(crate) struct StreamBuffer {
     panels: Panels,
-    scales: Vec<f32>,
+    scales: Scales,
 }
 
 /// Some columns of a right operand.
