@@ -7,6 +7,7 @@ use burn_flex::FlexTensor;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::math::prefetch_line;
 use crate::rows::{RowSource, read_through_f32};
 use crate::simd::{Isa, dispatch};
 use crate::{Cpu, Dropout};
@@ -53,6 +54,15 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// Starts fetching as many values again after `range`. Those in f32 are mostly an adapter's, which has so few rows that
+/// the next block lies beside this one.
+#[inline(always)]
+fn fetch_next(values: &[f32], range: &Range<usize>) {
+    (range.end..range.end + range.len())
+        .step_by(16)
+        .for_each(|next| prefetch_line(values.as_ptr().wrapping_add(next)));
+}
+
 impl RowSource for Matrix<'_> {
     fn read(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>, out: &mut [f32], stride: usize) {
         assert!(rows.end <= self.rows && columns.end <= self.columns, "a block lies inside its matrix");
@@ -65,7 +75,10 @@ impl RowSource for Matrix<'_> {
                     let from = row * self.stride + columns.start..row * self.stride + columns.end;
                     let out = &mut out[index * stride..][..columns.len()];
                     match self.values {
-                        Floats::F32(values) => out.copy_from_slice(&values[from]),
+                        Floats::F32(values) => {
+                            fetch_next(values, &from);
+                            out.copy_from_slice(&values[from]);
+                        }
                         Floats::F16(values) => values[from].convert_to_f32_slice(out),
                         Floats::Bf16(values) => {
                             isa.prefetch(values, from.start + ahead..from.end + ahead);
@@ -93,6 +106,7 @@ impl RowSource for Matrix<'_> {
         match self.values {
             Floats::F16(_) => read_through_f32(self, isa, rows, columns, out, stride),
             Floats::F32(values) => dispatch!(isa, |simd| for (from, to) in starts {
+                fetch_next(values, &(from..from + width));
                 simd.round(&values[from..][..width], &mut out[to..][..width]);
             }),
             Floats::Bf16(values) => isa.run(

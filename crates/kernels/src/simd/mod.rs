@@ -60,15 +60,15 @@ pub(crate) trait Simd: Copy {
     fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;
     /// The levels that `LANES / 2` bytes name, high nibble first.
     fn look_up_nibbles(self, bytes: &[u8], levels: &[f32; 16]) -> Self::Vector;
-    /// Expands `LANES` blocks of nibbles, which lie `stride` apart and each have a scale, to as many columns of
-    /// `words`, whose rows lie a tile's width apart.
-    fn expand_columns(
+    /// The eight 32-bit words of `LANES` blocks of nibbles, which lie `stride` apart, with a block in each lane.
+    fn transpose_codes(self, codes: &[[u8; 32]], stride: usize) -> [Self::Vector; 8];
+    /// Gives `each` the words that each lane's eight codes make with its scale, in order, with their indices.
+    fn look_up_lanes(
         self,
-        codes: &[[u8; 32]],
-        stride: usize,
-        scales: &[f32; MAX_LANES],
+        codes: Self::Vector,
         levels: &Levels,
-        words: &mut [f32],
+        scales: Self::Vector,
+        each: impl FnMut(usize, Self::Vector),
     );
     fn zero_square(self) -> Self::Square;
     fn transpose(self, square: &mut Self::Square);
@@ -83,6 +83,20 @@ pub(crate) trait Simd: Copy {
     fn zip_words(self, low: Self::Vector, high: Self::Vector) -> [Self::Vector; 2];
     /// The first and the second bf16 of each lane.
     fn split_pairs(self, pairs: Self::Vector) -> [Self::Vector; 2];
+
+    /// Expands `LANES` blocks of nibbles, which lie `stride` apart and each have a scale, to as many columns of
+    /// `words`, whose rows lie a tile's width apart.
+    #[inline(always)]
+    fn expand_columns(
+        self,
+        codes: &[[u8; 32]],
+        stride: usize,
+        scales: &[f32; MAX_LANES],
+        levels: &Levels,
+        words: &mut [f32],
+    ) {
+        expand_lanes(self, self.transpose_codes(codes, stride), self.load(scales), levels, words);
+    }
 
     /// The entries of `table` that the first `LANES` bytes name.
     #[inline(always)]
@@ -129,6 +143,28 @@ impl Levels {
             #[cfg(target_arch = "x86_64")]
             bytes: std::array::from_fn(|byte| values.map(|value| value.to_le_bytes()[byte])),
         }
+    }
+}
+
+#[inline(always)]
+fn expand_lanes<S: Simd>(
+    simd: S,
+    codes: [S::Vector; 8],
+    scales: S::Vector,
+    levels: &Levels,
+    words: &mut [f32],
+) {
+    let (width, count) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { 4 } else { 8 });
+    let words = &mut words[..(8 * count - 1) * width + S::LANES];
+    for (index, codes) in codes.iter().enumerate() {
+        let words = &mut words[index * count * width..][..(count - 1) * width + S::LANES];
+        simd.look_up_lanes(
+            *codes,
+            levels,
+            scales,
+            #[inline(always)]
+            |row, found| simd.store(found, &mut words[row * width..]),
+        );
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::{Levels, MAX_LANES, Simd};
+use super::{Levels, Simd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Portable<const PAIRS: bool>;
@@ -106,25 +106,22 @@ impl<const PAIRS: bool> Simd for Portable<PAIRS> {
     }
 
     #[inline(always)]
-    fn expand_columns(
-        self,
-        codes: &[[u8; 32]],
-        stride: usize,
-        scales: &[f32; MAX_LANES],
-        levels: &Levels,
-        words: &mut [f32],
-    ) {
-        let (width, levels) = (Self::TILE_VECTORS * Self::LANES, &levels.values);
-        let codes: [&[u8; 32]; 4] = from_fn(|row| &codes[row * stride]);
-        let scales = self.load(scales);
-        for byte in 0..32 {
-            let first = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] >> 4)])) * scales;
-            let second = Lanes(from_fn(|row| levels[usize::from(codes[row][byte] & 15)])) * scales;
+    fn transpose_codes(self, codes: &[[u8; 32]], stride: usize) -> [Lanes; 8] {
+        from_fn(|word| Lanes(from_fn(|row| f32::from_le_bytes(codes[row * stride].as_chunks().0[word]))))
+    }
+
+    #[inline(always)]
+    fn look_up_lanes(self, codes: Lanes, levels: &Levels, scales: Lanes, mut each: impl FnMut(usize, Lanes)) {
+        let values = |shift: usize| {
+            Lanes(from_fn(|lane| levels.values[codes.0[lane].to_bits() as usize >> shift & 15])) * scales
+        };
+        for byte in 0..4 {
+            let (first, second) = (values(8 * byte + 4), values(8 * byte));
             if PAIRS {
-                self.store(self.pair_lanes(first, second), &mut words[byte * width..]);
+                each(byte, self.pair_lanes(first, second));
             } else {
-                self.store(first, &mut words[2 * byte * width..]);
-                self.store(second, &mut words[(2 * byte + 1) * width..]);
+                each(2 * byte, first);
+                each(2 * byte + 1, second);
             }
         }
     }

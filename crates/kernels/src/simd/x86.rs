@@ -9,8 +9,10 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use super::x86_nibbles::{check, expand_avx2, expand_avx512, expand_avx512_bf16};
-use super::{Levels, MAX_LANES, Simd, expand_each, narrow_each};
+use super::x86_nibbles::{
+    expand_avx512_bf16, look_up_avx2, look_up_avx512_bf16, transpose_avx2, transpose_avx512,
+};
+use super::{Levels, MAX_LANES, Simd, expand_each, expand_lanes, narrow_each};
 
 /// Calls intrinsics that touch no memory.
 macro_rules! registers {
@@ -145,17 +147,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn expand_columns(
-        self,
-        codes: &[[u8; 32]],
-        stride: usize,
-        scales: &[f32; MAX_LANES],
-        levels: &Levels,
-        words: &mut [f32],
-    ) {
-        check::<Self>(codes, stride, words);
-        // SAFETY: the processor has AVX2, and the lengths were just checked.
-        unsafe { expand_avx2(codes.as_ptr(), stride, scales, levels, words.as_mut_ptr()) }
+    fn transpose_codes(self, codes: &[[u8; 32]], stride: usize) -> [Ymm; 8] {
+        // SAFETY: the processor has AVX2, and both types are eight plain vectors.
+        unsafe {
+            transmute::<[[__m256i; 4]; 2], [Ymm; 8]>([
+                transpose_avx2(codes, stride, 0),
+                transpose_avx2(codes, stride, 1),
+            ])
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_lanes(self, codes: Ymm, levels: &Levels, scales: Ymm, mut each: impl FnMut(usize, Ymm)) {
+        for first in [0, 4] {
+            let found = registers!(look_up_avx2(_mm256_castps_si256(codes.0), levels, first > 0));
+            for (index, found) in found.into_iter().enumerate() {
+                each(first + index, Ymm(found) * scales);
+            }
+        }
     }
 
     #[inline(always)]
@@ -314,6 +323,29 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    fn transpose_codes(self, codes: &[[u8; 32]], stride: usize) -> [Zmm; 8] {
+        // SAFETY: the processor has AVX-512, and both types are eight plain vectors.
+        unsafe { transmute::<[[__m512i; 4]; 2], [Zmm; 8]>(transpose_avx512(codes, stride)) }
+    }
+
+    #[inline(always)]
+    fn look_up_lanes(self, codes: Zmm, levels: &Levels, scales: Zmm, mut each: impl FnMut(usize, Zmm)) {
+        let (codes, levels) = (registers!(_mm512_castps_si512(codes.0)), self.load(&levels.values).0);
+        if BF16 {
+            for (index, words) in
+                registers!(look_up_avx512_bf16(codes, levels, scales.0)).into_iter().enumerate()
+            {
+                each(index, Zmm(words));
+            }
+            return;
+        }
+        for index in 0..8 {
+            let codes = registers!(_mm512_srl_epi32(codes, _mm_cvtsi32_si128(4 * (index ^ 1) as i32)));
+            each(index, Zmm(registers!(_mm512_permutexvar_ps(codes, levels))) * scales);
+        }
+    }
+
+    #[inline(always)]
     fn expand_columns(
         self,
         codes: &[[u8; 32]],
@@ -322,10 +354,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         levels: &Levels,
         words: &mut [f32],
     ) {
-        check::<Self>(codes, stride, words);
-        let expand = if BF16 { expand_avx512_bf16 } else { expand_avx512 };
-        // SAFETY: the processor has these instructions, and the lengths were just checked.
-        unsafe { expand(codes.as_ptr(), stride, scales, levels, words.as_mut_ptr()) }
+        if !BF16 {
+            return expand_lanes(self, self.transpose_codes(codes, stride), self.load(scales), levels, words);
+        }
+        // SAFETY: the processor has AVX-512 with bf16.
+        unsafe { expand_avx512_bf16(codes, stride, scales, levels, words) }
     }
 
     /// Eight look-ups in 32 entries each, and a choice between them, are faster than a gather.

@@ -1,11 +1,9 @@
-//! [`Simd::expand_columns`](super::Simd::expand_columns) in AVX2 and AVX-512. Decoding a token is mostly this.
-//!
-//! None is inlined. In its caller's loop, every row's address would be worked out beforehand and kept on the stack.
+//! Four-bit codes to a product's words, in AVX2 and AVX-512. Decoding a token is mostly this.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Levels, MAX_LANES, Simd};
+use super::{Levels, MAX_LANES};
 
 /// An array of four, unrolled even where closures would not be inlined.
 macro_rules! four {
@@ -47,83 +45,67 @@ macro_rules! transposed {
     };
 }
 
-/// Panics unless `codes` has `S::LANES` rows, and `words` has room for them as columns.
+/// Where each four rows of a block start, and the bytes from one row to the next. Panics unless there are `rows`.
 #[inline(always)]
-pub(super) fn check<S: Simd>(codes: &[[u8; 32]], stride: usize, words: &[f32]) {
-    let depth = if S::PAIRS { 32 } else { 64 };
-    assert!(stride <= codes.len() && stride * (S::LANES - 1) < codes.len());
-    assert!(words.len() >= ((depth - 1) * S::TILE_VECTORS + 1) * S::LANES);
+fn starts(codes: &[[u8; 32]], stride: usize, rows: usize) -> ([*const u8; 4], usize) {
+    assert!(stride <= codes.len() && stride * (rows - 1) < codes.len(), "a block for each lane");
+    (four!(|first| codes.as_ptr().wrapping_add(4 * first * stride).cast()), 32 * stride)
 }
 
-/// Where each four rows of a block start, and the bytes from one row to the next.
-macro_rules! rows {
-    ($codes:expr, $stride:expr) => {
-        (four!(|first| $codes.cast::<u8>().wrapping_add(4 * first * 32 * $stride)), 32 * $stride)
-    };
-}
-
-/// Looks each byte of a level up on its own, because shuffles across 128 bits are slow before Zen 4.
-///
 /// # Safety
-/// The processor has AVX2, `codes` has eight rows, and `out` has 64 rows of 16 words, less its last eight words.
-#[inline(never)]
-#[target_feature(enable = "avx2")]
-pub(super) unsafe fn expand_avx2(
-    codes: *const [u8; 32],
-    stride: usize,
-    scales: &[f32; MAX_LANES],
-    levels: &Levels,
-    out: *mut f32,
-) {
-    // SAFETY: the caller's promise covers the instructions, the reads and the writes.
+/// The processor has AVX2.
+#[inline(always)]
+pub(super) unsafe fn transpose_avx2(codes: &[[u8; 32]], stride: usize, half: usize) -> [__m256i; 4] {
+    let ((starts, step), half) = (starts(codes, stride, 8), half % 2);
+    // SAFETY: the caller's promise, and each load lies in one of the rows that were just counted.
     unsafe {
-        let planes =
-            four!(|byte| _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(levels.bytes[byte])));
-        let by_byte =
-            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-        let (scales, nibble) = (_mm256_loadu_ps(scales.as_ptr()), _mm256_set1_epi8(15));
-        let (starts, step) = rows!(codes, stride);
-        for half in 0..2 {
-            let rows = four!(|row| _mm256_loadu2_m128i(
-                starts[1].add(row * step + 16 * half).cast(),
-                starts[0].add(row * step + 16 * half).cast()
-            ));
-            let words = transposed!(256; rows);
-            four!(|word| {
-                let bytes = _mm256_shuffle_epi8(words[word], by_byte);
-                let codes = [
-                    _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), nibble),
-                    _mm256_and_si256(bytes, nibble),
-                ];
-                for (second, codes) in codes.into_iter().enumerate() {
-                    let [a, b, c, d] = four!(|byte| _mm256_shuffle_epi8(planes[byte], codes));
-                    let (low_ab, low_cd) = (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d));
-                    let (high_ab, high_cd) = (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d));
-                    let levels = [
-                        _mm256_unpacklo_epi16(low_ab, low_cd),
-                        _mm256_unpackhi_epi16(low_ab, low_cd),
-                        _mm256_unpacklo_epi16(high_ab, high_cd),
-                        _mm256_unpackhi_epi16(high_ab, high_cd),
-                    ];
-                    four!(|byte| _mm256_storeu_ps(
-                        out.add((32 * half + 8 * word + 2 * byte + second) * 16),
-                        _mm256_mul_ps(_mm256_castsi256_ps(levels[byte]), scales)
-                    ));
-                }
-            });
-        }
+        transposed!(256; four!(|row| _mm256_loadu2_m128i(
+            starts[1].add(row * step + 16 * half).cast(),
+            starts[0].add(row * step + 16 * half).cast()
+        )))
     }
 }
 
-/// The block's two halves. Each is four vectors, and the `n`th 128 bits of vector `v` are from row `4n + v`.
+/// The levels of the first or the `second` four of each lane's eight codes. Each byte of a level is looked up on its
+/// own, because shuffles across 128 bits are slow before Zen 4.
 ///
 /// # Safety
-/// The processor has AVX-512, and `codes` has 16 rows.
+/// The processor has AVX2.
 #[inline(always)]
-unsafe fn halves(codes: *const [u8; 32], stride: usize) -> [[__m512i; 4]; 2] {
-    // SAFETY: the caller's promise covers the instructions and the reads.
+pub(super) unsafe fn look_up_avx2(codes: __m256i, levels: &Levels, second: bool) -> [__m256; 4] {
+    // SAFETY: the caller's promise, and each table is 16 bytes.
     unsafe {
-        let (starts, step) = rows!(codes, stride);
+        let by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+        let bytes = _mm256_shuffle_epi8(codes, _mm256_broadcastsi128_si256(by_byte));
+        // The first two bytes of every lane, or the last two: each one's high nibble, and then its low one.
+        let (high, nibble) = (_mm256_srli_epi16::<4>(bytes), _mm256_set1_epi8(15));
+        let codes =
+            if second { _mm256_unpackhi_epi32(high, bytes) } else { _mm256_unpacklo_epi32(high, bytes) };
+        let codes = _mm256_and_si256(codes, nibble);
+        let [a, b, c, d] = four!(|byte| {
+            let table = _mm_loadu_si128(levels.bytes[byte].as_ptr().cast());
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), codes)
+        });
+        let (low_ab, low_cd) = (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d));
+        let (high_ab, high_cd) = (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d));
+        [
+            _mm256_castsi256_ps(_mm256_unpacklo_epi16(low_ab, low_cd)),
+            _mm256_castsi256_ps(_mm256_unpackhi_epi16(low_ab, low_cd)),
+            _mm256_castsi256_ps(_mm256_unpacklo_epi16(high_ab, high_cd)),
+            _mm256_castsi256_ps(_mm256_unpackhi_epi16(high_ab, high_cd)),
+        ]
+    }
+}
+
+/// The two halves of 16 blocks. Each is four vectors, and the `n`th 128 bits of vector `v` are from row `4n + v`.
+///
+/// # Safety
+/// The processor has AVX-512.
+#[inline(always)]
+unsafe fn halves(codes: &[[u8; 32]], stride: usize) -> [[__m512i; 4]; 2] {
+    let (starts, step) = starts(codes, stride, 16);
+    // SAFETY: the caller's promise, and each load is one of the rows that were just counted.
+    unsafe {
         macro_rules! two_rows {
             ($first:literal) => {
                 four!(|row| _mm512_inserti64x4::<1>(
@@ -141,45 +123,59 @@ unsafe fn halves(codes: *const [u8; 32], stride: usize) -> [[__m512i; 4]; 2] {
 }
 
 /// # Safety
-/// The processor has AVX-512, `codes` has 16 rows, and `out` has 64 rows of 64 words, less its last 48 words.
-#[inline(never)]
-#[target_feature(enable = "avx512f")]
-pub(super) unsafe fn expand_avx512(
-    codes: *const [u8; 32],
-    stride: usize,
-    scales: &[f32; MAX_LANES],
-    levels: &Levels,
-    out: *mut f32,
-) {
-    // SAFETY: the caller's promise covers the instructions, the reads and the writes.
+/// The processor has AVX-512.
+#[inline(always)]
+pub(super) unsafe fn transpose_avx512(codes: &[[u8; 32]], stride: usize) -> [[__m512i; 4]; 2] {
+    // SAFETY: the caller's promise.
     unsafe {
-        let levels = _mm512_loadu_ps(levels.values.as_ptr());
-        let scales = _mm512_loadu_ps(scales.as_ptr());
-        for (half, rows) in halves(codes, stride).into_iter().enumerate() {
-            let words = transposed!(512; rows);
-            four!(|word| for code in 0..8 {
-                let codes = _mm512_srl_epi32(words[word], _mm_cvtsi32_si128(4 * (code ^ 1) as i32));
-                let values = _mm512_mul_ps(_mm512_permutexvar_ps(codes, levels), scales);
-                _mm512_storeu_ps(out.add((32 * half + 8 * word + code) * 64), values);
-            });
+        let [first, second] = halves(codes, stride);
+        [transposed!(512; first), transposed!(512; second)]
+    }
+}
+
+/// The four words of each lane's eight codes.
+///
+/// # Safety
+/// The processor has AVX-512 with bf16.
+#[inline(always)]
+pub(super) unsafe fn look_up_avx512_bf16(codes: __m512i, levels: __m512, scales: __m512) -> [__m512; 4] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // Rounding pairs neighbouring lanes. So each row takes two, and half the rows take a vector.
+        let twice = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        let (lower, upper) = (twice, _mm512_add_epi32(twice, _mm512_set1_epi32(8)));
+        let high = _mm512_srli_epi32::<4>(codes);
+        macro_rules! values {
+            ($order:ident, $byte:ident) => {{
+                let codes = _mm512_permutex2var_epi32(high, $order, codes);
+                let codes = _mm512_srl_epi32(codes, _mm_cvtsi32_si128(8 * $byte as i32));
+                _mm512_mul_ps(_mm512_permutexvar_ps(codes, levels), _mm512_permutexvar_ps($order, scales))
+            }};
         }
+        four!(|byte| transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(
+            values!(upper, byte),
+            values!(lower, byte)
+        )))
     }
 }
 
 /// Scales and rounds each row's 16 levels instead of its 64 values. One look-up serves four rows.
 ///
+/// Inlined in a loop, it would keep every row's address on the stack.
+///
 /// # Safety
-/// The processor has AVX-512 with bf16, `codes` has 16 rows, and `out` has 32 rows of 64 words, less its last 48 words.
+/// The processor has AVX-512 with bf16.
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
 pub(super) unsafe fn expand_avx512_bf16(
-    codes: *const [u8; 32],
+    codes: &[[u8; 32]],
     stride: usize,
     scales: &[f32; MAX_LANES],
     levels: &Levels,
-    out: *mut f32,
+    words: &mut [f32],
 ) {
-    // SAFETY: the caller's promise covers the instructions, the reads and the writes.
+    let out = words[..31 * 64 + 16].as_mut_ptr();
+    // SAFETY: the caller's promise, and the last store is of 16 words in row 31.
     unsafe {
         let levels = _mm512_loadu_ps(levels.values.as_ptr());
         macro_rules! two_tables {

@@ -88,12 +88,10 @@ pub(crate) fn run(isa: Isa, jobs: Vec<Job<'_>>) {
         let rows = block.rows();
         let cuts = cuts.max(rows.div_ceil(MOST_TASK_ROWS));
         let height = rows.div_ceil(cuts).max(LEAST_TASK_ROWS).next_multiple_of(TILE_ROWS);
-        // One or two rows need more columns to keep the multiply-adds busy.
-        let width = if rows <= 2 { 2 * TASK_COLUMNS } else { TASK_COLUMNS };
         for row in (0..rows).step_by(height) {
             let mut band = block.take_rows(height);
-            for column in (0..band.columns()).step_by(width) {
-                tasks.push(Task { sum, row, column, out: band.take_columns(width) });
+            for column in (0..band.columns()).step_by(TASK_COLUMNS) {
+                tasks.push(Task { sum, row, column, out: band.take_columns(TASK_COLUMNS) });
             }
         }
     }
@@ -190,7 +188,7 @@ impl<'a> Task<'a> {
                     }
                 }
                 if pass + 1 == passes.len() {
-                    self.finish_strip(isa, sums, TASK_COLUMNS, columns.clone());
+                    self.finish_strip(isa, sums, columns.clone());
                 }
             }
         }
@@ -200,36 +198,35 @@ impl<'a> Task<'a> {
     fn stream(mut self, isa: Isa, Scratch { sums, addend, stream, .. }: &mut Scratch) {
         let (rows, columns) =
             (self.row..self.row + self.out.rows(), self.column..self.column + self.out.columns());
-        let stride = columns.len().next_multiple_of(TASK_COLUMNS);
         let [sums, addend] = [sums, addend].map(|buffer| {
-            buffer.resize(buffer.len().max(rows.len() * stride), 0.0);
-            &mut buffer[..rows.len() * stride]
+            buffer.resize(buffer.len().max(rows.len() * TASK_COLUMNS), 0.0);
+            &mut buffer[..rows.len() * TASK_COLUMNS]
         });
         for (index, term) in self.sum.terms.iter().enumerate() {
             let (left, depth) = (term.left.words().rows(rows.clone()), term.left.values);
             let mut right = Stream::new(isa, term.right, depth, columns.clone(), stream);
             for (first, piece) in pieces(&(0..depth), PIECE_WORDS * isa.word_values()) {
                 if index + first == 0 {
-                    right.multiply(left, piece, sums, stride, Write::Replace);
+                    right.multiply(left, piece, sums, TASK_COLUMNS, Write::Replace);
                     continue;
                 }
-                right.multiply(left, piece, addend, stride, Write::Replace);
+                right.multiply(left, piece, addend, TASK_COLUMNS, Write::Replace);
                 if let Some(mask) = &term.mask {
-                    mask_block(isa, mask, rows.clone(), columns.clone(), addend, stride);
+                    mask_block(isa, mask, rows.clone(), columns.clone(), addend, TASK_COLUMNS);
                 }
                 isa.add(sums, addend);
             }
         }
-        self.finish_strip(isa, sums, stride, columns);
+        self.finish_strip(isa, sums, columns);
     }
 
-    fn finish_strip(&mut self, isa: Isa, sums: &mut [f32], stride: usize, columns: Range<usize>) {
+    fn finish_strip(&mut self, isa: Isa, sums: &mut [f32], columns: Range<usize>) {
         if self.sum.scale != 1.0 {
             isa.scale(sums, self.sum.scale);
         }
         if let Some(bias) = self.sum.bias {
-            sums.chunks_mut(stride).for_each(|row| isa.add(row, &bias[columns.clone()]));
+            sums.chunks_mut(TASK_COLUMNS).for_each(|row| isa.add(row, &bias[columns.clone()]));
         }
-        self.out.push_rows(isa, sums, sums.len() / stride, stride);
+        self.out.push_rows(isa, sums, sums.len() / TASK_COLUMNS, TASK_COLUMNS);
     }
 }

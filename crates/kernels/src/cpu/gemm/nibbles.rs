@@ -1,4 +1,4 @@
-//! Four-bit weights, expanded on their way into panels.
+//! Four-bit weights, expanded on their way into panels, or into one row's sums.
 
 use std::ops::Range;
 
@@ -10,6 +10,11 @@ use crate::simd::{Isa, Levels, MAX_LANES, Simd, dispatch};
 
 /// The codes that share a scale.
 pub(super) const BLOCK: usize = 64;
+
+/// The vectors of sums in [`Blocks::multiply_row`]: enough to hide the multiply-add's latency.
+const BAND_VECTORS: usize = 4;
+/// [`Blocks::multiply_row`] takes rows of the source in multiples of this.
+pub(super) const BAND_ROWS: usize = BAND_VECTORS * MAX_LANES;
 
 /// The scales of some rows, as [`Blocks::expand_transposed`] takes them.
 #[derive(Default)]
@@ -152,6 +157,80 @@ impl<'a> Blocks<'a> {
                 (0..S::LANES).step_by(2).for_each(|offset| prefetch_line(ahead.wrapping_add(offset)));
                 ahead = ahead.wrapping_add(S::LANES);
                 simd.expand_columns(codes, stride, scales, levels, words);
+            }
+        }
+    }
+
+    /// Goes on with `sums`, one for each of `rows`, over `blocks` of a whole `left` row. The products are with what
+    /// [`Self::expand_transposed`] would write, which here stays in registers. It fetches ahead in the same way.
+    pub fn multiply_row(
+        &self,
+        left: &[f32],
+        rows: Range<usize>,
+        blocks: Range<usize>,
+        scales: &Scales,
+        sums: &mut [f32],
+    ) {
+        assert!(rows.len().is_multiple_of(BAND_ROWS) && sums.len() == rows.len());
+        dispatch!(self.isa, |simd| self.multiply_bands(simd, left, rows, blocks, scales, sums));
+    }
+
+    #[inline(always)]
+    fn multiply_bands<S: Simd>(
+        &self,
+        simd: S,
+        left: &[f32],
+        rows: Range<usize>,
+        blocks: Range<usize>,
+        scales: &Scales,
+        out: &mut [f32],
+    ) {
+        let (per_lane, zero) = (if S::PAIRS { 4 } else { 8 }, simd.splat(0.0));
+        let (codes, per_row) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, self.per_row);
+        let scales_stride = self.own.len().next_multiple_of(S::LANES);
+        let mut ahead = codes.as_ptr().wrapping_add(rows.end * per_row + rows.len() * blocks.start);
+        // The next block's codes are transposed during this one's products, so that nothing waits for them.
+        let mut staged = [[[zero; 8]; BAND_VECTORS]; 2];
+        for (band, out) in out.chunks_exact_mut(BAND_VECTORS * S::LANES).enumerate() {
+            let codes = &codes[(rows.start + band * out.len()) * per_row..];
+            let scales = &scales.by_block[band * BAND_VECTORS * scales_stride..];
+            let mut sums = [zero; BAND_VECTORS];
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.load(&out[vector * S::LANES..]);
+            }
+            for (vector, staged) in staged[blocks.start % 2].iter_mut().enumerate() {
+                *staged = simd.transpose_codes(&codes[vector * S::LANES * per_row + blocks.start..], per_row);
+            }
+            for block in blocks.clone() {
+                let mut own_scales = [zero; BAND_VECTORS];
+                for (vector, own) in own_scales.iter_mut().enumerate() {
+                    *own = simd.load(&scales[vector * scales_stride + block - self.own.start]);
+                }
+                let left = &left[8 * per_lane * block..][..8 * per_lane];
+                for (index, left) in left.chunks_exact(per_lane).enumerate() {
+                    if index % 2 == 0 && block + 1 < blocks.end {
+                        let next = &codes[index / 2 * S::LANES * per_row + block + 1..];
+                        staged[(block + 1) % 2][index / 2] = simd.transpose_codes(next, per_row);
+                    }
+                    (0..S::LANES / 2).step_by(2).for_each(|offset| prefetch_line(ahead.wrapping_add(offset)));
+                    ahead = ahead.wrapping_add(S::LANES / 2);
+                    // Unrolled by hand: only then do the sums stay in registers.
+                    macro_rules! add_products {
+                        ($($vector:literal)*) => {$(
+                            simd.look_up_lanes(
+                                staged[block % 2][$vector][index],
+                                &self.levels,
+                                own_scales[$vector],
+                                #[inline(always)]
+                                |step, words| sums[$vector] = simd.dot_words(sums[$vector], simd.splat(left[step]), words),
+                            );
+                        )*};
+                    }
+                    add_products!(0 1 2 3);
+                }
+            }
+            for (vector, sum) in sums.into_iter().enumerate() {
+                simd.store(sum, &mut out[vector * S::LANES..]);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::nibbles::{BLOCK, Blocks, Scales};
+use super::nibbles::{BAND_ROWS, BLOCK, Blocks, Scales};
 use super::{Panels, Right, Words, Write, multiply};
 use crate::cpu::math::prefetch_line;
 use crate::rows::pieces;
@@ -69,6 +69,15 @@ impl<'a> Stream<'a> {
     ) {
         assert!(write != Write::Add, "a sum in chunks cannot start afresh");
         let (isa, width, per_word) = (self.isa, self.columns.len(), self.isa.word_values());
+        if let Some(blocks) = &self.blocks
+            && (left.rows, left.depth_step, width % BAND_ROWS) == (1, 1, 0)
+        {
+            let (own, sums) = (depth.start / BLOCK..depth.end / BLOCK, &mut out[..width]);
+            if write == Write::Replace {
+                sums.fill(0.0);
+            }
+            return blocks.multiply_row(left.words, self.columns.clone(), own, &self.buffer.scales, sums);
+        }
         let chunk = (CHUNK_WORDS / width.next_multiple_of(BLOCK) * per_word).next_multiple_of(BLOCK);
         for (first, values) in pieces(&depth, chunk) {
             let words = values.start / per_word..values.end.div_ceil(per_word);

@@ -51,10 +51,9 @@ fn multiply_tiles<S: Simd>(
         // A short tile is wider, for the same reason.
         let done = match height {
             1 => whole_tiles::<S, 1, 8>(simd, left, right, columns, out, stride, write),
-            2 if S::TILE_VECTORS == 4 => {
-                whole_tiles::<S, 2, 8>(simd, left, right, columns, out, stride, write)
+            2 if S::TILE_VECTORS < 4 => {
+                whole_tiles::<S, 2, 4>(simd, left, right, columns, out, stride, write)
             }
-            2 => whole_tiles::<S, 2, 4>(simd, left, right, columns, out, stride, write),
             _ => 0,
         };
         match height {
