@@ -266,6 +266,8 @@ impl Isa {
     pub fn expand_bytes(self, codes: &[u8], table: &[f32; 256], [scale, offset]: [f32; 2], out: &mut [f32]) {
         assert_eq!(codes.len(), out.len(), "a code for each value");
         dispatch!(self, |simd| {
+            // No store can change a copy, so it may stay in registers.
+            let table = &{ *table };
             let (codes, last_codes) = codes.split_at(codes.len() / lanes(simd) * lanes(simd));
             let (out, last_out) = out.split_at_mut(codes.len());
             for (codes, out) in codes.chunks_exact(lanes(simd)).zip(out.chunks_exact_mut(lanes(simd))) {

@@ -3,8 +3,6 @@
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
-#[cfg(target_arch = "x86_64")]
-mod x86_nibbles;
 
 use std::cell::Cell;
 use std::fmt;

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Levels, MAX_LANES};
+use crate::simd::{Levels, MAX_LANES};
 
 /// An array of four, unrolled even where closures would not be inlined.
 macro_rules! four {
