@@ -25,7 +25,7 @@ fn a_row_s_projection_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(0);
     on_every_set(|dtype, name| {
         for ([outputs, inputs], rank) in
-            [([1, 1], 1), ([63, 33], 3), ([129, 95], 16), ([200, 64], 17), ([17, 2081], 2)]
+            [([1, 1], 1), ([63, 33], 3), ([129, 95], 16), ([200, 64], 17), ([17, 2081], 2), ([96, 2112], 4)]
         {
             let adapted = Part::new(
                 Weight::Dense(random(rng, [outputs, inputs], dtype)),

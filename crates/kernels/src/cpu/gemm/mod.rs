@@ -5,6 +5,7 @@
 //! expanded ([`nibbles`]). [`tile`] multiplies the two in registers, and [`jobs`] spreads products over threads.
 //! A few rows do not pay for whole panels, and take the right operand as a [`stream`].
 
+mod dense;
 mod jobs;
 mod nibbles;
 mod panels;
