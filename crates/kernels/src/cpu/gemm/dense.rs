@@ -108,6 +108,12 @@ impl<'a> Lines<'a> {
         }
     }
 
+    /// The later block, if it is one run.
+    pub fn later(&self) -> Option<&'a [bf16]> {
+        let [start, stride] = self.ahead;
+        self.values.get(start..start + self.rows * self.depth).filter(|_| stride == self.depth)
+    }
+
     /// Whether [`Self::multiply_row`] suits it.
     pub fn has_whole_bands(&self) -> bool {
         self.rows.is_multiple_of(BAND_ROWS) && self.ahead[1] == self.depth

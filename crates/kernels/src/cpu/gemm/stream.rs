@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::dense::Lines;
 use super::nibbles::{BAND_ROWS, BLOCK, Blocks, Scales};
+use super::tile::multiply_fetching;
 use super::{Panels, Right, Words, Write, multiply};
 use crate::rows::pieces;
 use crate::simd::Isa;
@@ -73,9 +74,15 @@ impl<'a> Stream<'a> {
         let chunk = (CHUNK_WORDS / width.next_multiple_of(BLOCK) * per_word).next_multiple_of(BLOCK);
         for (first, values) in pieces(&depth, chunk) {
             let words = values.start / per_word..values.end.div_ceil(per_word);
+            let later = self.lines(&values).and_then(|lines| lines.later());
             self.decode(values);
-            let write = if first == 0 { write } else { Write::Continue };
-            multiply(isa, left.block(0..left.rows, words), &self.buffer.panels, width, out, stride, write);
+            let (left, write) =
+                (left.block(0..left.rows, words), if first == 0 { write } else { Write::Continue });
+            match later {
+                // Decoding takes less time than fetching does, and what did not fit in was dropped.
+                Some(later) => multiply_fetching(isa, left, &self.buffer.panels, (out, stride, write), later),
+                None => multiply(isa, left, &self.buffer.panels, width, out, stride, write),
+            }
         }
     }
 

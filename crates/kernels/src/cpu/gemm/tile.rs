@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{Panels, Words};
-use crate::simd::{Isa, Simd, dispatch};
+use crate::cpu::math::prefetch_line;
+use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
 /// With the widest tile this takes 24 of AVX-512's 32 registers, and 12 of AVX2's 16.
 pub(super) const TILE_ROWS: usize = 6;
@@ -16,6 +17,9 @@ pub(crate) enum Write {
     /// They are where the sums start, so a product in several parts has the bits of the whole.
     Continue,
 }
+
+/// The result, the distance between its rows, and how to write it.
+type Target<'a> = (&'a mut [f32], usize, Write);
 
 /// Multiplies `left` by the first `columns` of `right`, and as much of its depth as `left` has.
 ///
@@ -30,7 +34,33 @@ pub(crate) fn multiply(
     write: Write,
 ) {
     assert!(left.depth <= right.depth && columns <= right.columns, "the operands' shapes differ");
-    dispatch!(isa, |simd| multiply_tiles(simd, left, right, columns, out, stride, write));
+    dispatch!(isa, |simd| multiply_tiles(simd, left, right, columns, (out, stride, write), &mut || ()));
+}
+
+/// The same, and starts fetching `later` at an even pace meanwhile.
+pub(super) fn multiply_fetching<T>(
+    isa: Isa,
+    left: Words<'_>,
+    right: &Panels,
+    target: Target<'_>,
+    later: &[T],
+) {
+    #[inline(always)]
+    fn paced<S: Simd, T>(simd: S, left: Words<'_>, right: &Panels, target: Target<'_>, later: &[T]) {
+        let tiles = left.rows.div_ceil(TILE_ROWS) * right.columns.div_ceil(S::TILE_VECTORS * S::LANES);
+        let (mut next, pace) =
+            (later.as_ptr().cast::<u8>(), size_of_val(later).div_ceil(tiles * left.depth).min(128));
+        let mut fetch = || {
+            prefetch_line(next);
+            // Only the widest tile has steps too few for a line each.
+            if S::LANES == MAX_LANES {
+                prefetch_line(next.wrapping_add(pace / 2));
+            }
+            next = next.wrapping_add(pace);
+        };
+        multiply_tiles(simd, left, right, right.columns, target, &mut fetch);
+    }
+    dispatch!(isa, |simd| paced(simd, left, right, target, later));
 }
 
 #[inline(always)]
@@ -39,9 +69,8 @@ fn multiply_tiles<S: Simd>(
     left: Words<'_>,
     right: &Panels,
     columns: usize,
-    out: &mut [f32],
-    stride: usize,
-    write: Write,
+    (out, stride, write): Target<'_>,
+    between: &mut impl FnMut(),
 ) {
     let mut row = 0;
     while row < left.rows {
@@ -50,16 +79,16 @@ fn multiply_tiles<S: Simd>(
         let (left, out) = (left.rows(row..row + height), &mut out[row * stride..]);
         // A short tile is wider, for the same reason.
         let done = match height {
-            1 => whole_tiles::<S, 1, 8>(simd, left, right, columns, out, stride, write),
+            1 => whole_tiles::<S, 1, 8>(simd, left, right, columns, (out, stride, write), between),
             2 if S::TILE_VECTORS < 4 => {
-                whole_tiles::<S, 2, 4>(simd, left, right, columns, out, stride, write)
+                whole_tiles::<S, 2, 4>(simd, left, right, columns, (out, stride, write), between)
             }
             _ => 0,
         };
         match height {
-            1 | 2 => tile_row::<S, 2>(simd, left, right, done..columns, out, stride, write),
-            3 | 4 => tile_row::<S, 4>(simd, left, right, done..columns, out, stride, write),
-            _ => tile_row::<S, TILE_ROWS>(simd, left, right, done..columns, out, stride, write),
+            1 | 2 => tile_row::<S, 2>(simd, left, right, done..columns, (out, stride, write), between),
+            3 | 4 => tile_row::<S, 4>(simd, left, right, done..columns, (out, stride, write), between),
+            _ => tile_row::<S, TILE_ROWS>(simd, left, right, done..columns, (out, stride, write), between),
         }
         row += height;
     }
@@ -72,13 +101,12 @@ fn whole_tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     left: Words<'_>,
     right: &Panels,
     columns: usize,
-    out: &mut [f32],
-    stride: usize,
-    write: Write,
+    (out, stride, write): Target<'_>,
+    between: &mut impl FnMut(),
 ) -> usize {
     let done = columns - columns % (VECTORS * S::LANES);
     for column in (0..done).step_by(VECTORS * S::LANES) {
-        tile::<S, ROWS, VECTORS>(simd, left, right, column, &mut out[column..], stride, write);
+        tile::<S, ROWS, VECTORS>(simd, left, right, column, (&mut out[column..], stride, write), between);
     }
     done
 }
@@ -89,17 +117,16 @@ fn tile_row<S: Simd, const ROWS: usize>(
     left: Words<'_>,
     right: &Panels,
     columns: Range<usize>,
-    out: &mut [f32],
-    stride: usize,
-    write: Write,
+    (out, stride, write): Target<'_>,
+    between: &mut impl FnMut(),
 ) {
     for column in columns.clone().step_by(S::TILE_VECTORS * S::LANES) {
         let out = &mut out[column..];
         match (columns.end - column).div_ceil(S::LANES).min(S::TILE_VECTORS) {
-            1 => tile::<S, ROWS, 1>(simd, left, right, column, out, stride, write),
-            2 => tile::<S, ROWS, 2>(simd, left, right, column, out, stride, write),
-            3 => tile::<S, ROWS, 3>(simd, left, right, column, out, stride, write),
-            _ => tile::<S, ROWS, 4>(simd, left, right, column, out, stride, write),
+            1 => tile::<S, ROWS, 1>(simd, left, right, column, (out, stride, write), between),
+            2 => tile::<S, ROWS, 2>(simd, left, right, column, (out, stride, write), between),
+            3 => tile::<S, ROWS, 3>(simd, left, right, column, (out, stride, write), between),
+            _ => tile::<S, ROWS, 4>(simd, left, right, column, (out, stride, write), between),
         }
     }
 }
@@ -110,9 +137,8 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     left: Words<'_>,
     right: &Panels,
     column: usize,
-    out: &mut [f32],
-    stride: usize,
-    write: Write,
+    (out, stride, write): Target<'_>,
+    between: &mut impl FnMut(),
 ) {
     let width = S::TILE_VECTORS * S::LANES;
     assert!(left.depth > 0 && left.depth <= right.depth);
@@ -135,6 +161,7 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
     }
     for step in 0..left.depth {
+        between();
         let mut right = [simd.splat(0.0); VECTORS];
         for (index, right) in right.iter_mut().enumerate() {
             let start =
