@@ -69,7 +69,8 @@ pub(super) fn attend(
         let keys = kv.with_columns(key_head * size..(key_head + 1) * size);
         let own =
             spans.iter().enumerate().map(|(index, span)| (own_rows(index), span.keys.clone(), prefix.len()));
-        for (rows, key_rows, position) in std::iter::once((0..rows, prefix.clone(), 0)).chain(own) {
+        let shared = (!prefix.is_empty()).then(|| (0..rows, prefix.clone(), 0));
+        for (rows, key_rows, position) in shared.into_iter().chain(own) {
             let keys = keys.block(key_rows, 0..size);
             for (first, band) in pieces(&(0..keys.rows), BAND_KEYS) {
                 let scores = &mut scores[rows.start * stride + position + first..];
