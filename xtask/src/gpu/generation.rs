@@ -21,20 +21,22 @@ const VOCABULARY: u32 = 5424;
 const WEIGHT_BYTES: f64 =
     2048.0 * ((2.0 * 2048.0 + 2.0 * 1024.0 + 3.0 * 6144.0) * (0.5 + 1.0 / 64.0) + 2.0 * VOCABULARY as f64);
 
+const PROMPT: u64 = 4;
+/// The keys and values of one sequence in that layer, averaged over the counted tokens.
+const CACHE_BYTES: f64 = 4096.0 * ((PROMPT + WARM) as f64 + (TOKENS - 1) as f64 / 2.0);
+
+type Count = fn(&Tally) -> u64;
+
 /// Gives what reads a count for each new token of `sequences`, which have an adapter as in GRPO.
-fn each_token(
-    rig: &Rig<'_>,
-    card: &Options,
-    sequences: usize,
-) -> Result<impl Fn(fn(&Tally) -> u64) -> f64 + use<>> {
+fn each_token(rig: &Rig<'_>, card: &Options, sequences: usize) -> Result<impl Fn(Count) -> f64 + use<>> {
     let options =
-        card.and(&format!("--generate {sequences} --lora-r 16 --max-prompt-length 4 --max-steps 1"));
+        card.and(&format!("--generate {sequences} --lora-r 16 --max-prompt-length {PROMPT} --max-steps 1"));
     let [short, long] = [WARM, WARM + TOKENS].map(|tokens| {
         let options = options.with("--max-completion-length", tokens.to_string());
         rig.count(&options, |options| rig.temper.run("bench", options))
     });
     let ((_, short), (_, long)) = (short?, long?);
-    Ok(move |count: fn(&Tally) -> u64| (count(&long) as f64 - count(&short) as f64) / TOKENS as f64)
+    Ok(move |count: Count| (count(&long) as f64 - count(&short) as f64) / TOKENS as f64)
 }
 
 pub fn counts(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
@@ -54,10 +56,11 @@ pub fn counts(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
                  host, limit {MOST_DOWNLOADED}"
             ),
         );
-        let read = each_token(rig, &part, sequences)?(|it| it.read_bytes) / WEIGHT_BYTES;
+        let read = each_token(rig, &part, sequences)?(|it| it.read_bytes)
+            / (WEIGHT_BYTES + sequences as f64 * CACHE_BYTES);
         verdict.check(
             (1.0..=MOST_READ).contains(&read),
-            format!("{name}: in one layer, a token reads {read:.2} times the packed weights and the head, limit {MOST_READ}"),
+            format!("{name}: in one layer, a token reads {read:.2} times its weights, head and cache, limit {MOST_READ}"),
         );
     }
     Ok(())

@@ -36,11 +36,11 @@ pub fn check(rig: &Rig<'_>, verdict: &mut Verdict, capability: u32) -> Result<()
     for (shape, options) in [
         (shapes::qwen3_1_7b(), generating),
         (shapes::qwen2_5_0_5b(), &format!("{one} --lora-dropout 0.1")),
-        (shapes::qwen3_5_2b(), one),
+        (shapes::qwen3_5_2b(), &format!("{one} --optim adamw_8bit")),
         (shapes::qwen3_30b_a3b(), one),
     ] {
         let model = rig.config(&shapes::shortened(shape))?;
-        rig.temper.run("bench", &card.with("--model", model).and(options).and("--smoke"))?;
+        rig.temper.run("bench", &card.with("--model", model).and(options).and("--max-steps 1"))?;
     }
 
     let mut usages = Vec::new();
