@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::{AdamW, Draw, Drawn, floats, indices, to_floats};
+use kernels::{AdamW, Draw, Drawn, Scalar, floats, indices, to_floats};
 use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
 use models::{Cache, LoadOptions, Model, ModelConfig, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
@@ -51,6 +51,8 @@ pub(crate) struct Totals {
     pub loss: f64,
     /// The norm of the gradient, which is not yet divided by a count.
     pub gradient_norm: f64,
+    /// A mixture's router loss in each micro-batch.
+    pub router_losses: Vec<f64>,
 }
 
 /// An adapter's description.
@@ -91,14 +93,14 @@ pub(crate) trait Executor {
 
     /// Each target's, and each likeliest token's.
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]>;
-    /// Returns a mixture's router loss, which joins the gradient times `router_weight` and the batch's count.
+    /// A mixture's router loss joins the gradient times `router_weight` and the batch's count.
     fn forward_backward(
         &mut self,
         tokens: &Tokens,
         pass: TrainingPass,
         gradient: LossGradient<'_>,
         router_weight: f64,
-    ) -> Result<Option<f64>>;
+    ) -> Result<()>;
     fn totals(&mut self) -> Result<Totals>;
     /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
@@ -146,6 +148,7 @@ struct TrainingState<B: Nf4Backend> {
     gradients: Tensor<B, 1>,
     moments: OptimizerState<B>,
     loss: Tensor<B, 1>,
+    router_losses: Vec<Scalar<B>>,
 }
 
 fn no_adapter() -> Error {
@@ -177,7 +180,12 @@ impl<B: Nf4Backend> BurnExecutor<B> {
         let zeros = |count| Tensor::zeros([count], (&self.model.device(), DType::F32));
         let state = self.training.get_or_insert_with(|| {
             let moments = OptimizerState::zeros(self.storage, adapter.parameters(), &self.model.device());
-            TrainingState { gradients: zeros(adapter.parameters()), moments, loss: zeros(1) }
+            TrainingState {
+                gradients: zeros(adapter.parameters()),
+                moments,
+                loss: zeros(1),
+                router_losses: Vec::new(),
+            }
         });
         Ok((&self.model, adapter, state))
     }
@@ -276,7 +284,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         pass: TrainingPass,
         gradient: LossGradient<'_>,
         router_weight: f64,
-    ) -> Result<Option<f64>> {
+    ) -> Result<()> {
         let (model, adapter, state) = self.for_training()?;
         let (log_probs, mut tape) = model.forward(tokens, adapter, pass);
         let (gradient, count) = match gradient {
@@ -286,19 +294,20 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
             }
             LossGradient::Computed(compute) => compute(&to_floats(log_probs))?,
         };
-        let router_loss = tape.add_router_loss(router_weight * count);
+        state.router_losses.extend(tape.add_router_loss(router_weight * count));
         model.backward(
             tape,
             floats(gradient, [tokens.predictions()], DType::F32, &model.device()),
             &mut state.gradients,
         );
-        Ok(router_loss)
+        Ok(())
     }
 
     fn totals(&mut self) -> Result<Totals> {
         let (_, _, state) = self.for_training()?;
-        let both = to_floats(Tensor::cat(vec![state.loss.clone(), B::sum_of_squares(&state.gradients)], 0));
-        Ok(Totals { loss: both[0].into(), gradient_norm: f64::from(both[1]).sqrt() })
+        let both = [state.loss.clone(), B::sum_of_squares(&state.gradients)].map(Scalar::Device);
+        let all = Scalar::read_all(&[&both[..], &state.router_losses].concat());
+        Ok(Totals { loss: all[0], gradient_norm: all[1].sqrt(), router_losses: all[2..].to_vec() })
     }
 
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {
@@ -308,6 +317,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
             None => state.gradients = state.gradients.zeros_like(),
         }
         state.loss = state.loss.zeros_like();
+        state.router_losses.clear();
         Ok(())
     }
 

@@ -37,10 +37,17 @@ pub struct Engine {
 /// What the host has added up since the last step.
 #[derive(Default)]
 struct Pending {
-    loss: f64,
+    batches: Vec<PendingBatch>,
     count: f64,
     tokens: usize,
     metrics: Metrics,
+}
+
+struct PendingBatch {
+    /// The part of its loss that the host worked out.
+    loss: f64,
+    count: f64,
+    router_loss_weight: f64,
 }
 
 /// The result of [`Engine::optim_step`].
@@ -82,14 +89,15 @@ impl Engine {
         let mut scale = [1.0];
         self.loss_scale.apply(&mut scale);
         let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale[0]));
-        let router_loss = if let Some(each) = objective.constant_gradient() {
+        let mut host_loss = 0.0;
+        if let Some(each) = objective.constant_gradient() {
             pending.count += predictions as f64;
             self.executor.forward_backward(
                 &tokens,
                 self.pass,
                 LossGradient::Constant(each * scale[0]),
                 router_weight,
-            )?
+            )?;
         } else {
             let mut compute = |log_probs: &[f32]| {
                 let mut loss = objective.loss(&batch.by_sequence(log_probs));
@@ -99,7 +107,7 @@ impl Engine {
                         "the objective gave {found} gradients for {predictions} tokens"
                     )));
                 }
-                pending.loss += loss.sum;
+                host_loss = loss.sum;
                 pending.count += loss.count;
                 pending.metrics.merge(&loss.metrics);
                 self.loss_scale.apply(&mut loss.gradient);
@@ -110,12 +118,10 @@ impl Engine {
                 self.pass,
                 LossGradient::Computed(&mut compute),
                 router_weight,
-            )?
-        };
-        if let Some(loss) = router_loss {
-            pending.loss += self.router_loss_weight * loss * (pending.count - count_before);
-            pending.metrics.record("aux_loss", loss);
+            )?;
         }
+        let (count, router_loss_weight) = (pending.count - count_before, self.router_loss_weight);
+        pending.batches.push(PendingBatch { loss: host_loss, count, router_loss_weight });
         pending.tokens += batch.tokens();
         self.pass.first_token += tokens.count();
         Ok(())
@@ -125,7 +131,15 @@ impl Engine {
     pub fn optim_step(&mut self, learning_rate: f64) -> Result<StepStats> {
         require_not_negative("learning-rate", learning_rate)?;
         let totals = self.executor.totals()?;
-        let Pending { loss, count, tokens, metrics } = std::mem::take(&mut self.pending);
+        let Pending { batches, count, tokens, mut metrics } = std::mem::take(&mut self.pending);
+        let mut loss = 0.0;
+        for (index, batch) in batches.iter().enumerate() {
+            loss += batch.loss;
+            if let Some(router_loss) = totals.router_losses.get(index) {
+                loss += batch.router_loss_weight * router_loss * batch.count;
+                metrics.record("aux_loss", *router_loss);
+            }
+        }
         let count = if count == 0.0 { 1.0 } else { count };
         let (scale, overflowed) = self.loss_scale.finish(loss + totals.loss, totals.gradient_norm);
         let (loss, grad_norm) = ((loss + totals.loss / scale) / count, totals.gradient_norm / scale / count);

@@ -4,8 +4,9 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use crate::{
-    AdamW, Attended, Blend, DecodingPass, DeltaNet, DeltaState, Draw, Drawn, Heads, LogProbs, Moments, Norm,
-    PackedMoments, Projected, Projection, Replays, Rotary, Spans, Weight, reference,
+    AdamW, Attended, Balance, Blend, DecodingPass, DeltaNet, DeltaState, Draw, Drawn, ExpertProjection,
+    Experts, Heads, LogProbs, Moments, Norm, PackedMoments, Projected, Projection, Replays, Rotary, Router,
+    Routing, Spans, Weight, reference,
 };
 
 /// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
@@ -123,15 +124,56 @@ pub trait Kernels: Backend {
         reference::delta_net_cached(x, net, spans, state, slots)
     }
 
+    /// Chooses each token's experts from `logits`, `[tokens, experts]`, and sorts the tokens by expert.
+    fn route(logits: Tensor<Self, 2>, router: Router) -> Routing<Self> {
+        reference::route(logits, router)
+    }
+
+    /// Adds a routing's tokens to the loads and the probabilities of `balance`.
+    fn add_loads(balance: &mut Balance<Self>, routing: &Routing<Self>) {
+        reference::add_loads(balance, routing);
+    }
+
+    /// The gradient of the logits, from that of the blend's weights, and from the loss of a `balance` that has all the
+    /// batch's routings.
+    fn route_backward(
+        routing: &Routing<Self>,
+        d_weights: Tensor<Self, 2>,
+        balance: Option<&Balance<Self>>,
+    ) -> Tensor<Self, 2> {
+        reference::route_backward(routing, d_weights, balance)
+    }
+
+    /// Makes matrices of one shape, which are on `device`, ready for [`project_experts`](Self::project_experts).
+    fn experts(matrices: Vec<Weight<Self>>, _device: &Self::Device) -> Experts<Self> {
+        Experts::new(matrices)
+    }
+
+    /// Multiplies each of a routing's rows by its expert. [`Projected::reduced`] may be padded.
+    fn project_experts(x: Tensor<Self, 2>, projection: &ExpertProjection<Self>) -> Projected<Self> {
+        reference::project_experts(x, projection)
+    }
+
+    /// Adds the adapters' gradients into `gradients`, and returns that of each of the routing's rows of `x`.
+    fn project_experts_backward(
+        x: Tensor<Self, 2>,
+        projection: &ExpertProjection<Self>,
+        reduced: Option<Tensor<Self, 2>>,
+        d_output: Tensor<Self, 2>,
+        gradients: &mut Tensor<Self, 1>,
+    ) -> Tensor<Self, 2> {
+        reference::project_experts_backward(x, projection, reduced, d_output, gradients)
+    }
+
     /// Each token's weighted sum of its `rows`.
-    fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
+    fn blend(rows: Tensor<Self, 2>, blend: &Blend<Self>) -> Tensor<Self, 2> {
         reference::blend(rows, blend)
     }
 
     /// The gradients of `rows`, and of the weights as f32 `[tokens, per token]`.
     fn blend_backward(
         rows: Tensor<Self, 2>,
-        blend: &Blend,
+        blend: &Blend<Self>,
         d_output: Tensor<Self, 2>,
     ) -> [Tensor<Self, 2>; 2] {
         reference::blend_backward(rows, blend, d_output)

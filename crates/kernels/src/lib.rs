@@ -26,6 +26,7 @@
 
 mod adamw;
 mod backend;
+mod balance;
 mod blend;
 pub mod check;
 pub mod cpu;
@@ -33,6 +34,7 @@ pub mod cpu;
 pub mod cube;
 mod delta;
 mod dropout;
+mod experts;
 mod frozen;
 mod heads;
 mod norm;
@@ -43,6 +45,7 @@ mod packed_moments;
 mod projection;
 pub mod reference;
 mod replay;
+mod routing;
 mod rows;
 mod sampler;
 mod simd;
@@ -52,9 +55,11 @@ mod weight;
 
 pub use adamw::{AdamW, Moments};
 pub use backend::Kernels;
+pub use balance::Balance;
 pub use blend::Blend;
 pub use delta::{DeltaHeads, DeltaNet, DeltaState};
 pub use dropout::Dropout;
+pub use experts::{ExpertProjection, Experts, InputRows};
 pub use frozen::FrozenLinear;
 pub use heads::{Heads, Rotary};
 pub use norm::Norm;
@@ -63,9 +68,10 @@ pub use outputs::{Attended, LogProbs, Projected};
 pub use packed_moments::PackedMoments;
 pub use projection::{LowRank, Part, Projection};
 pub use replay::{DecodingPass, Replays};
+pub use routing::{Router, Routing};
 pub use sampler::{Draw, Drawn, Sampler};
 pub use spans::{Span, Spans};
-pub use tensors::{add_into, floats, indices, to_floats};
+pub use tensors::{Scalar, add_into, floats, indices, to_floats};
 pub use weight::{PackedWeight, Weight};
 
 /// The CPU backend.

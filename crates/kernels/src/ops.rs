@@ -13,7 +13,10 @@ use burn::backend::autodiff::ops::{Backward, Ops as Step, OpsKind};
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor, TensorPrimitive};
 
-use crate::{Attended, DeltaNet, Heads, Kernels, Norm, Part, Projection, Rotary, Spans, Weight};
+use crate::{
+    Attended, DeltaNet, ExpertProjection, Heads, InputRows, Kernels, LowRank, Norm, Part, Projection, Rotary,
+    Routing, Spans, Weight,
+};
 
 /// A backend that runs [`Kernels`]: one that has them, or `Autodiff` over one.
 pub trait Ops: Backend {
@@ -152,21 +155,80 @@ pub fn linear<B: Ops>(
     let projection = Projection::new(parts, factors.clone().map(B::plain));
     let projected = B::Plain::project(B::plain(x.clone()), &projection);
     let tape = LinearTape { x: B::plain(x.clone()), projection, reduced: projected.reduced };
-    let count = factors.as_ref().map_or(1, |factors| factors.dims()[0]);
     let saved = tape.clone();
+    let backward = move |d_output, gradients: &mut _| saved.clone().backward(d_output, gradients);
+    (record_adapted(x, factors, projected.output, backward), tape)
+}
+
+/// [`Ops::record`] for a product whose `backward` adds to the gradient of `factors`, and returns that of `x`.
+fn record_adapted<B: Ops>(
+    x: Tensor<B, 2>,
+    factors: Option<Tensor<B, 1>>,
+    output: Tensor<B::Plain, 2>,
+    backward: impl Fn(Tensor<B::Plain, 2>, &mut Tensor<B::Plain, 1>) -> Tensor<B::Plain, 2>
+    + Send
+    + Sync
+    + 'static,
+) -> Tensor<B, 2> {
+    let count = factors.as_ref().map_or(1, |factors| factors.dims()[0]);
     let backward = move |d_output: Tensor<B::Plain, 2>| {
         let mut gradients = Tensor::zeros([count], (&d_output.device(), DType::F32));
-        let dx = saved.clone().backward(d_output, &mut gradients);
+        let dx = backward(d_output, &mut gradients);
         [dx, gradients.unsqueeze()]
     };
-    let output = match factors {
-        Some(factors) => B::record([x, factors.unsqueeze()], projected.output, backward),
-        None => B::record([x], projected.output, move |d_output| {
+    match factors {
+        Some(factors) => B::record([x, factors.unsqueeze()], output, backward),
+        None => B::record([x], output, move |d_output| {
             let [dx, _] = backward(d_output);
             [dx]
         }),
-    };
-    (output, tape)
+    }
+}
+
+/// What [`Kernels::project_experts_backward`] needs from a call of [`experts`].
+#[derive(Debug, Clone)]
+pub struct ExpertsTape<B: Backend> {
+    x: Tensor<B, 2>,
+    projection: ExpertProjection<B>,
+    reduced: Option<Tensor<B, 2>>,
+}
+
+impl<B: Kernels> ExpertsTape<B> {
+    /// Adds the adapters' gradients into `gradients`, and returns the input's.
+    pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
+        let d_sorted =
+            B::project_experts_backward(self.x, &self.projection, self.reduced, d_output, gradients);
+        match self.projection.input {
+            InputRows::Tokens => B::blend(d_sorted, &self.projection.routing.blend.unweighted()),
+            InputRows::Sorted => d_sorted,
+        }
+    }
+}
+
+/// See [`Kernels::project_experts`]. `adapters` are as [`ExpertProjection::with_adapters`] takes them.
+pub fn experts<B: Ops>(
+    x: Tensor<B, 2>,
+    mut projection: ExpertProjection<B::Plain>,
+    adapters: Option<(LowRank, Tensor<B, 1>)>,
+) -> (Tensor<B, 2>, ExpertsTape<B::Plain>) {
+    if let Some((first, factors)) = adapters.clone() {
+        projection = projection.with_adapters(first, B::plain(factors));
+    }
+    let projected = B::Plain::project_experts(B::plain(x.clone()), &projection);
+    let tape = ExpertsTape { x: B::plain(x.clone()), projection, reduced: projected.reduced };
+    let saved = tape.clone();
+    let backward = move |d_output, gradients: &mut _| saved.clone().backward(d_output, gradients);
+    (record_adapted(x, adapters.map(|(_, factors)| factors), projected.output, backward), tape)
+}
+
+/// See [`Kernels::blend`]. The weights are those of `routing`, which came from `logits`.
+pub fn blend<B: Ops>(rows: Tensor<B, 2>, logits: Tensor<B, 2>, routing: &Routing<B::Plain>) -> Tensor<B, 2> {
+    let (input, routing) = (B::plain(rows.clone()), routing.clone());
+    let output = B::Plain::blend(input.clone(), &routing.blend);
+    B::record([rows, logits], output, move |d_output| {
+        let [d_rows, d_weights] = B::Plain::blend_backward(input.clone(), &routing.blend, d_output);
+        [d_rows, B::Plain::route_backward(&routing, d_weights, None)]
+    })
 }
 
 /// See [`Kernels::rms_norm`].

@@ -130,16 +130,10 @@ impl<B: Backend> Adapter<B> {
     }
 
     /// Where the factors of the model's `layer`th linear layer are, if it is adapted. It is an
-    /// operand of [`kernels::ops::linear`], with [`factors`](Self::factors).
+    /// operand of [`kernels::ops::linear`], with [`factors`](Self::factors). Those of a stack of experts
+    /// follow the first one's, as [`kernels::ops::experts`] takes them.
     pub fn low_rank(&self, layer: usize) -> Option<LowRank> {
-        self.low_rank_of(layer, 0)
-    }
-
-    /// The same for one matrix of a stack, such as one expert.
-    pub fn low_rank_of(&self, layer: usize, copy: usize) -> Option<LowRank> {
-        let slot = self.layout.slots[layer].as_ref()?;
-        assert!(copy < slot.layer.copies(), "the layer has no such matrix");
-        Some(LowRank::new(slot.a(copy).start, slot.low_rank.rank, slot.low_rank.scale))
+        Some(self.layout.slots[layer].as_ref()?.low_rank)
     }
 
     /// Where DoRA's magnitudes for that layer are in the buffer, if it has them.

@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{Norm, Weight};
 use lora::LinearShape;
-use nf4_quant::{Int8Matrix, Nf4Backend, Nf4Matrix};
+use nf4_quant::{Int8Matrix, Nf4Backend};
 
 use crate::checkpoint::Checkpoint;
 use crate::description::{MatrixSpec, NormConfig, Transform, VectorSpec};
@@ -156,10 +156,14 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
         weight
     }
 
+    fn makes_up_nf4(&self) -> bool {
+        self.options.random_weights && self.options.quantization == Quantization::Nf4
+    }
+
     /// A matrix that is about to be packed. A made-up one is made in its packed form.
     fn take(&mut self, name: &str, dims: [usize; 2]) -> Result<Stored, Error> {
-        if self.options.random_weights && self.options.quantization == Quantization::Nf4 {
-            return Ok(Stored::Nf4(Nf4Matrix::random(dims, random::BOUND, random::hash(name))));
+        if self.makes_up_nf4() {
+            return Ok(Stored::Nf4(random::nf4(name, dims)));
         }
         Stored::take(&mut self.checkpoint, name, dims)
     }
@@ -187,6 +191,11 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     pub fn matrices(&mut self, spec: &MatrixSpec) -> Result<Vec<Weight<B>>, Error> {
         let weights = match self.given.remove(&spec.name) {
             Some(given) => given,
+            // Making up each of a large mixture's experts would take minutes. Each still has its own memory.
+            None if self.makes_up_nf4() && spec.is_stack() => {
+                let matrix = random::nf4(&spec.tensor_name(), spec.dims);
+                (0..spec.copies()).map(|_| self.place(Stored::Nf4(matrix.clone()))).collect()
+            }
             None => (0..spec.copies()).map(|copy| self.matrix(spec, copy)).collect::<Result<_, _>>()?,
         };
         self.register(spec, &weights[0]);

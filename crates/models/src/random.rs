@@ -4,14 +4,19 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use burn::tensor::TensorData;
 use half::bf16;
+use nf4_quant::Nf4Matrix;
 
 /// About the largest weight of a freshly initialised model, whose deviation is 0.02.
-pub(crate) const BOUND: f32 = 0.035;
+const BOUND: f32 = 0.035;
 
-pub(crate) fn hash(value: impl Hash) -> u64 {
+fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+pub(crate) fn nf4(name: &str, dims: [usize; 2]) -> Nf4Matrix {
+    Nf4Matrix::random(dims, BOUND, hash(name))
 }
 
 /// Ones for a norm's weight, and otherwise uniform values. They repeat with a prime period, which

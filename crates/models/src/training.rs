@@ -1,10 +1,10 @@
 //! The forward pass that keeps a tape, and the backward pass that reads it.
 
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
-use kernels::{Kernels, Offloaded, add_into, floats, indices};
+use kernels::{Balance, Kernels, Offloaded, Scalar, add_into, floats, indices};
 use lora::{Adapter, LayerKind};
 
-use crate::layers::{Balance, FeedForwardTape, MixerTape, Pass, Stream, scaled};
+use crate::layers::{FeedForwardTape, MixerTape, Pass, Stream, scaled};
 use crate::noise::embedding_noise;
 use crate::token_rows::HeadTape;
 use crate::{Model, Tokens, TrainingPass};
@@ -23,13 +23,13 @@ pub struct Tape<'a, B: Kernels> {
     hidden_gradients: Tensor<B, 2>,
     ids: Vec<u32>,
     head_rows: Option<HeadTape<B>>,
-    balance: Option<Balance>,
+    balance: Option<Balance<B>>,
 }
 
 impl<B: Kernels> Tape<'_, B> {
     /// Adds `weight` times the routers' auxiliary loss to what [`Model::backward`] differentiates, and
     /// returns that loss, unweighted. Only a mixture of experts has one.
-    pub fn add_router_loss(&mut self, weight: f64) -> Option<f64> {
+    pub fn add_router_loss(&mut self, weight: f64) -> Option<Scalar<B>> {
         let balance = self.balance.as_mut()?;
         balance.weight += weight;
         Some(balance.loss())
@@ -97,7 +97,7 @@ impl<B: Kernels> Model<B> {
             }
             let mixed = if index == last && is_last_mlp_narrow { mixed.select(&rows) } else { mixed };
             let (output, mlp_tape) = layer.mlp_forward(mixed, &pass);
-            balance.iter_mut().zip(mlp_tape.routing()).for_each(|(balance, routing)| balance.add(routing));
+            mlp_tape.add_loads(balance.as_mut());
             layers.push(Saved::All(Box::new((mixer_tape, mlp_tape))));
             stream = output;
         }

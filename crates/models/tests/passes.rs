@@ -135,7 +135,7 @@ fn chunks_and_offloading_change_nothing_even_under_dropout_and_the_router_loss()
             let mut pass = TrainingPass::new(7, 1);
             (pass.recomputed_layers, pass.offload_inputs) = (if is_lean { usize::MAX } else { 0 }, is_lean);
             let (log_probs, mut tape) = model.forward(&tokens, &adapter, pass);
-            let router_loss = vec![tape.add_router_loss(30.0).unwrap_or(1.0) as f32];
+            let router_loss = vec![tape.add_router_loss(30.0).map_or(1.0, |loss| loss.read()) as f32];
             let mut gradients = adapter.factors().zeros_like();
             model.backward(tape, log_probs.ones_like(), &mut gradients);
             let [predicted, _] = model.predict(&tokens, Some(&adapter), 1.0);
@@ -225,7 +225,8 @@ fn a_shared_prefix_counts_for_each_sequence_in_the_router_loss() {
     for (model, adapter) in mixtures {
         let [found, expected] = [&shared, &copies].map(|tokens| {
             let (log_probs, mut tape) = model.forward(tokens, &adapter, TrainingPass::new(0, 0));
-            let (loss, mut gradients) = (tape.add_router_loss(1.0).unwrap(), adapter.factors().zeros_like());
+            let (loss, mut gradients) =
+                (tape.add_router_loss(1.0).unwrap().read(), adapter.factors().zeros_like());
             model.backward(tape, log_probs.zeros_like(), &mut gradients);
             [vec![loss as f32], to_floats(gradients)]
         });

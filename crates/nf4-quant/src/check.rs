@@ -1,7 +1,7 @@
 //! Holds a backend's NF4 kernels to the host's encoder and decoder.
 
 use burn::tensor::{DType, Tensor, TensorData};
-use kernels::check::{Depth, Outcome, attempt};
+use kernels::check::{Depth, ExpertWork, Outcome, attempt, packed_experts};
 use kernels::{Cpu, LowRank, Part, Projection, Weight, floats, to_floats};
 
 use crate::matrix::{BLOCK, Scales};
@@ -16,14 +16,18 @@ fn values(shape: [usize; 2], seed: usize) -> Vec<f32> {
     (BLOCK..BLOCK + shape[0] * shape[1]).map(value).collect()
 }
 
-fn quantized(shape: [usize; 2], nested: bool) -> Nf4Matrix {
+fn quantized(shape: [usize; 2], seed: usize, nested: bool) -> Nf4Matrix {
     let mut matrix =
-        Nf4Matrix::quantize(&TensorData::new(values(shape, 1), shape)).expect("these are finite");
+        Nf4Matrix::quantize(&TensorData::new(values(shape, seed), shape)).expect("these are finite");
     if !nested {
         let blocks = 0..matrix.count().div_ceil(BLOCK);
         matrix.scales = Scales::Plain(blocks.map(|block| matrix.scales.of_block(block)).collect());
     }
     matrix
+}
+
+fn dense(matrix: &Nf4Matrix) -> Weight<Cpu> {
+    Weight::Dense(floats(matrix.dequantize(), matrix.dims, DType::F32, &Default::default()))
 }
 
 /// Two weights side by side, as a layer multiplies by them. An odd count of rows gets adapters and a bias too.
@@ -74,7 +78,7 @@ pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> V
         outcomes.push(Outcome::compare(kernel, case, &attempt(kernel, found), expected, dtype));
     };
     for (shape, nested, token_counts) in cases(depth) {
-        let matrices = [quantized(shape, nested), quantized([8, shape[1]], nested)];
+        let matrices = [quantized(shape, 1, nested), quantized([8, shape[1]], 1, nested)];
         let weights = || matrices.clone().map(|matrix| B::nf4_weight(matrix, device));
         let found = || to_floats(weights()[0].decode(dtype));
         compare(
@@ -87,9 +91,6 @@ pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> V
 
         for &tokens in token_counts {
             let (host, x) = (Default::default(), [tokens, shape[1]]);
-            let dense = |matrix: &Nf4Matrix| {
-                Weight::Dense(floats(matrix.dequantize(), matrix.dims, DType::F32, &host))
-            };
             let input = floats::<Cpu, 2>(values(x, 3), x, DType::F32, &host);
             let expected = product(input, matrices.each_ref().map(dense));
             let found = || product::<B>(floats(values(x, 3), x, dtype, device), weights());
@@ -98,4 +99,24 @@ pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> V
         }
     }
     outcomes
+}
+
+/// Runs `B`'s products with NF4 experts on `device`, for activations of `dtype`. A case that panics fails.
+pub fn check_experts<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> Vec<Outcome> {
+    let mut cases = vec![([136, 320], ExpertWork::MANY), ([136, 192], ExpertWork::FEW)];
+    if depth == Depth::Full {
+        cases.extend([
+            ([264, 64], ExpertWork::EDGES),
+            ([8, 64], ExpertWork::FEW),
+            ([8, 96], ExpertWork::FEW),
+        ]);
+    }
+    let run = |(shape, work): ([usize; 2], ExpertWork)| {
+        // The third has plain scales.
+        let matrices: Vec<_> =
+            (0..work.loads.len()).map(|expert| quantized(shape, expert, expert != 2)).collect();
+        let packed = || matrices.iter().map(|matrix| B::nf4_weight(matrix.clone(), device)).collect();
+        packed_experts(packed, matrices.iter().map(dense).collect(), work, device, dtype)
+    };
+    cases.into_iter().flat_map(run).collect()
 }

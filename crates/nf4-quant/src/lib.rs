@@ -36,7 +36,7 @@ mod reference;
 mod weight;
 
 pub use backend::Nf4Backend;
-pub use check::{check, check_encoder};
+pub use check::{check, check_encoder, check_experts};
 #[cfg(feature = "cube")]
 pub use cube::{GPU_KERNELS, GPU_SOURCES};
 pub use int8::Int8Matrix;

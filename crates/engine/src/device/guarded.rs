@@ -186,7 +186,7 @@ impl Executor for Guarded {
         pass: TrainingPass,
         gradient: LossGradient<'_>,
         router_weight: f64,
-    ) -> Result<Option<f64>> {
+    ) -> Result<()> {
         self.make_state()?;
         self.guard.run(|| match gradient {
             LossGradient::Computed(compute) => {

@@ -19,6 +19,9 @@ pub(super) enum Subject {
     Nf4Weights {
         has_edges: bool,
     },
+    Nf4Experts {
+        has_edges: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,7 +57,11 @@ impl Case {
     pub fn all(depth: Depth, dtype: DType, wanted: impl Fn(&check::Case) -> bool) -> Vec<Self> {
         let (cases, has_edges) = (check::Case::all(depth), depth == Depth::Full);
         let own = (0..cases.len()).filter(|index| wanted(&cases[*index])).map(Subject::Kernels);
-        let nf4 = [Subject::Nf4Encoder { has_edges }, Subject::Nf4Weights { has_edges }];
+        let nf4 = [
+            Subject::Nf4Encoder { has_edges },
+            Subject::Nf4Weights { has_edges },
+            Subject::Nf4Experts { has_edges },
+        ];
         own.chain(nf4).map(|subject| Self { subject, dtype }).collect()
     }
 }
@@ -68,6 +75,9 @@ impl OnBackend for Case {
             Subject::Kernels(index) => check::Case::all(Depth::Full)[index].run::<B>(device, self.dtype),
             Subject::Nf4Encoder { has_edges } => nf4_quant::check_encoder::<B>(depth(has_edges), device),
             Subject::Nf4Weights { has_edges } => nf4_quant::check::<B>(depth(has_edges), device, self.dtype),
+            Subject::Nf4Experts { has_edges } => {
+                nf4_quant::check_experts::<B>(depth(has_edges), device, self.dtype)
+            }
         };
         outcomes.into_iter().map(Comparison::from).collect()
     }
@@ -79,6 +89,7 @@ impl fmt::Display for Case {
             Subject::Kernels(index) => check::Case::all(Depth::Full)[index].fmt(formatter),
             Subject::Nf4Encoder { .. } => formatter.write_str("NF4's encoder"),
             Subject::Nf4Weights { .. } => formatter.write_str("NF4's weights"),
+            Subject::Nf4Experts { .. } => formatter.write_str("NF4's experts"),
         }
     }
 }

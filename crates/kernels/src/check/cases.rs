@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 
 use super::inputs::{Inputs, Results};
-use super::{generation, hybrid};
+use super::{generation, hybrid, mixture};
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
     indices, reference, to_floats,
@@ -50,6 +50,7 @@ pub(super) enum Case {
     },
     Hybrid(hybrid::Case),
     Generation(generation::Case),
+    Mixture(mixture::Case),
     Swiglu {
         shape: [usize; 2],
     },
@@ -118,6 +119,7 @@ impl Case {
         cases.extend(Self::attention_cases());
         cases.extend(generation::Case::edges().into_iter().map(Self::Generation));
         cases.extend(hybrid::Case::edges().into_iter().map(Self::Hybrid));
+        cases.extend(mixture::Case::edges().into_iter().map(Self::Mixture));
         cases
     }
 
@@ -177,6 +179,7 @@ impl Case {
             Self::Rope { tokens, heads, pairs, norms } => rope(inputs, tokens, heads, pairs, norms),
             Self::Attention { heads, ref spans } => attention(inputs, heads, spans),
             Self::CachedAttention { heads, ref spans } => cached_attention(inputs, heads, spans),
+            Self::Mixture(ref case) => case.run(inputs),
             Self::Hybrid(ref case) => case.run(inputs),
             Self::Generation(ref case) => case.run(inputs),
             Self::SmallUpdate { tokens } => small_update(inputs, tokens),

@@ -141,7 +141,7 @@ fn blend<B: Kernels, const REFERENCE: bool>(
 ) -> Results {
     let mut order: Vec<u32> = (0..(tokens * per_token) as u32).collect();
     order.sort_by_cached_key(|_| inputs.next());
-    let blend = Blend::new(&order, &to_floats(inputs.flat(order.len(), 1.0)), per_token);
+    let blend = Blend::new(&order, &to_floats(inputs.flat(order.len(), 1.0)), per_token, &inputs.device);
     let (rows, dy) = (inputs.matrix([order.len(), width], 1.0), inputs.matrix([tokens, width], 1.0));
     let output = call!(blend(rows.clone(), &blend));
     let [d_rows, d_weights] = call!(blend_backward(rows, &blend, dy));

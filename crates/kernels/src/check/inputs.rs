@@ -25,6 +25,11 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
         self.state
     }
 
+    /// The type that activations are stored in.
+    pub fn dtype(&self) -> DType {
+        if REFERENCE { DType::F32 } else { self.precision }
+    }
+
     /// Uniform values in `-bound..bound`.
     fn values(&mut self, count: usize, bound: f32) -> Vec<f32> {
         (0..count).map(|_| ((self.next() >> 40) as f32 / 8_388_608.0 - 1.0) * bound).collect()
@@ -40,8 +45,7 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
             row[..columns].copy_from_slice(values);
         }
         let rounded = TensorData::new(padded, [rows, stride]).convert_dtype(self.precision);
-        let dtype = if REFERENCE { DType::F32 } else { self.precision };
-        Tensor::from_data(rounded, (&self.device, dtype)).narrow(1, 0, columns)
+        Tensor::from_data(rounded, (&self.device, self.dtype())).narrow(1, 0, columns)
     }
 
     /// A matrix of `values`, which the activations' type holds exactly.

@@ -8,6 +8,7 @@ mod cases;
 mod generation;
 mod hybrid;
 mod inputs;
+mod mixture;
 mod packed_moments;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use burn::tensor::DType;
 
 use crate::{Cpu, Kernels};
 use inputs::Inputs;
+pub use mixture::{ExpertWork, packed_experts};
 
 /// How one case went.
 #[derive(Debug, Clone)]
@@ -89,20 +91,21 @@ impl Case {
     /// The suite. Its quick cases come first, so a case has the same place at either depth.
     pub fn all(depth: Depth) -> Vec<Self> {
         let hybrid = hybrid::Case::typical().into_iter().map(cases::Case::Hybrid);
+        let mixture = mixture::Case::typical().into_iter().map(cases::Case::Mixture);
         let edges = if depth == Depth::Full { cases::Case::edges() } else { Vec::new() };
-        let kinds = cases::Case::typical().into_iter().chain(hybrid).chain(edges);
+        let kinds = cases::Case::typical().into_iter().chain(hybrid).chain(mixture).chain(edges);
         kinds.enumerate().map(|(seed, kind)| Self { seed, kind }).collect()
     }
 
     /// Whether its kernels are among those that `usage` calls.
     pub fn bears_on(&self, usage: Usage) -> bool {
-        use cases::Case::{AdamW, CachedAttention, Generation, Hybrid};
+        use cases::Case::{AdamW, CachedAttention, Generation, Hybrid, Mixture};
         match self.kind {
             AdamW { .. } => usage.trains,
             CachedAttention { .. } | Generation(_) => usage.generates,
             Hybrid(hybrid::Case::Delta { .. }) => usage.has_delta_rule,
             Hybrid(hybrid::Case::CachedDelta { .. }) => usage.has_delta_rule && usage.generates,
-            Hybrid(hybrid::Case::Blend { .. }) => usage.has_experts,
+            Hybrid(hybrid::Case::Blend { .. }) | Mixture(_) => usage.has_experts,
             _ => true,
         }
     }

@@ -101,11 +101,11 @@ impl Kernels for Cpu {
         trace_span!("delta_net_cached").in_scope(|| delta::delta_net_cached(x, net, spans, state, slots))
     }
 
-    fn blend(rows: Rows, blend: &Blend) -> Rows {
+    fn blend(rows: Rows, blend: &Blend<Self>) -> Rows {
         trace_span!("blend").in_scope(|| blend::blend(rows, blend))
     }
 
-    fn blend_backward(rows: Rows, blend: &Blend, d_output: Rows) -> [Rows; 2] {
+    fn blend_backward(rows: Rows, blend: &Blend<Self>, d_output: Rows) -> [Rows; 2] {
         trace_span!("blend_backward").in_scope(|| blend::blend_backward(rows, blend, d_output))
     }
 

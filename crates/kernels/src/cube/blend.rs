@@ -4,6 +4,7 @@ use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
+use super::Gpu;
 use super::grid::{UNITS, cube_sum, cubes, lanes, total, units, widen};
 use super::matrix::{Matrix, Rows};
 use crate::Blend;
@@ -17,6 +18,7 @@ fn blend_kernel<E: Float, N: Size>(
     tokens: usize,
     #[comptime] vectors: usize,
     #[comptime] per_token: usize,
+    #[comptime] weighted: bool,
     #[define(E)] _dtype: StorageType,
 ) {
     let token = ABSOLUTE_POS / vectors;
@@ -26,7 +28,12 @@ fn blend_kernel<E: Float, N: Size>(
         #[unroll]
         for choice in 0..per_token {
             let entry = token * per_token + choice;
-            sum += widen(rows.get(sources[entry] as usize, column)) * Vector::new(weights[entry]);
+            let row = widen(rows.get(sources[entry] as usize, column));
+            if weighted {
+                sum += row * Vector::new(weights[entry]);
+            } else {
+                sum += row;
+            }
         }
         output.set(token, column, Vector::cast_from(sum));
     }
@@ -63,12 +70,14 @@ fn blend_backward_kernel<E: Float, N: Size>(
     }
 }
 
-pub(super) fn forward<R: CubeRuntime>(rows: &Matrix<R>, blend: &Blend) -> Matrix<R> {
-    assert_eq!(rows.rows(), blend.rows.len(), "the rows to blend");
-    let output = rows.empty([blend.tokens(), rows.columns()], rows.dtype());
+pub(super) fn forward<R: CubeRuntime>(rows: &Matrix<R>, blend: &Blend<Gpu<R>>) -> Matrix<R> {
+    assert_eq!(rows.rows(), blend.count(), "the rows to blend");
+    let output = rows.empty_bucket([blend.tokens(), rows.columns()], rows.dtype());
     let vector = Matrix::vector_size(&[rows, &output], &[]);
     let (count, dim) = units(output.rows() * output.columns() / vector);
-    // SAFETY: a blend names each of its rows once, and there are as many.
+    let sources = Matrix::from_primitive(blend.rows.clone().into_primitive());
+    let weights = blend.weights.clone().map_or_else(|| sources.clone(), Matrix::new);
+    // SAFETY: a blend names each of its rows once, and there are as many. A stand-in for the weights is not read.
     unsafe {
         blend_kernel::launch_unchecked(
             rows.client(),
@@ -76,12 +85,13 @@ pub(super) fn forward<R: CubeRuntime>(rows: &Matrix<R>, blend: &Blend) -> Matrix
             dim,
             vector,
             rows.argument(vector),
-            rows.upload(&blend.rows),
-            rows.upload(bytemuck::cast_slice(&blend.weights)),
+            sources.array(),
+            weights.array(),
             output.argument(vector),
             output.rows(),
             output.columns() / vector,
             blend.per_token,
+            blend.weights.is_some(),
             rows.dtype().into(),
         );
     }
@@ -90,14 +100,16 @@ pub(super) fn forward<R: CubeRuntime>(rows: &Matrix<R>, blend: &Blend) -> Matrix
 
 pub(super) fn backward<R: CubeRuntime>(
     rows: &Matrix<R>,
-    blend: &Blend,
+    blend: &Blend<Gpu<R>>,
     d_output: Matrix<R>,
 ) -> [Matrix<R>; 2] {
-    assert_eq!(rows.rows(), blend.rows.len(), "the rows to blend");
+    assert_eq!(rows.rows(), blend.count(), "the rows to blend");
     let d_output = d_output.expect([blend.tokens(), rows.columns()], rows.dtype());
     let (d_rows, d_weights) =
         (rows.empty_rows(rows.columns()), rows.empty([blend.tokens(), blend.per_token], DType::F32));
     let vector = Matrix::vector_size(&[rows, &d_output, &d_rows], &[]);
+    let (sources, weights) =
+        (Matrix::from_primitive(blend.rows.clone().into_primitive()), Matrix::new(blend.all_weights()));
     // SAFETY: a blend names each of its rows once, and the shapes were just checked.
     unsafe {
         blend_backward_kernel::launch_unchecked(
@@ -106,8 +118,8 @@ pub(super) fn backward<R: CubeRuntime>(
             CubeDim::new_1d(UNITS as u32),
             vector,
             rows.argument(vector),
-            rows.upload(&blend.rows),
-            rows.upload(bytemuck::cast_slice(&blend.weights)),
+            sources.array(),
+            weights.array(),
             d_output.argument(vector),
             d_rows.argument(vector),
             d_weights.array(),

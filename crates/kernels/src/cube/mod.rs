@@ -38,8 +38,8 @@ use tracing::span::EnteredSpan;
 
 use crate::tensors::update;
 use crate::{
-    AdamW, Attended, Blend, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm, Projected,
-    Projection, Rotary, Spans, Weight, reference,
+    AdamW, Attended, Balance, Blend, DeltaNet, DeltaState, ExpertProjection, Experts, Heads, Kernels,
+    LogProbs, Moments, Norm, Projected, Projection, Rotary, Router, Routing, Spans, Weight, reference,
 };
 use matrix::Matrix;
 use switches::enabled;
@@ -103,6 +103,16 @@ macro_rules! enter {
         let _span = timed!(&$operand.clone().into_primitive().tensor().client, $name);
         if !enabled($name) {
             return $reference;
+        }
+    };
+}
+
+/// Returns the result of a kernel in CUDA C++, if it takes these operands.
+macro_rules! try_cuda {
+    ($($call:tt)*) => {
+        #[cfg(feature = "cuda")]
+        if let Some(result) = cuda::$($call)* {
+            return result;
         }
     };
 }
@@ -264,14 +274,65 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         layer.forward_cached(spans, state.map(in_place), slots).into_tensor()
     }
 
-    fn blend(rows: Tensor<Self, 2>, blend: &Blend) -> Tensor<Self, 2> {
+    // The three share a switch, since each reads what the one before it made.
+    fn route(logits: Tensor<Self, 2>, router: Router) -> Routing<Self> {
+        enter!(logits, "route", reference::route(logits, router));
+        try_cuda!(routing::route(&logits, router));
+        reference::route(logits, router)
+    }
+
+    fn add_loads(balance: &mut Balance<Self>, routing: &Routing<Self>) {
+        let _span = timed!(&routing.tokens.clone().into_primitive().client, "route");
+        try_cuda!(routing::add_loads(balance, routing));
+        reference::add_loads(balance, routing);
+    }
+
+    fn route_backward(
+        routing: &Routing<Self>,
+        d_weights: Tensor<Self, 2>,
+        balance: Option<&Balance<Self>>,
+    ) -> Tensor<Self, 2> {
+        enter!(d_weights, "route", reference::route_backward(routing, d_weights, balance));
+        try_cuda!(routing::backward(routing, &d_weights, balance));
+        reference::route_backward(routing, d_weights, balance)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn experts(matrices: Vec<Weight<Self>>, device: &Self::Device) -> Experts<Self> {
+        cuda::experts::with_addresses(Experts::new(matrices), device)
+    }
+
+    // So do these two.
+    fn project_experts(x: Tensor<Self, 2>, projection: &ExpertProjection<Self>) -> Projected<Self> {
+        enter!(x, "project_experts", reference::project_experts(x, projection));
+        try_cuda!(experts::forward(&x, projection));
+        reference::project_experts(x, projection)
+    }
+
+    fn project_experts_backward(
+        x: Tensor<Self, 2>,
+        projection: &ExpertProjection<Self>,
+        reduced: Option<Tensor<Self, 2>>,
+        d_output: Tensor<Self, 2>,
+        gradients: &mut Tensor<Self, 1>,
+    ) -> Tensor<Self, 2> {
+        enter!(
+            x,
+            "project_experts",
+            reference::project_experts_backward(x, projection, reduced, d_output, gradients)
+        );
+        try_cuda!(experts::backward(&x, projection, reduced.as_ref(), &d_output, || in_place(gradients)));
+        reference::project_experts_backward(x, projection, reduced, d_output, gradients)
+    }
+
+    fn blend(rows: Tensor<Self, 2>, blend: &Blend<Self>) -> Tensor<Self, 2> {
         enter!(rows, "blend", reference::blend(rows, blend));
         blend::forward(&Matrix::new(rows), blend).into_tensor()
     }
 
     fn blend_backward(
         rows: Tensor<Self, 2>,
-        blend: &Blend,
+        blend: &Blend<Self>,
         d_output: Tensor<Self, 2>,
     ) -> [Tensor<Self, 2>; 2] {
         enter!(rows, "blend_backward", reference::blend_backward(rows, blend, d_output));

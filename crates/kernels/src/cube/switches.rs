@@ -18,7 +18,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 22] = [
+pub const KERNELS: [&str; 23] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -31,6 +31,8 @@ pub const KERNELS: [&str; 22] = [
     "delta_net",
     "delta_net_backward",
     "delta_net_cached",
+    "route",
+    "project_experts",
     "blend",
     "blend_backward",
     "swiglu",

@@ -1,24 +1,20 @@
+use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
-use burn::tensor::{DType, Tensor};
 
 use super::widen;
-use crate::{Blend, floats, indices};
+use crate::{Blend, indices};
 
 /// The rows as `[tokens, per token, width]`, and their weights beside them.
-fn by_token<B: Backend>(rows: Tensor<B, 2>, blend: &Blend) -> [Tensor<B, 3>; 2] {
-    let (width, device) = (rows.dims()[1], rows.device());
+fn by_token<B: Backend>(rows: Tensor<B, 2>, blend: &Blend<B>) -> [Tensor<B, 3>; 2] {
+    let ([tokens, per_token], width) = ([blend.tokens(), blend.per_token], rows.dims()[1]);
     [
-        widen(rows.select(0, indices(&blend.rows, &device))).reshape([
-            blend.tokens(),
-            blend.per_token,
-            width,
-        ]),
-        floats(blend.weights.to_vec(), [blend.tokens(), blend.per_token, 1], DType::F32, &device),
+        widen(rows.select(0, blend.rows.clone())).reshape([tokens, per_token, width]),
+        blend.all_weights().reshape([tokens, per_token, 1]),
     ]
 }
 
 /// See [`Kernels::blend`](crate::Kernels::blend).
-pub fn blend<B: Backend>(rows: Tensor<B, 2>, blend: &Blend) -> Tensor<B, 2> {
+pub fn blend<B: Backend>(rows: Tensor<B, 2>, blend: &Blend<B>) -> Tensor<B, 2> {
     let dtype = rows.dtype();
     let [rows, weights] = by_token(rows, blend);
     (rows * weights).sum_dim(1).flatten(0, 1).cast(dtype)
@@ -27,7 +23,7 @@ pub fn blend<B: Backend>(rows: Tensor<B, 2>, blend: &Blend) -> Tensor<B, 2> {
 /// See [`Kernels::blend_backward`](crate::Kernels::blend_backward).
 pub fn blend_backward<B: Backend>(
     rows: Tensor<B, 2>,
-    blend: &Blend,
+    blend: &Blend<B>,
     d_output: Tensor<B, 2>,
 ) -> [Tensor<B, 2>; 2] {
     let (dtype, entries) = (rows.dtype(), indices(&blend.entries(), &rows.device()));

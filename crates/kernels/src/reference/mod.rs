@@ -8,10 +8,12 @@ mod attention;
 mod blend;
 mod delta;
 mod draw;
+mod experts;
 mod linear;
 mod log_probs;
 mod norm;
 mod rope;
+mod routing;
 mod swiglu;
 
 pub use adamw::{adamw, sum_of_squares};
@@ -21,10 +23,12 @@ pub use attention::{attend, attend_backward, cache_keys};
 pub use blend::{blend, blend_backward};
 pub use delta::{delta_net, delta_net_backward, delta_net_cached};
 pub use draw::draw;
+pub use experts::{project_experts, project_experts_backward};
 pub use linear::{masked, project, project_backward};
 pub use log_probs::log_probs;
 pub use norm::{rms_norm, rms_norm_backward};
 pub use rope::{rope, rope_backward};
+pub use routing::{add_loads, route, route_backward};
 pub use swiglu::{swiglu, swiglu_backward};
 
 use std::ops::Range;

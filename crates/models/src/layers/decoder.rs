@@ -1,6 +1,6 @@
 use burn::tensor::Tensor;
 use kernels::ops::Ops;
-use kernels::{DeltaState, Kernels};
+use kernels::{Balance, DeltaState, Kernels};
 use nf4_quant::Nf4Backend;
 
 use super::Pass;
@@ -9,7 +9,6 @@ use super::delta::{Delta, DeltaTape};
 use super::mixture::{Mixture, MixtureTape};
 use super::mlp::{Mlp, MlpTape};
 use super::residual::{Residual, ResidualTape};
-use super::routing::{Balance, Routing};
 use super::stream::{Stream, rows_of, stacked};
 use crate::Error;
 use crate::description::{FeedForwardConfig, LayerConfig, MixerConfig};
@@ -66,8 +65,11 @@ impl<B: Kernels> MixerTape<B> {
 }
 
 impl<B: Kernels> FeedForwardTape<B> {
-    pub fn routing(&self) -> Option<&Routing> {
-        if let FeedForward::Mixture(tape) = &self.mlp { Some(&tape.routing) } else { None }
+    /// Counts a mixture's routing towards `balance`.
+    pub fn add_loads(&self, balance: Option<&mut Balance<B>>) {
+        if let (FeedForward::Mixture(tape), Some(balance)) = (&self.mlp, balance) {
+            B::add_loads(balance, &tape.routing);
+        }
     }
 }
 
@@ -151,11 +153,11 @@ impl<B: Kernels> DecoderLayer<B> {
         &self,
         stream: Stream<A>,
         pass: &Pass<'_, A>,
-        mut balance: Option<&mut Balance>,
+        mut balance: Option<&mut Balance<B>>,
     ) -> Stream<A> {
         let chunks = stream.chunks(pass.chunk_rows).map(|(rows, chunk)| {
             let (output, tape) = self.mlp_forward(chunk, &pass.starting_at(rows.start));
-            balance.iter_mut().zip(tape.routing()).for_each(|(balance, routing)| balance.add(routing));
+            tape.add_loads(balance.as_deref_mut());
             output
         });
         Stream::join(chunks.collect())
@@ -167,7 +169,7 @@ impl<B: Kernels> DecoderLayer<B> {
         tape: FeedForwardTape<B>,
         d_output: Tensor<B, 2>,
         gradients: &mut Tensor<B, 1>,
-        balance: Option<&Balance>,
+        balance: Option<&Balance<B>>,
     ) -> Tensor<B, 2> {
         let d_branch = self.mlp_residual.join_backward(tape.residual.output, d_output.clone());
         let d_normed = match tape.mlp {
@@ -183,7 +185,7 @@ impl<B: Kernels> DecoderLayer<B> {
         (stream, pass): (Stream<B>, &Pass<'_, B>),
         d_output: Tensor<B, 2>,
         gradients: &mut Tensor<B, 1>,
-        balance: Option<&Balance>,
+        balance: Option<&Balance<B>>,
     ) -> Tensor<B, 2> {
         let chunks = stream.chunks(pass.chunk_rows).map(|(rows, chunk)| {
             let pass = pass.starting_at(rows.start);

@@ -17,8 +17,6 @@ pub(crate) struct Linear<B: Kernels> {
     parts: Vec<Part<B>>,
     /// The first part's index among the model's linear layers.
     first: usize,
-    /// Which matrix of a stack it is.
-    copy: usize,
     /// The squared length of each row of each weight, found when DoRA first asks.
     squares: OnceLock<Vec<Tensor<B, 2>>>,
 }
@@ -30,23 +28,12 @@ pub(crate) enum LinearTape<B: Kernels> {
 
 impl<B: Nf4Backend> Linear<B> {
     pub fn load(loader: &mut Loader<'_, B>, specs: &[MatrixSpec]) -> Result<Self, Error> {
-        Ok(Self::load_copies(loader, specs)?.remove(0))
-    }
-
-    /// One for each matrix of stacks that are equally high.
-    pub fn load_copies(loader: &mut Loader<'_, B>, specs: &[MatrixSpec]) -> Result<Vec<Self>, Error> {
-        let first = loader.linears.len();
-        let new = |copy| Self { parts: Vec::new(), first, copy, squares: OnceLock::new() };
-        let mut copies = Vec::new();
+        let (first, mut parts) = (loader.linears.len(), Vec::new());
         for spec in specs {
-            let weights = loader.matrices(spec)?;
-            let bias = spec.bias().map(|bias| loader.vector(&bias)).transpose()?;
-            copies.extend((copies.len()..weights.len()).map(new));
-            for (copy, weight) in copies.iter_mut().zip(weights) {
-                copy.parts.push(Part::new(weight, bias.clone()));
-            }
+            let weight = loader.matrices(spec)?.remove(0);
+            parts.push(Part::new(weight, spec.bias().map(|bias| loader.vector(&bias)).transpose()?));
         }
-        Ok(copies)
+        Ok(Self { parts, first, squares: OnceLock::new() })
     }
 }
 
@@ -56,7 +43,7 @@ impl<B: Kernels> Linear<B> {
             let low_rank = pass.adapter.and_then(|adapter| {
                 let mask = pass.training.and_then(|training| training.mask(adapter, layer));
                 let mask = mask.map(|mask| mask.from_row(pass.first_row));
-                Some(adapter.low_rank_of(layer, self.copy)?.with_dropout(mask))
+                Some(adapter.low_rank(layer)?.with_dropout(mask))
             });
             part.clone().with_low_rank(low_rank)
         };

@@ -27,15 +27,9 @@ pub(crate) struct MlpTape<B: Kernels> {
 
 impl<B: Nf4Backend> Mlp<B> {
     pub fn load(loader: &mut Loader<'_, B>, config: &MlpConfig) -> Result<Self, Error> {
-        Ok(Self::load_copies(loader, config)?.remove(0))
-    }
-
-    /// One for each expert, if its matrices are stacks.
-    pub fn load_copies(loader: &mut Loader<'_, B>, config: &MlpConfig) -> Result<Vec<Self>, Error> {
-        let gate_up = Linear::load_copies(loader, &config.gate_up)?;
-        let down = Linear::load_copies(loader, slice::from_ref(&config.down))?;
-        let new = |(gate_up, down)| Self { gate_up, activation: config.activation, down };
-        Ok(gate_up.into_iter().zip(down).map(new).collect())
+        let gate_up = Linear::load(loader, &config.gate_up)?;
+        let down = Linear::load(loader, slice::from_ref(&config.down))?;
+        Ok(Self { gate_up, activation: config.activation, down })
     }
 }
 

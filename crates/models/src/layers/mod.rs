@@ -6,17 +6,16 @@ mod attention;
 mod decoder;
 mod delta;
 mod dora;
+mod experts;
 mod gate;
 mod linear;
 mod mixture;
 mod mlp;
 mod pass;
 mod residual;
-mod routing;
 mod stream;
 
 pub(crate) use decoder::{DecoderLayer, FeedForwardTape, LayerCache, MixerTape};
 use linear::{Linear, LinearTape};
 pub(crate) use pass::{Pass, RowLengths};
-pub(crate) use routing::Balance;
 pub(crate) use stream::{Stream, scaled};

@@ -61,6 +61,7 @@ fn needs(path: &Path, options: &LoadOptions, purpose: Purpose) -> Result<(Vec<Ca
         Subject::Kernels(_) => true,
         Subject::Nf4Encoder { .. } => packs && !options.random_weights,
         Subject::Nf4Weights { .. } => packs || footprint.packed_bytes > 0,
+        Subject::Nf4Experts { .. } => usage.has_experts && (packs || footprint.packed_bytes > 0),
     });
     Ok((cases, footprint.weight_bytes(options.quantization, options.dtype) as u64))
 }

@@ -4,9 +4,11 @@ pub(super) mod attention;
 pub(super) mod blas;
 pub(super) mod delta;
 mod draw;
+pub(super) mod experts;
 pub(super) mod few_rows;
 mod offload;
 mod replay;
+pub(super) mod routing;
 
 use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
