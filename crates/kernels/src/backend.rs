@@ -179,6 +179,20 @@ pub trait Kernels: Backend {
         reference::blend_backward(rows, blend, d_output)
     }
 
+    /// `x·sigmoid(logits)`, with a logit for each element or one for each row.
+    fn gate(x: Tensor<Self, 2>, logits: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        reference::gate(x, logits)
+    }
+
+    /// The gradients of `x` and of the logits.
+    fn gate_backward(
+        x: Tensor<Self, 2>,
+        logits: Tensor<Self, 2>,
+        d_output: Tensor<Self, 2>,
+    ) -> [Tensor<Self, 2>; 2] {
+        reference::gate_backward(x, logits, d_output)
+    }
+
     /// `silu(gate) · up`, where each row of `gate_up` holds its gate and then its value.
     fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
         reference::swiglu(gate_up)

@@ -119,7 +119,8 @@ impl Footprint {
             self.products.push(gate.dims);
             kept + hidden
         });
-        active * (3 * width + 2 * hidden) + shared
+        // The router keeps its logits, and their softmax in f32.
+        active * (3 * width + hidden) + 3 * mixture.routing.experts + shared
     }
 }
 

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::inputs::{Inputs, Results};
+use super::inputs::{Inputs, Results, SmallUpdate};
 use super::{generation, hybrid, mixture};
 use crate::{
     AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
@@ -229,24 +229,18 @@ fn linear<B: Kernels, const REFERENCE: bool>(
     ]
 }
 
-/// The frozen product is 1 and 3/8 of a rounding step, and the adapter's a quarter of a step, in both directions.
-/// Results are in steps above 1, after the rounding that the reference leaves out.
+/// An adapter that vanishes if the frozen product is rounded before it joins.
 fn small_update<B: Kernels, const REFERENCE: bool>(
     inputs: &mut Inputs<B, REFERENCE>,
     tokens: usize,
 ) -> Results {
-    const WIDTH: usize = 64;
-    let step = inputs.step();
-    let entry = |index: usize| [1.0, 0.375 * step, 0.0][((index + WIDTH - index / WIDTH) % WIDTH).min(2)];
-    let weight = Weight::Dense(inputs.exactly((0..WIDTH * WIDTH).map(entry).collect(), [WIDTH, WIDTH]));
-    let factors = inputs.cycle(2 * WIDTH, WIDTH, &[1.0 / WIDTH as f32, 0.25 * step]);
+    let SmallUpdate { weight, factors, ones } = SmallUpdate::new(inputs, tokens);
     let part = Part::new(weight, None).with_low_rank(Some(LowRank::new(0, 1, 1.0)));
     let (mut gradients, projection) = (factors.zeros_like(), Projection::new(vec![part], Some(factors)));
-    let ones = inputs.exactly(vec![1.0; tokens * WIDTH], [tokens, WIDTH]);
 
     let forward = call!(project(ones.clone(), &projection));
     let dx = call!(project_backward(ones.clone(), &projection, forward.reduced, ones, &mut gradients, true));
-    let steps = |found| inputs.rounded(to_floats(found)).iter().map(|value| (value - 1.0) / step).collect();
+    let steps = |found| inputs.steps_above_one(found);
     vec![("project", steps(forward.output)), ("project_backward", steps(dx.expect("it was asked for")))]
 }
 

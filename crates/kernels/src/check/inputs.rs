@@ -4,7 +4,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor, TensorData};
 
 use crate::dropout::mix64;
-use crate::floats;
+use crate::{Weight, floats};
 
 /// Makes the same numbers on any backend. The `REFERENCE` run stores activations as f32. That is a
 /// constant so that the references are compiled for the CPU alone.
@@ -50,18 +50,18 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
 
     /// A matrix of `values`, which the activations' type holds exactly.
     pub fn exactly(&self, values: Vec<f32>, shape: [usize; 2]) -> Tensor<B, 2> {
-        floats(values, shape, if REFERENCE { DType::F32 } else { self.precision }, &self.device)
+        floats(values, shape, self.dtype(), &self.device)
     }
 
     /// The distance from 1 to the next f16, if that is the activations' type, or else to the next bf16.
-    pub fn step(&self) -> f32 {
+    fn step(&self) -> f32 {
         if self.precision == DType::F16 { half::f16::EPSILON.into() } else { half::bf16::EPSILON.into() }
     }
 
-    /// `values` in the activations' type.
-    pub fn rounded(&self, values: Vec<f32>) -> Vec<f32> {
-        let count = values.len();
-        TensorData::new(values, [count]).convert_dtype(self.precision).iter().collect()
+    /// A result in steps above 1, after the rounding that the reference leaves out.
+    pub fn steps_above_one(&self, result: Tensor<B, 2>) -> Vec<f32> {
+        let rounded = result.into_data().convert_dtype(self.precision);
+        rounded.iter::<f32>().map(|value| (value - 1.0) / self.step()).collect()
     }
 
     /// A flat f32 buffer that goes round `values`, and has each `run` times in a row.
@@ -73,6 +73,27 @@ impl<B: Backend, const REFERENCE: bool> Inputs<B, REFERENCE> {
     /// A flat f32 buffer.
     pub fn flat(&mut self, count: usize, bound: f32) -> Tensor<B, 1> {
         floats(self.values(count, bound), [count], DType::F32, &self.device)
+    }
+}
+
+/// With `ones`, the frozen product is 1 and 3/8 of a rounding step, and that of an adapter of rank 1 is a quarter of a
+/// step, in both directions.
+pub(super) struct SmallUpdate<B: Backend> {
+    pub weight: Weight<B>,
+    pub factors: Tensor<B, 1>,
+    pub ones: Tensor<B, 2>,
+}
+
+impl<B: Backend> SmallUpdate<B> {
+    pub fn new<const REFERENCE: bool>(inputs: &Inputs<B, REFERENCE>, tokens: usize) -> Self {
+        const WIDTH: usize = 64;
+        let step = inputs.step();
+        let entry = |index: usize| [1.0, 0.375 * step, 0.0][((index + WIDTH - index / WIDTH) % WIDTH).min(2)];
+        Self {
+            weight: Weight::Dense(inputs.exactly((0..WIDTH * WIDTH).map(entry).collect(), [WIDTH, WIDTH])),
+            factors: inputs.cycle(2 * WIDTH, WIDTH, &[1.0 / WIDTH as f32, 0.25 * step]),
+            ones: inputs.exactly(vec![1.0; tokens * WIDTH], [tokens, WIDTH]),
+        }
     }
 }
 

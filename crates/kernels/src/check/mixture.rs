@@ -1,21 +1,23 @@
-//! Cases for a mixture's router and its experts.
+//! Cases for a mixture's router, its experts, and the gate of a shared one. Some attention has that gate too.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::tensor::{DType, Tensor};
 
 use super::Outcome;
-use super::inputs::{Inputs, Results};
+use super::inputs::{Inputs, Results, SmallUpdate};
 use crate::tensors::to_indices;
 use crate::{
     Balance, Cpu, ExpertProjection, InputRows, Kernels, LowRank, Router, Routing, Span, Spans, Weight,
-    floats, reference, to_floats,
+    reference, to_floats,
 };
 
 #[derive(Debug)]
 pub(super) enum Case {
     Route { tokens: usize, router: Router },
     Experts { dims: [usize; 2], work: ExpertWork },
+    SmallUpdate,
+    Gate { shape: [usize; 2], per_row: bool },
 }
 
 /// What a case asks of some experts.
@@ -47,6 +49,8 @@ impl Case {
             Self::Route { tokens: 70, router: Router::new(128, 8, true) },
             Self::Experts { dims: [136, 192], work: ExpertWork::MANY },
             Self::Experts { dims: [136, 320], work: ExpertWork::FEW },
+            Self::Gate { shape: [3, 2560], per_row: true },
+            Self::Gate { shape: [3, 2560], per_row: false },
         ]
     }
 
@@ -69,12 +73,18 @@ impl Case {
             Self::Experts { dims: [8, 72], work: ExpertWork::EDGES },
             Self::Experts { dims: [24, 8], work: ExpertWork { loads: &SPARSE, rank: 0, ..ExpertWork::FEW } },
             Self::Experts { dims: [5, 17], work: ExpertWork::FEW },
+            Self::SmallUpdate,
+            Self::Gate { shape: [1, 1], per_row: true },
+            Self::Gate { shape: [5, 17], per_row: true },
+            Self::Gate { shape: [70, 18], per_row: false },
         ]
     }
 
     pub fn run<B: Kernels, const REFERENCE: bool>(&self, inputs: &mut Inputs<B, REFERENCE>) -> Results {
         match *self {
             Self::Route { tokens, router } => route(inputs, tokens, router),
+            Self::SmallUpdate => small_update(inputs),
+            Self::Gate { shape, per_row } => gate(inputs, shape, per_row),
             Self::Experts { dims, work } => {
                 // A loaded weight has no padding after its rows.
                 let mut matrix = || {
@@ -117,7 +127,7 @@ fn logits<B: Kernels, const REFERENCE: bool>(
 ) -> Tensor<B, 2> {
     let logit = |index: usize| (inputs.next() % 16 + (index % shape[1] % 3) as u64) as f32 / 4.0 - 2.0;
     let values = (0..shape[0] * shape[1]).map(logit).collect();
-    floats(values, shape, inputs.dtype(), &inputs.device)
+    inputs.exactly(values, shape)
 }
 
 fn route<B: Kernels, const REFERENCE: bool>(
@@ -169,7 +179,7 @@ fn experts<B: Kernels, const REFERENCE: bool>(
     chosen.sort_by_cached_key(|_| inputs.next());
     let one_hot =
         chosen.iter().flat_map(|chosen| (0..loads.len()).map(move |expert| f32::from(expert == *chosen)));
-    let logits = floats(one_hot.collect(), [chosen.len(), loads.len()], inputs.dtype(), &inputs.device);
+    let logits = inputs.exactly(one_hot.collect(), [chosen.len(), loads.len()]);
     let routing = call!(route(logits, Router::new(loads.len(), 1, true)));
 
     let [outputs, width] = matrices[0].dims();
@@ -183,4 +193,30 @@ fn experts<B: Kernels, const REFERENCE: bool>(
         (call!(project_experts(x.clone(), &projection)), inputs.flat(length, 4.0));
     let dx = call!(project_experts_backward(x, &projection, projected.reduced, dy, &mut gradients));
     [projected.output, dx, gradients.unsqueeze()].map(|result| ("project_experts", to_floats(result))).into()
+}
+
+/// An adapter that vanishes if the frozen product is rounded before it joins.
+fn small_update<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>) -> Results {
+    let update = SmallUpdate::new(inputs, 3);
+    let routing = call!(route(inputs.exactly(vec![0.0; 3], [3, 1]), Router::new(1, 1, true)));
+    let projection =
+        ExpertProjection::new(B::experts(vec![update.weight], &inputs.device), routing, InputRows::Sorted);
+    let (mut gradients, ones) = (update.factors.zeros_like(), update.ones);
+    let projection = projection.with_adapters(LowRank::new(0, 1, 1.0), update.factors);
+    let forward = call!(project_experts(ones.clone(), &projection));
+    let dx =
+        call!(project_experts_backward(ones.clone(), &projection, forward.reduced, ones, &mut gradients));
+    [forward.output, dx].map(|found| ("project_experts", inputs.steps_above_one(found))).into()
+}
+
+fn gate<B: Kernels, const REFERENCE: bool>(
+    inputs: &mut Inputs<B, REFERENCE>,
+    shape: [usize; 2],
+    per_row: bool,
+) -> Results {
+    let (x, dy) = (inputs.matrix(shape, 2.0), inputs.matrix(shape, 2.0));
+    let logits = inputs.matrix([shape[0], if per_row { 1 } else { shape[1] }], 4.0);
+    let output = call!(gate(x.clone(), logits.clone()));
+    let [dx, d_logits] = call!(gate_backward(x, logits, dy)).map(to_floats);
+    vec![("gate", to_floats(output)), ("gate_backward", dx), ("gate_backward", d_logits)]
 }

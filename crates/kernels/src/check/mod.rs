@@ -105,6 +105,8 @@ impl Case {
             CachedAttention { .. } | Generation(_) => usage.generates,
             Hybrid(hybrid::Case::Delta { .. }) => usage.has_delta_rule,
             Hybrid(hybrid::Case::CachedDelta { .. }) => usage.has_delta_rule && usage.generates,
+            // The families that have the delta rule gate their attention.
+            Mixture(mixture::Case::Gate { per_row: false, .. }) => usage.has_delta_rule,
             Hybrid(hybrid::Case::Blend { .. }) | Mixture(_) => usage.has_experts,
             _ => true,
         }

@@ -11,6 +11,7 @@ mod copy;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod delta;
+mod gate;
 // `#[cube]` generates undocumented items beside each public one.
 #[allow(missing_docs)]
 pub mod grid;
@@ -337,6 +338,20 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
     ) -> [Tensor<Self, 2>; 2] {
         enter!(rows, "blend_backward", reference::blend_backward(rows, blend, d_output));
         blend::backward(&Matrix::new(rows), blend, Matrix::new(d_output)).map(Matrix::into_tensor)
+    }
+
+    fn gate(x: Tensor<Self, 2>, logits: Tensor<Self, 2>) -> Tensor<Self, 2> {
+        enter!(x, "gate", reference::gate(x, logits));
+        gate::forward(&Matrix::new(x), &Matrix::new(logits)).into_tensor()
+    }
+
+    fn gate_backward(
+        x: Tensor<Self, 2>,
+        logits: Tensor<Self, 2>,
+        d_output: Tensor<Self, 2>,
+    ) -> [Tensor<Self, 2>; 2] {
+        enter!(x, "gate_backward", reference::gate_backward(x, logits, d_output));
+        gate::backward(&Matrix::new(x), &Matrix::new(logits), Matrix::new(d_output)).map(Matrix::into_tensor)
     }
 
     fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {

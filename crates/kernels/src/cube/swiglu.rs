@@ -7,7 +7,7 @@ use super::grid::{fast_exp, units, widen};
 use super::matrix::{Matrix, Rows};
 
 #[cube]
-fn sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+pub(super) fn sigmoid<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let mut result = x;
     #[unroll]
     for index in 0..x.size() {

@@ -18,7 +18,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 23] = [
+pub const KERNELS: [&str; 26] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -35,6 +35,8 @@ pub const KERNELS: [&str; 23] = [
     "project_experts",
     "blend",
     "blend_backward",
+    "gate",
+    "gate_backward",
     "swiglu",
     "swiglu_backward",
     "log_probs",

@@ -12,9 +12,9 @@ constexpr u32 THREADS = 32 * WARPS, COLUMNS = 32 * WARPS, STEP = 64;
 constexpr u32 WEIGHTS_AT = ROWS * 2 * STEP, SCALES_AT = WEIGHTS_AT + COLUMNS * (NF4 ? STEP / 2 : 2 * STEP);
 constexpr u32 STAGE = SCALES_AT + (NF4 ? 4 * COLUMNS : 0);
 
-// NF4's 16 levels and the scales' 256. At a fixed address, a look-up needs no addition.
+// NF4's 16 levels and the scales' 256. They are aligned so that a level's offset can replace a byte of their address.
 constexpr u32 LEVELS = 16 + 256;
-__shared__ float all_levels[LEVELS];
+__shared__ __align__(256) float all_levels[LEVELS];
 
 // One expert's `[outputs, inputs]`. Only NF4 has more than `values`, and only nested scales have codes.
 struct Matrix {
@@ -46,8 +46,10 @@ template <typename T> INLINE T &shared_at(u32 offset) { return *(T *)(shared + o
 // The levels of a word's eight codes. Each byte has its first in the high nibble.
 INLINE void look_up(float (&levels)[8], u32 word) {
     const u32 offsets[2] = {word >> 2 & 0x3c3c3c3c, word << 2 & 0x3c3c3c3c};
-    UNROLL for (u32 i = 0; i < 8; i++)
-        levels[i] = *(const float *)((const char *)all_levels + __byte_perm(offsets[i % 2], 0, 0x4440 + i / 2));
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 address = __byte_perm(offsets[i % 2], shared_address(all_levels), 0x7650 + i / 2);
+        asm("ld.shared.f32 %0, [%1];" : "=f"(levels[i]) : "r"(address));
+    }
 }
 
 // One block's work on `GROUPS` times 8 rows: `x·Wᵀ`, or `x·W` if `BACKWARD`.
