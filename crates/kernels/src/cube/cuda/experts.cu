@@ -12,9 +12,9 @@ constexpr u32 THREADS = 32 * WARPS, COLUMNS = 32 * WARPS, STEP = 64;
 constexpr u32 WEIGHTS_AT = ROWS * 2 * STEP, SCALES_AT = WEIGHTS_AT + COLUMNS * (NF4 ? STEP / 2 : 2 * STEP);
 constexpr u32 STAGE = SCALES_AT + (NF4 ? 4 * COLUMNS : 0);
 
-// NF4's 16 levels and the scales' 256. They are aligned so that a level's offset can replace a byte of their address.
+// NF4's 16 levels and the scales' 256.
 constexpr u32 LEVELS = 16 + 256;
-__shared__ __align__(256) float all_levels[LEVELS];
+__shared__ float all_levels[LEVELS];
 
 // One expert's `[outputs, inputs]`. Only NF4 has more than `values`, and only nested scales have codes.
 struct Matrix {
@@ -46,10 +46,8 @@ template <typename T> INLINE T &shared_at(u32 offset) { return *(T *)(shared + o
 // The levels of a word's eight codes. Each byte has its first in the high nibble.
 INLINE void look_up(float (&levels)[8], u32 word) {
     const u32 offsets[2] = {word >> 2 & 0x3c3c3c3c, word << 2 & 0x3c3c3c3c};
-    UNROLL for (u32 i = 0; i < 8; i++) {
-        const u32 address = __byte_perm(offsets[i % 2], shared_address(all_levels), 0x7650 + i / 2);
-        asm("ld.shared.f32 %0, [%1];" : "=f"(levels[i]) : "r"(address));
-    }
+    UNROLL for (u32 i = 0; i < 8; i++)
+        levels[i] = *(const float *)((const char *)all_levels + __byte_perm(offsets[i % 2], 0, 0x4440 + i / 2));
 }
 
 // One block's work on `GROUPS` times 8 rows: `x·Wᵀ`, or `x·W` if `BACKWARD`.
@@ -137,7 +135,7 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             UNROLL for (u32 i = 0; i < 8; i += 4)
                 *(float4 *)(codes.scales + i) = shared_at<float4>(scales + 4 * (warp / 2 * STEP + 16 * q + 8 * part + i));
         } else if (NF4) {
-            UNROLL for (u32 j = 0; j < 4; j++) codes.words[j] = shared_at<u32>(values + 1024 * warp + 256 * j + 8 * lane + 4 * part);
+            UNROLL for (u32 j = 0; j < 4; j++) codes.words[j] = (&shared_at<u32>(values + 1024 * warp + 8 * lane))[64 * j + part];
             *(float4 *)codes.scales = shared_at<float4>(scales + 4 * (32 * warp + 4 * g));
         }
         return codes;
@@ -159,13 +157,13 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             UNROLL for (u32 j = 0; j < 4; j++)
                 weights[j][quarter] = __byte_perm(j < 2 ? upper.x : upper.y, j < 2 ? lower.x : lower.y, j % 2 ? 0x7632 : 0x5410);
         } else {
-            *(uint4 *)weights[quarter] = eight_of(stage + WEIGHTS_AT, 32 * warp + 8 * quarter, part);
+            *(uint4 *)weights[quarter] = eight_of(stage + WEIGHTS_AT + 64 * STEP * warp, 8 * quarter, part);
         }
     }
 
     // A lane's depths of row `first_row + g`, in one half of a step.
     INLINE uint4 eight_of(u32 at, u32 first_row, u32 part) {
-        return shared_at<uint4>(at + (first_row + g) * 2 * STEP + 16 * ((2 * q + part) ^ g % 2));
+        return (&shared_at<uint4>(at + g * 2 * STEP + 16 * ((2 * q + part) ^ g % 2)))[first_row * STEP / 8];
     }
 
     // Adds the terms of words `word` and `word + 1`, where a group's rows have `first` and `second`.
