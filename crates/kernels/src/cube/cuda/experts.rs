@@ -195,7 +195,8 @@ impl<'a, R: CubeRuntime> Grouped<'a, R> {
         let (height, warps, most_stages) = match (self.has_few_rows(), is_nf4) {
             (true, _) => (FEW, 4, 4),
             (false, true) => (128, 8, 4),
-            (false, false) => (128, 4, 3),
+            // With 128 rows, it would run out of registers on some cards.
+            (false, false) => (96, 4, 3),
         };
         // As `experts.cu` lays them out.
         let (levels, stage) = (1152, 128 * height + 32 * warps * if is_nf4 { 36 } else { 128 });
