@@ -102,7 +102,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             // Each has its place where the lanes that read together meet in no bank.
             u32 place = i * THREADS + (NF4 ? thread : thread ^ (BACKWARD ? row / 16 * 2 : row % 2));
             if (NF4 && BACKWARD) place = across * STEP + (((row & 14) * 4 + row / 16 * 2 + row % 2) ^ across % 8);
-            copy_async(base + WEIGHTS_AT + 16 * place, source + chunks[i], (int)(BACKWARD ? row : across * PER_CHUNK) < remaining);
+            copy_async(base + WEIGHTS_AT + 16 * place, source + chunks[i],
+                (int)(BACKWARD ? row : across * PER_CHUNK) < remaining);
         }
         copies_commit();
     }
@@ -110,13 +111,16 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
     // A step has a scale for each thread. One past the last depth is the matrix's first, and only meets zeros.
     INLINE Scale fetch_scale(u32 step) {
         if (!NF4) return {};
-        const bool inside = step * STEP + (BACKWARD ? thread % 64 : 0) < operands.x.columns, nested = matrix.scale_codes;
+        const bool inside = step * STEP + (BACKWARD ? thread % 64 : 0) < operands.x.columns;
+        const bool nested = matrix.scale_codes;
         const u32 block = inside ? first_block + step * (BACKWARD ? operands.columns : 1) : 0;
-        return {nested ? __ldg(matrix.scale_codes + block) : 0u, __ldg(matrix.floats + LEVELS + (nested ? block / 256 : block))};
+        return {nested ? __ldg(matrix.scale_codes + block) : 0u,
+            __ldg(matrix.floats + LEVELS + (nested ? block / 256 : block))};
     }
 
     INLINE void store_scale(Scale scale, u32 stage) {
         if (!NF4) return;
+        // Rounded twice, as on the host.
         const float nested = __fadd_rn(__fmul_rn(all_levels[16 + scale.code], scale.value), matrix.offset);
         shared_at<float>(stage + SCALES_AT + 4 * thread) = matrix.scale_codes ? nested : scale.value;
     }
@@ -131,11 +135,14 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
         const u32 values = stage + WEIGHTS_AT, scales = stage + SCALES_AT;
         Codes codes;
         if (NF4 && BACKWARD) {
-            load_squares_transposed(codes.words, shared_address(shared) + values + 16 * (warp * STEP + 32 * part + (lane ^ warp % 8)));
+            load_squares_transposed(codes.words,
+                shared_address(shared) + values + 16 * (warp * STEP + 32 * part + (lane ^ warp % 8)));
             UNROLL for (u32 i = 0; i < 8; i += 4)
-                *(float4 *)(codes.scales + i) = shared_at<float4>(scales + 4 * (warp / 2 * STEP + 16 * q + 8 * part + i));
+                *(float4 *)(codes.scales + i) =
+                    shared_at<float4>(scales + 4 * (warp / 2 * STEP + 16 * q + 8 * part + i));
         } else if (NF4) {
-            UNROLL for (u32 j = 0; j < 4; j++) codes.words[j] = (&shared_at<u32>(values + 1024 * warp + 8 * lane))[64 * j + part];
+            UNROLL for (u32 j = 0; j < 4; j++)
+                codes.words[j] = (&shared_at<u32>(values + 1024 * warp + 8 * lane))[64 * j + part];
             *(float4 *)codes.scales = shared_at<float4>(scales + 4 * (32 * warp + 4 * g));
         }
         return codes;
@@ -152,10 +159,12 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
                 else weights[quarter][i] = pack(levels[2 * i] * scales[0], levels[2 * i + 1] * scales[0]);
             }
         } else if (BACKWARD) {
-            const u32 at = stage + WEIGHTS_AT + (16 * q + 8 * part + 2 * quarter) * 2 * COLUMNS + ((64 * warp + 8 * g) ^ 32 * q);
+            const u32 at =
+                stage + WEIGHTS_AT + (16 * q + 8 * part + 2 * quarter) * 2 * COLUMNS + ((64 * warp + 8 * g) ^ 32 * q);
             const uint2 upper = shared_at<uint2>(at), lower = shared_at<uint2>(at + 2 * COLUMNS);
             UNROLL for (u32 j = 0; j < 4; j++)
-                weights[j][quarter] = __byte_perm(j < 2 ? upper.x : upper.y, j < 2 ? lower.x : lower.y, j % 2 ? 0x7632 : 0x5410);
+                weights[j][quarter] =
+                    __byte_perm(j < 2 ? upper.x : upper.y, j < 2 ? lower.x : lower.y, j % 2 ? 0x7632 : 0x5410);
         } else {
             *(uint4 *)weights[quarter] = eight_of(stage + WEIGHTS_AT + 64 * STEP * warp, 8 * quarter, part);
         }
@@ -169,7 +178,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
     // Adds the terms of words `word` and `word + 1`, where a group's rows have `first` and `second`.
     INLINE void add(u32 group, const Weights &weights, u32 word, u32 first, u32 second) {
         UNROLL for (u32 j = 0; j < 4; j += 2) {
-            const u32 left[4] = {weights[j][word], weights[j + 1][word], weights[j][word + 1], weights[j + 1][word + 1]};
+            const u32 left[4] = {weights[j][word], weights[j + 1][word],
+                                 weights[j][word + 1], weights[j + 1][word + 1]};
             mma(sums[j / 2][group], left, first, second);
         }
     }
@@ -195,12 +205,14 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             UNROLL for (u32 word = 0; word < 2; word++) {
                 const u32 rank = first + 4 * q + 2 * word, columns = operands.columns;
                 const float4 upper = load_factors(factor + rank * columns, rank < operands.rank && column < columns);
-                const float4 lower = load_factors(factor + (rank + 1) * columns, rank + 1 < operands.rank && column < columns);
+                const float4 lower =
+                    load_factors(factor + (rank + 1) * columns, rank + 1 < operands.rank && column < columns);
                 weights[0][word] = pack(upper.x, lower.x), weights[1][word] = pack(upper.y, lower.y);
                 weights[2][word] = pack(upper.z, lower.z), weights[3][word] = pack(upper.w, lower.w);
             }
             UNROLL for (u32 group = 0; group < GROUPS; group++) {
-                const uint2 x = *(const uint2 *)(operands.reduced + (u64)sorted_row(8 * group + g) * width + first + 4 * q);
+                const uint2 x =
+                    *(const uint2 *)(operands.reduced + (u64)sorted_row(8 * group + g) * width + first + 4 * q);
                 add(group, weights, 0, x.x, x.y);
             }
         }
@@ -250,7 +262,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
 };
 
 // An expert's last tile is seldom full, and takes the smallest number of quarters that holds it.
-template <bool BACKWARD> INLINE void product(const Operands &operands, const Matrix *matrices, const u32 *starts, u32 experts) {
+template <bool BACKWARD>
+INLINE void product(const Operands &operands, const Matrix *matrices, const u32 *starts, u32 experts) {
     const u32 across = (operands.columns + COLUMNS - 1) / COLUMNS, first_column = blockIdx.x % across * COLUMNS;
     const Tile tile = find_tile(starts, experts, blockIdx.x / across);
     if (tile.count == 0) return;
@@ -258,7 +271,8 @@ template <bool BACKWARD> INLINE void product(const Operands &operands, const Mat
     if constexpr (ROWS >= 64) {
         if (tile.count <= ROWS / 4) return Product<BACKWARD, ROWS / 32>{operands, matrix, tile, first_column}.run();
         if (tile.count <= ROWS / 2) return Product<BACKWARD, ROWS / 16>{operands, matrix, tile, first_column}.run();
-        if (tile.count <= 3 * ROWS / 4) return Product<BACKWARD, 3 * ROWS / 32>{operands, matrix, tile, first_column}.run();
+        if (tile.count <= 3 * ROWS / 4)
+            return Product<BACKWARD, 3 * ROWS / 32>{operands, matrix, tile, first_column}.run();
     }
     Product<BACKWARD, ROWS / 8>{operands, matrix, tile, first_column}.run();
 }

@@ -14,7 +14,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const float *factor = factors + offset + (u64)tile.expert * factor_stride;
     const Input x = {values, indices, columns};
     const half *rows[GROUPS];
-    UNROLL for (u32 group = 0; group < GROUPS; group++) rows[group] = x.row(tile.first + min(8 * group + g, tile.count - 1));
+    UNROLL for (u32 group = 0; group < GROUPS; group++)
+        rows[group] = x.row(tile.first + min(8 * group + g, tile.count - 1));
 
     float sums[RANKS / 16][GROUPS][4] = {};
     for (u32 first = 32 * warp; first < columns; first += 32 * WARPS) {
@@ -26,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         u32 left[RANKS / 16][2][4];
         UNROLL for (u32 i = 0; i < RANKS / 8; i++) UNROLL for (u32 part = 0; part < 2; part++) {
             const u32 row = first_rank + 8 * i + g;
-            const float4 four = load_factors(factor + row * columns + column + 4 * part, row < rank && column < columns);
+            const float4 four =
+                load_factors(factor + row * columns + column + 4 * part, row < rank && column < columns);
             left[i / 2][part][i % 2] = pack(four.x, four.y), left[i / 2][part][2 + i % 2] = pack(four.z, four.w);
         }
         UNROLL for (u32 i = 0; i < RANKS / 16; i++) UNROLL for (u32 group = 0; group < GROUPS; group++) {
@@ -37,13 +39,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
     float(*partial)[ROWS][PITCH] = (float(*)[ROWS][PITCH])shared;
     UNROLL for (u32 i = 0; i < RANKS / 16; i++) UNROLL for (u32 group = 0; group < GROUPS; group++)
-        UNROLL for (u32 j = 0; j < 4; j++) partial[warp][8 * group + 2 * q + j % 2][16 * i + j / 2 * 8 + g] = sums[i][group][j];
+        UNROLL for (u32 j = 0; j < 4; j++)
+            partial[warp][8 * group + 2 * q + j % 2][16 * i + j / 2 * 8 + g] = sums[i][group][j];
     __syncthreads();
     for (u32 pair = threadIdx.x; pair < tile.count * RANKS / 2; pair += 32 * WARPS) {
         const u32 row = 2 * pair / RANKS, own = 2 * pair % RANKS;
         float first = 0, second = 0;
-        UNROLL for (u32 other = 0; other < WARPS; other++) first += partial[other][row][own], second += partial[other][row][own + 1];
-        *(u32 *)(reduced + (u64)(tile.first + row) * padded(rank) + first_rank + own) = pack(first * scale, second * scale);
+        UNROLL for (u32 other = 0; other < WARPS; other++)
+            first += partial[other][row][own], second += partial[other][row][own + 1];
+        *(u32 *)(reduced + (u64)(tile.first + row) * padded(rank) + first_rank + own) =
+            pack(first * scale, second * scale);
     }
 }
 
@@ -62,7 +67,8 @@ INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow
         UNROLL for (u32 i = 0; i < STEP / 8; i++) rows[i] = wide.row(min(first + 8 * i + thread / 16, end - 1));
         UNROLL for (u32 i = 0; i < STEP / 8; i++) {
             const u32 row = 8 * i + thread / 16;
-            copy_async(stage + row * WIDE_PITCH + thread % 16 * 16, rows[i] + min(column, columns - 8), first + row < end);
+            copy_async(stage + row * WIDE_PITCH + thread % 16 * 16,
+                rows[i] + min(column, columns - 8), first + row < end);
         }
         const u32 row = thread / (RANKS / 8), chunk = thread % (RANKS / 8);
         const half *source = narrow + (u64)min(first + row, end - 1) * padded(rank) + first_rank + 8 * chunk;
@@ -80,9 +86,11 @@ INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow
             const u32 stage = stage_of(step);
             u32 left[RANKS / 16][4], right[4];
             UNROLL for (u32 i = 0; i < RANKS / 16; i++)
-                load_squares_transposed(left[i], stage + NARROW_AT + (first + lane / 16 * 8 + lane % 8) * NARROW_PITCH + 32 * i + lane / 8 % 2 * 16);
+                load_squares_transposed(left[i],
+                    stage + NARROW_AT + (first + lane / 16 * 8 + lane % 8) * NARROW_PITCH + 32 * i + lane / 8 % 2 * 16);
             UNROLL for (u32 group = 0; group < 4; group += 2) {
-                load_squares_transposed(right, stage + (first + lane % 16) * WIDE_PITCH + 64 * warp + 16 * (group + lane / 16));
+                load_squares_transposed(right,
+                    stage + (first + lane % 16) * WIDE_PITCH + 64 * warp + 16 * (group + lane / 16));
                 UNROLL for (u32 i = 0; i < RANKS / 16; i++) {
                     mma(sums[i][group], left[i], right[0], right[1]);
                     mma(sums[i][group + 1], left[i], right[2], right[3]);

@@ -11,7 +11,8 @@ INLINE float sum_of_lanes(float value) {
 
 // The softmax and its largest values, a warp for each token. `counts` gets each block's entries for each expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route_choose(const half *logits, u32 stride, u32 tokens, float *probabilities, u32 *chosen, float *weights, u32 *counts) {
+    route_choose(const half *logits, u32 stride, u32 tokens, float *probabilities, u32 *chosen,
+        float *weights, u32 *counts) {
     u32 *entries = (u32 *)shared;
     const u32 lane = threadIdx.x % 32, first = blockIdx.x * TOKENS, count = min(TOKENS, tokens - first);
     for (u32 own = threadIdx.x / 32; own < count; own += THREADS / 32) {
@@ -23,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         UNROLL for (u32 distance = 16; distance > 0; distance /= 2)
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-        UNROLL for (u32 i = 0; i < PER_LANE; i++) total += values[i] = 32 * i + lane < EXPERTS ? expf(values[i] - largest) : 0;
+        UNROLL for (u32 i = 0; i < PER_LANE; i++)
+            total += values[i] = 32 * i + lane < EXPERTS ? expf(values[i] - largest) : 0;
         total = sum_of_lanes(total);
 
         // Probabilities order as their bits do, so even NaNs choose different experts. The lower of two equals wins.
@@ -38,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         _Pragma("unroll 1") for (u32 choice = 0; choice < ACTIVE; choice++) {
             u64 best = 0;
             UNROLL for (u32 i = 0; i < PER_LANE; i++) best = max(best, keys[i]);
-            UNROLL for (u32 distance = 16; distance > 0; distance /= 2) best = max(best, __shfl_xor_sync(ALL_LANES, best, distance));
+            UNROLL for (u32 distance = 16; distance > 0; distance /= 2)
+                best = max(best, __shfl_xor_sync(ALL_LANES, best, distance));
             UNROLL for (u32 i = 0; i < PER_LANE; i++) keys[i] = keys[i] == best ? 0 : keys[i];
             share += __uint_as_float(best >> 32);
             if (lane == choice % 32) {
@@ -46,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 weights[token * ACTIVE + choice] = __uint_as_float(best >> 32);
             }
         }
-        if (RENORMALISED) for (u32 choice = lane; choice < ACTIVE; choice += 32) weights[token * ACTIVE + choice] /= share;
+        if (RENORMALISED)
+            for (u32 choice = lane; choice < ACTIVE; choice += 32) weights[token * ACTIVE + choice] /= share;
     }
     __syncthreads();
     for (u32 expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
@@ -89,11 +93,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // Adds to `sums`, which has each expert's load and then each one's probability. A block takes one expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route_balance(const float *probabilities, const u32 *row_tokens, const u32 *starts, u32 tokens, const float *repeats,
+    route_balance(const float *probabilities, const u32 *row_tokens, const u32 *starts, u32 tokens,
+        const float *repeats,
                   u32 first_token, float *sums) {
     const u32 expert = blockIdx.x, thread = threadIdx.x;
     float load = 0, probability = 0;
-    for (u32 row = starts[expert] + thread; row < starts[expert + 1]; row += THREADS) load += repeats[first_token + row_tokens[row]];
+    for (u32 row = starts[expert] + thread; row < starts[expert + 1]; row += THREADS)
+        load += repeats[first_token + row_tokens[row]];
     for (u32 token = thread; token < tokens; token += THREADS)
         probability += repeats[first_token + token] * probabilities[(u64)token * EXPERTS + expert];
     float2 *partial = (float2 *)shared;
@@ -107,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // The logits' gradient, a warp for each token. That of the balance loss for a probability is `scale·repeats·load`.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route_backward(const float *probabilities, const u32 *chosen, const float *weights, const float *d_weights, u32 stride,
+    route_backward(const float *probabilities, const u32 *chosen, const float *weights, const float *d_weights,
+        u32 stride,
                    u32 tokens, const float *loads, const float *repeats, u32 first_token, float scale, half *d_logits) {
     const u32 lane = threadIdx.x % 32;
     const u64 token = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
@@ -132,5 +139,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLL for (u32 i = 0; i < PER_LANE; i++) along += values[i] * d_values[i];
     along = sum_of_lanes(along);
     UNROLL for (u32 i = 0; i < PER_LANE; i++)
-        if (32 * i + lane < EXPERTS) d_logits[token * EXPERTS + 32 * i + lane] = (half)pack(values[i] * (d_values[i] - along), 0);
+        if (32 * i + lane < EXPERTS)
+            d_logits[token * EXPERTS + 32 * i + lane] = (half)pack(values[i] * (d_values[i] - along), 0);
 }
