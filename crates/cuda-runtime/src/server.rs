@@ -148,7 +148,8 @@ impl Server {
         kernel: Box<dyn CubeTask<CudaCompiler>>,
         mode: ExecutionMode,
     ) -> Arc<Module> {
-        let compiler = self.compiler.clone();
+        let (compiler, threads) = (self.compiler.clone(), id.cube_dim.num_elems());
+        let is_blackwell = self.utilities.info.card.capability.0 >= 10;
         let compile = move || {
             // cubecl numbers its temporaries with one counter for the whole process.
             static TRANSLATING: Mutex<()> = Mutex::new(());
@@ -158,8 +159,12 @@ impl Server {
             drop(alone);
             let translated = translated.map_err(|error| error.to_string())?;
             let shared_bytes = translated.repr.map_or(0, |kernel| kernel.shared_memory_size());
+            // Unless it is told that one block will do, Blackwell's assembler spills registers to fit more.
+            let bounds =
+                if is_blackwell { format!("bounds__({threads}, 1)") } else { format!("bounds__({threads})") };
+            let source = translated.source.replace(&format!("bounds__({threads})"), &bounds);
             let only_entry = Some((translated.entrypoint_name, shared_bytes));
-            Ok(Image { bytes: compiler.compile(&translated.source)?, only_entry })
+            Ok(Image { bytes: compiler.compile(&source)?, only_entry })
         };
         self.cubecl_modules.entry(id).or_insert_with(|| self.queue.compile(compile)).clone()
     }

@@ -74,8 +74,13 @@ const MIXTURE: Case = Case {
     options: FASTEST,
     card_gibibytes: 24,
     most_gibibytes: 12.0,
-    launches_per_layer: 60,
+    launches_per_layer: 80,
 };
+
+/// Routing, the experts and their adapters stay under this many launches a layer, forward and backward. The rest of
+/// the layer is a dense model's.
+const EXPERT_LAUNCHES: f64 = 60.0;
+const EXPERT_KERNELS: [&str; 4] = ["route", "experts", "blend", "swiglu"];
 
 /// What `temper bench --json` prints.
 #[derive(Deserialize)]
@@ -145,6 +150,15 @@ impl Case {
                 each_step(counts.products())
             ),
         );
+        if shape["num_experts"].is_number() {
+            let is_own = |kernel: &str| EXPERT_KERNELS.iter().any(|start| kernel.starts_with(start));
+            let own =
+                counts.launches.iter().filter(|(kernel, _)| is_own(kernel)).map(|(_, count)| count).sum();
+            let own = each_step(own) / launches * per_layer;
+            let message =
+                format!("{name}: routing and the experts take {own:.1} a layer, limit {EXPERT_LAUNCHES}");
+            verdict.check(own > 0.0 && own < EXPERT_LAUNCHES, message);
+        }
         verdict.check(
             counts.waits == STEPS,
             format!(

@@ -62,7 +62,7 @@ struct Packed {
 
 // `output = x·Wᵀ + reduced·Bᵀ + bias`. The outputs are the tensor cores' rows and the tokens their columns, and the
 // warps share out the sum.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
     few_rows(const uint4 *__restrict__ x, const half *__restrict__ reduced, const float *__restrict__ factors,
              const __grid_constant__ Parts parts, half *__restrict__ output, u32 tokens, u32 inputs, u32 ranks, u32 outputs) {
     u32 index = 0;
