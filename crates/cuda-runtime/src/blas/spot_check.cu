@@ -13,7 +13,8 @@ __device__ float element(const void *matrix, unsigned kind, unsigned long long i
     return value;
 }
 
-// `output` should hold `times` times `x·weight + bias`. The weight's element (k, column) lies k·k_step + column·column_step in.
+// `output` should hold `times` times `x·weight + bias`. The weight's element (k, column) lies k·k_step +
+// column·column_step in.
 extern "C" __global__ void spot_check(const void *x, const void *weight, const void *bias, const void *output,
                                       unsigned char *verdicts, unsigned kind, unsigned output_kind, unsigned rows,
                                       unsigned depth, unsigned columns, unsigned long long x_stride,

@@ -46,7 +46,8 @@ INLINE float exp2_fast(float x) {
     return power;
 }
 
-// sums[16, 8] += a[16, 16] · b[16, 8]. A lane holds rows lane/4 and lane/4 + 8 of `sums`, at columns 2(lane%4) and the next.
+// sums[16, 8] += a[16, 16] · b[16, 8]. A lane holds rows lane/4 and lane/4 + 8 of `sums`, at columns 2(lane%4) and the
+// next.
 INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"

@@ -33,7 +33,8 @@ template <int COUNT, typename T, typename Join> INLINE void over_block(T (&value
         if (threadIdx.x % 32 == 0) each[index * WARPS + threadIdx.x / 32] = value;
     }
     __syncthreads();
-    UNROLL for (int index = 0; index < COUNT; index++) values[index] = over_warp(each[index * WARPS + threadIdx.x % 32]);
+    UNROLL for (int index = 0; index < COUNT; index++)
+        values[index] = over_warp(each[index * WARPS + threadIdx.x % 32]);
 }
 
 INLINE u64 plus(u64 a, u64 b) { return a + b; }
@@ -50,7 +51,8 @@ struct Row {
     // The sum of `measure` over all tokens' keys.
     template <typename Measure> INLINE u64 total(Measure measure) const {
         u64 sum[1] = {0};
-        _Pragma("unroll 8") for (u32 token = threadIdx.x; token < count; token += THREADS) sum[0] += measure(key(token));
+        _Pragma("unroll 8") for (u32 token = threadIdx.x; token < count; token += THREADS)
+            sum[0] += measure(key(token));
         over_block(sum, plus);
         return sum[0];
     }
@@ -85,7 +87,8 @@ struct Row {
         for (u32 first = 0, length = count;;) {
             const u32 part = (length + WARPS - 1) / WARPS, end = first + min(length, (warp + 1) * part);
             u64 sum = 0;
-            _Pragma("unroll 8") for (u32 token = first + warp * part + lane; token < end; token += 32) sum += measure(key(token));
+            _Pragma("unroll 8") for (u32 token = first + warp * part + lane; token < end; token += 32)
+                sum += measure(key(token));
             UNROLL for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
             __syncthreads();
             if (lane == 0) each[warp] = sum;
@@ -103,7 +106,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     draw(const float *__restrict__ logits, const Draw *__restrict__ draws, Drawn *__restrict__ drawn, u32 vocabulary) {
     const Draw draw = draws[blockIdx.x];
     const float infinity = __uint_as_float(0x7f800000u);
-    Row row = {logits + (u64)draw.row * vocabulary, vocabulary, 0, LOG2_E / (draw.temperature > 0 ? draw.temperature : 1)};
+    Row row = {logits + (u64)draw.row * vocabulary, vocabulary, 0,
+        LOG2_E / (draw.temperature > 0 ? draw.temperature : 1)};
     float largest[1] = {-infinity};
     _Pragma("unroll 8") for (u32 token = threadIdx.x; token < vocabulary; token += THREADS)
         largest[0] = fmaxf(largest[0], fabsf(row.logits[token]) < infinity ? row.logits[token] : infinity);

@@ -64,7 +64,8 @@ struct Packed {
 // warps share out the sum.
 extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
     few_rows(const uint4 *__restrict__ x, const half *__restrict__ reduced, const float *__restrict__ factors,
-             const __grid_constant__ Parts parts, half *__restrict__ output, u32 tokens, u32 inputs, u32 ranks, u32 outputs) {
+             const __grid_constant__ Parts parts, half *__restrict__ output, u32 tokens, u32 inputs, u32 ranks,
+             u32 outputs) {
     u32 index = 0;
     UNROLL for (u32 other = 1; other < PARTS; other++) index += blockIdx.x >= parts.each[other].first_block;
     const Part &part = parts.each[index];
@@ -92,14 +93,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
         const float *b = factors + part.offset + part.rank * inputs;
         const u32 rank = first_rank + 4 * across;
         auto factor = [&](int eighth, u32 at) { return at < part.rank ? b[at * part.outputs + row_at(eighth)] : 0; };
-        auto input = [&](int square, u32 at) { return at < part.rank ? reduced[token_at(square) * ranks + part.first_rank + at] : 0u; };
+        auto input = [&](int square, u32 at) { return at < part.rank ?
+            reduced[token_at(square) * ranks + part.first_rank + at] : 0u; };
         u32 a[STRIPS][4];
         UNROLL for (int place = 0; place < 4 * STRIPS; place++) {
             const int eighth = place / 4 * 2 + place % 2, at = place & 2;
             a[place / 4][place % 4] = pack(factor(eighth, rank + at), factor(eighth, rank + at + 1));
         }
         UNROLL for (int square = 0; square < SQUARES; square++) {
-            const u32 b0 = input(square, rank) | input(square, rank + 1) << 16, b1 = input(square, rank + 2) | input(square, rank + 3) << 16;
+            const u32 b0 = input(square, rank) | input(square, rank + 1) << 16, b1 =
+                input(square, rank + 2) | input(square, rank + 3) << 16;
             UNROLL for (int strip = 0; strip < STRIPS; strip++) mma(sums[strip][square], a[strip], b0, b1);
         }
     }
@@ -114,12 +117,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
                 u32 a[STRIPS][2][4];
                 UNROLL for (int eighth = 0; eighth < 2 * STRIPS; eighth++) {
                     const Packed &own = packed[ahead][eighth];
-                    const float scale = part.scale_codes ? levels[NESTED_LEVELS_AT + own.scale_code] * own.scale + part.scale_offset : own.scale;
+                    const float scale = part.scale_codes ?
+                    levels[NESTED_LEVELS_AT + own.scale_code] * own.scale + part.scale_offset : own.scale;
                     // Each byte becomes the place of a level: its high nibble's, which comes first, or its low one's.
-                    const u32 codes = word ? own.codes.y : own.codes.x, high = codes >> 2 & 0x3c3c3c3c, low = codes << 2 & 0x3c3c3c3c;
-                    auto level = [&](u32 places, int byte) { return *(const float *)(shared + __byte_perm(places, 0, 0x4440 + byte)); };
+                    const u32 codes = word ? own.codes.y : own.codes.x, high = codes >> 2 & 0x3c3c3c3c, low =
+                    codes << 2 & 0x3c3c3c3c;
+                    auto level = [&](u32 places,
+                    int byte) { return *(const float *)(shared + __byte_perm(places, 0, 0x4440 + byte)); };
                     UNROLL for (int byte = 0; byte < 4; byte++)
-                        a[eighth / 2][byte / 2][byte % 2 * 2 + eighth % 2] = pack(level(high, byte) * scale, level(low, byte) * scale);
+                        a[eighth / 2][byte / 2][byte % 2 * 2 + eighth % 2] =
+                        pack(level(high, byte) * scale, level(low, byte) * scale);
                 }
                 UNROLL for (int square = 0; square < SQUARES; square++) {
                     const uint4 values = x[token_at(square) * (inputs / 8) + 8 * step + 2 * across + word];
@@ -137,12 +144,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
         if (strip > 0) __syncthreads();
         UNROLL for (int place = 0; place < 4 * SQUARES; place++)
-            each[(warp * TOKENS + place / 4 * 8 + 2 * across + place % 2) * 20 + (place & 2) * 4 + down] = sums[strip][place / 4][place % 4];
+            each[(warp * TOKENS + place / 4 * 8 + 2 * across + place % 2) * 20 + (place & 2) * 4 + down] =
+                sums[strip][place / 4][place % 4];
         __syncthreads();
         const u32 row = first_row + 16 * strip + threadIdx.x % 16;
         for (u32 token = threadIdx.x / 16; token < tokens && row < part.outputs; token += THREADS / 16) {
             float sum = part.bias ? part.bias[row] : 0;
-            UNROLL for (u32 other = 0; other < WARPS; other++) sum += each[(other * TOKENS + token) * 20 + threadIdx.x % 16];
+            UNROLL for (u32 other = 0; other < WARPS; other++)
+                sum += each[(other * TOKENS + token) * 20 + threadIdx.x % 16];
             output[token * outputs + part.first_column + row] = (half)pack(sum, 0);
         }
     }

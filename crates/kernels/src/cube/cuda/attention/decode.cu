@@ -1,8 +1,8 @@
 // Attention for one new token of each sequence. The keys are cut into pieces, and a warp takes one piece and one key
 // head. Its rows are that head's group of query heads, in every sequence that shares the piece.
 //
-// A query has SLOTS slots in `parts`, `[queries, slots, heads, SIZE + 4]`, which each hold a piece's output and then its
-// log-denominator in powers of two. The list starts with how many of them each query uses.
+// A query has SLOTS slots in `parts`, `[queries, slots, heads, SIZE + 4]`, which each hold a piece's output and then
+// its log-denominator in powers of two. The list starts with how many of them each query uses.
 
 constexpr int PART = SIZE + 4;
 
@@ -40,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         __syncwarp();
         load(keys, key_head, first_key + COLUMNS);
         UNROLL for (int index = 0; index < COLUMNS / 2; index++)
-            if (first_key + column_of(index / 4, index % 2) >= piece.end_key) scores[0][index / 4][index % 4] = MINUS_INFINITY;
+            if (first_key + column_of(index / 4, index % 2) >= piece.end_key)
+                scores[0][index / 4][index % 4] = MINUS_INFINITY;
         softmax.weigh(scores, scale * LOG2_E);
         copies_wait<1>();
         __syncwarp();
@@ -55,14 +56,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (row >= count) continue;
         float *part = parts + ((u64)((piece.first_query + row / GROUP) * SLOTS + piece.slot) * QUERY_HEADS + first_head + row % GROUP) * PART;
         UNROLL for (int square = 0; square < SIZE / 8; square++)
-            *(float2 *)(part + column_of(square, 0)) = {softmax.mixed[0][square][2 * lower], softmax.mixed[0][square][2 * lower + 1]};
+            *(float2 *)(part + column_of(square, 0)) =
+                {softmax.mixed[0][square][2 * lower], softmax.mixed[0][square][2 * lower + 1]};
         if (lane() % 4 == 0) part[SIZE] = log_total;
     }
 }
 
 // Joins the pieces: a warp for each query and head.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend_join(const float *__restrict__ parts, const u32 *__restrict__ list, half *__restrict__ output, float *__restrict__ log_sum_exp) {
+    attend_join(const float *__restrict__ parts, const u32 *__restrict__ list, half *__restrict__ output,
+        float *__restrict__ log_sum_exp) {
     static_assert(SLOTS <= 32, "a lane weighs each slot");
     const u32 query = blockIdx.x / QUERY_HEADS, used = list[query];
     parts += ((u64)query * SLOTS * QUERY_HEADS + blockIdx.x % QUERY_HEADS) * PART;
@@ -81,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             const float4 part = *(const float4 *)(parts + slot * QUERY_HEADS * PART + column);
             sum = {sum.x + share * part.x, sum.y + share * part.y, sum.z + share * part.z, sum.w + share * part.w};
         }
-        if (done + 4 * lane() < SIZE) *(uint2 *)(output + (u64)blockIdx.x * SIZE + column) = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
+        if (done + 4 * lane() < SIZE) *(uint2 *)(output + (u64)blockIdx.x * SIZE + column) =
+            {pack(sum.x, sum.y), pack(sum.z, sum.w)};
     }
 }

@@ -39,7 +39,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLL for (int index = 0; index < 2 * STRIPS; index++) {
         const float log_total = softmax.finish(index / 2, index % 2);
         const u32 row = warp_row() + row_of(index / 2, index % 2);
-        if (row < queries.count && lane() % 4 == 0) log_sum_exp[(u64)(queries.first + row) * QUERY_HEADS + head] = log_total * (1 / LOG2_E);
+        if (row < queries.count && lane() % 4 == 0)
+            log_sum_exp[(u64)(queries.first + row) * QUERY_HEADS + head] = log_total * (1 / LOG2_E);
     }
-    store_rows<QUERY_WIDTH>(output + (u64)queries.first * QUERY_WIDTH + head * SIZE, queries.count, softmax.mixed, 1, shared);
+    store_rows<QUERY_WIDTH>(output + (u64)queries.first * QUERY_WIDTH + head * SIZE, queries.count, softmax.mixed, 1,
+        shared);
 }

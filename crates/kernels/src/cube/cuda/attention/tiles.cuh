@@ -87,7 +87,8 @@ INLINE void dots(float (&sums)[STRIPS][COLUMNS / 8][4], u32 own, u32 passing) {
     clear(sums);
     UNROLL for (int depth = 0; depth < SIZE; depth += 16) {
         u32 a[STRIPS][4], b[4];
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) load_squares(a[strip], own + 16 * strip * PITCH + 2 * depth);
+        UNROLL for (int strip = 0; strip < STRIPS; strip++)
+            load_squares(a[strip], own + 16 * strip * PITCH + 2 * depth);
         UNROLL for (int pair = 0; pair < COLUMNS / 16; pair++) {
             load_squares(b, passing + 16 * pair * PITCH + 2 * depth);
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
@@ -121,20 +122,23 @@ INLINE void mix(float (&sums)[STRIPS][SQUARES][4], const float (&weights)[STRIPS
 
 // Writes the block's first `count` rows. They pass through this warp's rows of `tile`, to leave as whole vectors.
 template <int STRIDE, int SQUARES>
-INLINE void store_rows(half *target, u32 count, const float (&sums)[STRIPS][SQUARES][4], float scale, unsigned char *tile) {
+INLINE void store_rows(half *target, u32 count, const float (&sums)[STRIPS][SQUARES][4], float scale,
+    unsigned char *tile) {
     tile += warp_row() * PITCH;
     __syncwarp();
     UNROLL for (int strip = 0; strip < STRIPS; strip++)
         UNROLL for (int square = 0; square < SQUARES; square++)
             UNROLL for (int lower = 0; lower < 2; lower++) {
                 const float *pair = &sums[strip][square][2 * lower];
-                *(u32 *)(tile + row_of(strip, lower) * PITCH + 2 * column_of(square, 0)) = pack(pair[0] * scale, pair[1] * scale);
+                *(u32 *)(tile + row_of(strip, lower) * PITCH + 2 * column_of(square, 0)) =
+                    pack(pair[0] * scale, pair[1] * scale);
             }
     __syncwarp();
     UNROLL for (int done = 0; done < 16 * STRIPS * SQUARES; done += 32) {
         u32 row = (done + lane()) / SQUARES, chunk = (done + lane()) % SQUARES;
         if (warp_row() + row < count)
-            *(uint4 *)(target + (u64)(warp_row() + row) * STRIDE + 8 * chunk) = *(uint4 *)(tile + row * PITCH + 16 * chunk);
+            *(uint4 *)(target + (u64)(warp_row() + row) * STRIDE + 8 * chunk) =
+                *(uint4 *)(tile + row * PITCH + 16 * chunk);
     }
 }
 
@@ -156,7 +160,8 @@ struct Softmax {
 
     INLINE Softmax() {
         clear(mixed);
-        UNROLL for (int index = 0; index < 2 * STRIPS; index++) peaks[index / 2][index % 2] = -1e20f, totals[index / 2][index % 2] = 0;
+        UNROLL for (int index = 0; index < 2 * STRIPS; index++)
+            peaks[index / 2][index % 2] = -1e20f, totals[index / 2][index % 2] = 0;
     }
 
     // Turns a tile's scores into weights on the scale of `mixed`.

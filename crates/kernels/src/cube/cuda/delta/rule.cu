@@ -59,7 +59,8 @@ INLINE void substitute(Solved &solved, const float *system, u32 row, bool of_rea
     UNROLL for (int eight = 0; eight < CHUNK / 8; eight++) {
         const float *own = found + 8 * eight;
         uint4 words = {pack(own[0], own[1]), pack(own[2], own[3]), pack(own[4], own[5]), pack(own[6], own[7])};
-        if (eight / 2 <= row / 16) triangle[triangle_tile(row / 16, eight / 2) * 32 + eight % 2 * 16 + row % 16] = words;
+        if (eight / 2 <= row / 16) triangle[triangle_tile(row / 16, eight / 2) * 32 + eight % 2 * 16 + row % 16] =
+            words;
     }
 }
 
