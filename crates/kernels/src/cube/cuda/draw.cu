@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Draw draw = draws[blockIdx.x];
     const float infinity = __uint_as_float(0x7f800000u);
     Row row = {logits + (u64)draw.row * vocabulary, vocabulary, 0,
-        LOG2_E / (draw.temperature > 0 ? draw.temperature : 1)};
+               LOG2_E / (draw.temperature > 0 ? draw.temperature : 1)};
     float largest[1] = {-infinity};
     _Pragma("unroll 8") for (u32 token = threadIdx.x; token < vocabulary; token += THREADS)
         largest[0] = fmaxf(largest[0], fabsf(row.logits[token]) < infinity ? row.logits[token] : infinity);

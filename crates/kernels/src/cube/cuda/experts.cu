@@ -82,10 +82,12 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             const u32 row = (i * THREADS + thread) / ACROSS, across = thread % ACROSS * PER_CHUNK;
             const u32 output = first_column + row / 32 * 32 + row % 8 * 4 + row / 8 % 4;
             chunks[i] = (BACKWARD ? row * columns + min(first_column + across, columns - PER_CHUNK)
-                                  : min(output, columns - 1) * depth + across) / PER_CHUNK;
+                                  : min(output, columns - 1) * depth + across) /
+                        PER_CHUNK;
         }
         first_block = (BACKWARD ? thread % 64 * columns + min(first_column + thread, columns - 1)
-                                : min(first_column + thread, columns - 1) * depth) / 64;
+                                : min(first_column + thread, columns - 1) * depth) /
+                      64;
     }
 
     // Starts copying a step's rows and weights to `stage`, or zeros past the last depth.
@@ -103,7 +105,7 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             u32 place = i * THREADS + (NF4 ? thread : thread ^ (BACKWARD ? row / 16 * 2 : row % 2));
             if (NF4 && BACKWARD) place = across * STEP + (((row & 14) * 4 + row / 16 * 2 + row % 2) ^ across % 8);
             copy_async(base + WEIGHTS_AT + 16 * place, source + chunks[i],
-                (int)(BACKWARD ? row : across * PER_CHUNK) < remaining);
+                       (int)(BACKWARD ? row : across * PER_CHUNK) < remaining);
         }
         copies_commit();
     }
@@ -115,7 +117,7 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
         const bool nested = matrix.scale_codes;
         const u32 block = inside ? first_block + step * (BACKWARD ? operands.columns : 1) : 0;
         return {nested ? __ldg(matrix.scale_codes + block) : 0u,
-            __ldg(matrix.floats + LEVELS + (nested ? block / 256 : block))};
+                __ldg(matrix.floats + LEVELS + (nested ? block / 256 : block))};
     }
 
     INLINE void store_scale(Scale scale, u32 stage) {
@@ -135,8 +137,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
         const u32 values = stage + WEIGHTS_AT, scales = stage + SCALES_AT;
         Codes codes;
         if (NF4 && BACKWARD) {
-            load_squares_transposed(codes.words,
-                shared_address(shared) + values + 16 * (warp * STEP + 32 * part + (lane ^ warp % 8)));
+            load_squares_transposed(codes.words, shared_address(shared) + values +
+                                                     16 * (warp * STEP + 32 * part + (lane ^ warp % 8)));
             UNROLL for (u32 i = 0; i < 8; i += 4)
                 *(float4 *)(codes.scales + i) =
                     shared_at<float4>(scales + 4 * (warp / 2 * STEP + 16 * q + 8 * part + i));
@@ -155,8 +157,10 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
             look_up(levels, codes.words[quarter]);
             const float *scales = codes.scales + (BACKWARD ? 2 : 1) * quarter;
             UNROLL for (u32 i = 0; i < 4; i++) {
-                if (BACKWARD) weights[i][quarter] = pack(levels[i] * scales[0], levels[4 + i] * scales[1]);
-                else weights[quarter][i] = pack(levels[2 * i] * scales[0], levels[2 * i + 1] * scales[0]);
+                if (BACKWARD)
+                    weights[i][quarter] = pack(levels[i] * scales[0], levels[4 + i] * scales[1]);
+                else
+                    weights[quarter][i] = pack(levels[2 * i] * scales[0], levels[2 * i + 1] * scales[0]);
             }
         } else if (BACKWARD) {
             const u32 at =
@@ -178,8 +182,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
     // Adds the terms of words `word` and `word + 1`, where a group's rows have `first` and `second`.
     INLINE void add(u32 group, const Weights &weights, u32 word, u32 first, u32 second) {
         UNROLL for (u32 j = 0; j < 4; j += 2) {
-            const u32 left[4] = {weights[j][word], weights[j + 1][word],
-                                 weights[j][word + 1], weights[j + 1][word + 1]};
+            const u32 left[4] = {weights[j][word], weights[j + 1][word], weights[j][word + 1],
+                                 weights[j + 1][word + 1]};
             mma(sums[j / 2][group], left, first, second);
         }
     }
@@ -219,13 +223,14 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
     }
 
     INLINE void store() {
-        UNROLL for (u32 group = 0; group < GROUPS; group++) UNROLL for (u32 i = 0; i < 2; i++) {
-            const u32 row = 8 * group + 2 * q + i;
-            const float(&left)[4] = sums[0][group], (&right)[4] = sums[1][group];
-            if (row < tile.count && column < operands.columns)
-                *(uint2 *)(operands.output + (u64)(tile.first + row) * operands.columns + column) =
-                    make_uint2(pack(left[i], left[2 + i]), pack(right[i], right[2 + i]));
-        }
+        UNROLL for (u32 group = 0; group < GROUPS; group++)
+            UNROLL for (u32 i = 0; i < 2; i++) {
+                const u32 row = 8 * group + 2 * q + i;
+                const float (&left)[4] = sums[0][group], (&right)[4] = sums[1][group];
+                if (row < tile.count && column < operands.columns)
+                    *(uint2 *)(operands.output + (u64)(tile.first + row) * operands.columns + column) =
+                        make_uint2(pack(left[i], left[2 + i]), pack(right[i], right[2 + i]));
+            }
     }
 
     INLINE void run() {
@@ -233,7 +238,8 @@ template <bool BACKWARD, u32 GROUPS> struct Product {
         UNROLL for (u32 step = 0; step < STAGES - 1; step++) fetch(step, step * STAGE);
         const Scale first_scale = fetch_scale(0);
         Scale scale = fetch_scale(1);
-        if (NF4) for (u32 i = thread; i < LEVELS; i += THREADS) all_levels[i] = __ldg(matrix.floats + i);
+        if (NF4)
+            for (u32 i = thread; i < LEVELS; i += THREADS) all_levels[i] = __ldg(matrix.floats + i);
         add_adapter();
         __syncthreads();
         store_scale(first_scale, 0);
@@ -277,13 +283,13 @@ INLINE void product(const Operands &operands, const Matrix *matrices, const u32 
     Product<BACKWARD, ROWS / 8>{operands, matrix, tile, first_column}.run();
 }
 
-#define ENTRY(name, BACKWARD)                                                                                          \
-    extern "C" __global__ void __launch_bounds__(THREADS)                                                              \
-        name(const Matrix *matrices, const u32 *starts, u32 experts, const half *x, const u32 *indices, u32 depth,     \
-             half *output, u32 columns, const half *reduced, const float *factors, u64 offset, u32 factor_stride,      \
-             u32 rank) {                                                                                               \
-        product<BACKWARD>({{x, indices, depth}, output, columns, reduced, factors + offset, factor_stride, rank},      \
-                          matrices, starts, experts);                                                                  \
+#define ENTRY(name, BACKWARD) \
+    extern "C" __global__ void __launch_bounds__(THREADS) \
+        name(const Matrix *matrices, const u32 *starts, u32 experts, const half *x, const u32 *indices, u32 depth, \
+             half *output, u32 columns, const half *reduced, const float *factors, u64 offset, u32 factor_stride, \
+             u32 rank) { \
+        product<BACKWARD>({{x, indices, depth}, output, columns, reduced, factors + offset, factor_stride, rank}, \
+                          matrices, starts, experts); \
     }
 
 ENTRY(experts_forward, false)

@@ -25,22 +25,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         UNROLL for (u32 group = 0; group < GROUPS; group++)
             inputs[group] = column < columns ? *(const uint4 *)(rows[group] + column) : make_uint4(0, 0, 0, 0);
         u32 left[RANKS / 16][2][4];
-        UNROLL for (u32 i = 0; i < RANKS / 8; i++) UNROLL for (u32 part = 0; part < 2; part++) {
-            const u32 row = first_rank + 8 * i + g;
-            const float4 four =
-                load_factors(factor + row * columns + column + 4 * part, row < rank && column < columns);
-            left[i / 2][part][i % 2] = pack(four.x, four.y), left[i / 2][part][2 + i % 2] = pack(four.z, four.w);
-        }
-        UNROLL for (u32 i = 0; i < RANKS / 16; i++) UNROLL for (u32 group = 0; group < GROUPS; group++) {
-            mma(sums[i][group], left[i][0], inputs[group].x, inputs[group].y);
-            mma(sums[i][group], left[i][1], inputs[group].z, inputs[group].w);
-        }
+        UNROLL for (u32 i = 0; i < RANKS / 8; i++)
+            UNROLL for (u32 part = 0; part < 2; part++) {
+                const u32 row = first_rank + 8 * i + g;
+                const float4 four =
+                    load_factors(factor + row * columns + column + 4 * part, row < rank && column < columns);
+                left[i / 2][part][i % 2] = pack(four.x, four.y), left[i / 2][part][2 + i % 2] = pack(four.z, four.w);
+            }
+        UNROLL for (u32 i = 0; i < RANKS / 16; i++)
+            UNROLL for (u32 group = 0; group < GROUPS; group++) {
+                mma(sums[i][group], left[i][0], inputs[group].x, inputs[group].y);
+                mma(sums[i][group], left[i][1], inputs[group].z, inputs[group].w);
+            }
     }
 
-    float(*partial)[ROWS][PITCH] = (float(*)[ROWS][PITCH])shared;
-    UNROLL for (u32 i = 0; i < RANKS / 16; i++) UNROLL for (u32 group = 0; group < GROUPS; group++)
-        UNROLL for (u32 j = 0; j < 4; j++)
-            partial[warp][8 * group + 2 * q + j % 2][16 * i + j / 2 * 8 + g] = sums[i][group][j];
+    float (*partial)[ROWS][PITCH] = (float (*)[ROWS][PITCH])shared;
+    UNROLL for (u32 i = 0; i < RANKS / 16; i++)
+        UNROLL for (u32 group = 0; group < GROUPS; group++)
+            UNROLL for (u32 j = 0; j < 4; j++)
+                partial[warp][8 * group + 2 * q + j % 2][16 * i + j / 2 * 8 + g] = sums[i][group][j];
     __syncthreads();
     for (u32 pair = threadIdx.x; pair < tile.count * RANKS / 2; pair += 32 * WARPS) {
         const u32 row = 2 * pair / RANKS, own = 2 * pair % RANKS;
@@ -54,8 +57,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
 // Adds `narrowᵀ·wide`, over one expert's rows, to 128 columns of a factor's gradient. One block takes all those rows
 // in order, so the sum repeats.
-INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow, u32 rank, u32 first_row,
-                         u32 end, float *gradient) {
+INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow, u32 rank, u32 first_row, u32 end,
+                         float *gradient) {
     constexpr u32 STEP = 32, STAGES = 4, WIDE_PITCH = 2 * 128 + 16, NARROW_PITCH = 2 * RANKS + 16;
     constexpr u32 NARROW_AT = STEP * WIDE_PITCH, STAGE = NARROW_AT + STEP * NARROW_PITCH;
     const u32 thread = threadIdx.x, warp = thread / 32, lane = thread % 32, first_rank = blockIdx.z * RANKS;
@@ -67,8 +70,8 @@ INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow
         UNROLL for (u32 i = 0; i < STEP / 8; i++) rows[i] = wide.row(min(first + 8 * i + thread / 16, end - 1));
         UNROLL for (u32 i = 0; i < STEP / 8; i++) {
             const u32 row = 8 * i + thread / 16;
-            copy_async(stage + row * WIDE_PITCH + thread % 16 * 16,
-                rows[i] + min(column, columns - 8), first + row < end);
+            copy_async(stage + row * WIDE_PITCH + thread % 16 * 16, rows[i] + min(column, columns - 8),
+                       first + row < end);
         }
         const u32 row = thread / (RANKS / 8), chunk = thread % (RANKS / 8);
         const half *source = narrow + (u64)min(first + row, end - 1) * padded(rank) + first_rank + 8 * chunk;
@@ -86,11 +89,11 @@ INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow
             const u32 stage = stage_of(step);
             u32 left[RANKS / 16][4], right[4];
             UNROLL for (u32 i = 0; i < RANKS / 16; i++)
-                load_squares_transposed(left[i],
-                    stage + NARROW_AT + (first + lane / 16 * 8 + lane % 8) * NARROW_PITCH + 32 * i + lane / 8 % 2 * 16);
+                load_squares_transposed(left[i], stage + NARROW_AT + (first + lane / 16 * 8 + lane % 8) * NARROW_PITCH +
+                                                     32 * i + lane / 8 % 2 * 16);
             UNROLL for (u32 group = 0; group < 4; group += 2) {
-                load_squares_transposed(right,
-                    stage + (first + lane % 16) * WIDE_PITCH + 64 * warp + 16 * (group + lane / 16));
+                load_squares_transposed(right, stage + (first + lane % 16) * WIDE_PITCH + 64 * warp +
+                                                   16 * (group + lane / 16));
                 UNROLL for (u32 i = 0; i < RANKS / 16; i++) {
                     mma(sums[i][group], left[i], right[0], right[1]);
                     mma(sums[i][group + 1], left[i], right[2], right[3]);
@@ -101,26 +104,30 @@ INLINE void add_gradient(const Input &wide, u32 first_column, const half *narrow
     copies_wait<0>();
 
     // All are read before any is written, so that the reads overlap.
-    UNROLL for (u32 writes = 0; writes < 2; writes++) UNROLL for (u32 i = 0; i < RANKS / 16; i++)
-        UNROLL for (u32 group = 0; group < 4; group++) UNROLL for (u32 j = 0; j < 4; j++) {
-            const u32 row = first_rank + 16 * i + j / 2 * 8 + lane / 4;
-            const u32 column = first_column + 32 * warp + 8 * group + lane % 4 * 2 + j % 2;
-            if (row >= rank || column >= columns) continue;
-            if (writes) gradient[row * columns + column] = sums[i][group][j];
-            else sums[i][group][j] += gradient[row * columns + column];
-        }
+    UNROLL for (u32 writes = 0; writes < 2; writes++)
+        UNROLL for (u32 i = 0; i < RANKS / 16; i++)
+            UNROLL for (u32 group = 0; group < 4; group++)
+                UNROLL for (u32 j = 0; j < 4; j++) {
+                    const u32 row = first_rank + 16 * i + j / 2 * 8 + lane / 4;
+                    const u32 column = first_column + 32 * warp + 8 * group + lane % 4 * 2 + j % 2;
+                    if (row >= rank || column >= columns) continue;
+                    if (writes)
+                        gradient[row * columns + column] = sums[i][group][j];
+                    else
+                        sums[i][group][j] += gradient[row * columns + column];
+                }
 }
 
 // Adds both factors' gradients: the first blocks along x take `A`'s, and the others `Bᵀ`'s. y is the expert.
 extern "C" __global__ void __launch_bounds__(128)
     experts_gradients(const u32 *starts, const half *x, const u32 *indices, u32 inputs, const half *d_reduced,
-                      const half *d_output, u32 outputs, const half *reduced, float *gradients,
-                      u64 offset, u32 factor_stride, u32 rank) {
+                      const half *d_output, u32 outputs, const half *reduced, float *gradients, u64 offset,
+                      u32 factor_stride, u32 rank) {
     const u32 first_row = starts[blockIdx.y], end = starts[blockIdx.y + 1], a_blocks = (inputs + 127) / 128;
     if (first_row == end) return;
     const bool is_a = blockIdx.x < a_blocks;
     const Input wide = {is_a ? x : d_output, is_a ? indices : nullptr, is_a ? inputs : outputs};
     float *gradient = gradients + offset + (u64)blockIdx.y * factor_stride + (is_a ? 0 : rank * inputs);
-    add_gradient(wide, 128 * (is_a ? blockIdx.x : blockIdx.x - a_blocks),
-                 is_a ? d_reduced : reduced, rank, first_row, end, gradient);
+    add_gradient(wide, 128 * (is_a ? blockIdx.x : blockIdx.x - a_blocks), is_a ? d_reduced : reduced, rank, first_row,
+                 end, gradient);
 }

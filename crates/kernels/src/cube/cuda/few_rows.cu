@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
     // Rows and tokens past the end repeat the last, and are not written.
     auto row_at = [&](int eighth) { return min(first_row + 8 * eighth + down, part.outputs - 1); };
     auto token_at = [&](int square) { return min(8 * square + down, tokens - 1); };
-    auto fetch = [&](Packed (&packed)[2 * STRIPS], u32 step) {
+    auto fetch = [&](Packed(&packed)[2 *STRIPS], u32 step) {
         if (step >= steps) return;
         UNROLL for (int eighth = 0; eighth < 2 * STRIPS; eighth++) {
             const u32 block = row_at(eighth) * steps + step;
@@ -93,16 +93,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
         const float *b = factors + part.offset + part.rank * inputs;
         const u32 rank = first_rank + 4 * across;
         auto factor = [&](int eighth, u32 at) { return at < part.rank ? b[at * part.outputs + row_at(eighth)] : 0; };
-        auto input = [&](int square, u32 at) { return at < part.rank ?
-            reduced[token_at(square) * ranks + part.first_rank + at] : 0u; };
+        auto input = [&](int square, u32 at) {
+            return at < part.rank ? reduced[token_at(square) * ranks + part.first_rank + at] : 0u;
+        };
         u32 a[STRIPS][4];
         UNROLL for (int place = 0; place < 4 * STRIPS; place++) {
             const int eighth = place / 4 * 2 + place % 2, at = place & 2;
             a[place / 4][place % 4] = pack(factor(eighth, rank + at), factor(eighth, rank + at + 1));
         }
         UNROLL for (int square = 0; square < SQUARES; square++) {
-            const u32 b0 = input(square, rank) | input(square, rank + 1) << 16, b1 =
-                input(square, rank + 2) | input(square, rank + 3) << 16;
+            const u32 b0 = input(square, rank) | input(square, rank + 1) << 16,
+                      b1 = input(square, rank + 2) | input(square, rank + 3) << 16;
             UNROLL for (int strip = 0; strip < STRIPS; strip++) mma(sums[strip][square], a[strip], b0, b1);
         }
     }
@@ -117,16 +118,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 8 ? 3 : 1)
                 u32 a[STRIPS][2][4];
                 UNROLL for (int eighth = 0; eighth < 2 * STRIPS; eighth++) {
                     const Packed &own = packed[ahead][eighth];
-                    const float scale = part.scale_codes ?
-                    levels[NESTED_LEVELS_AT + own.scale_code] * own.scale + part.scale_offset : own.scale;
+                    const float scale = part.scale_codes
+                                            ? levels[NESTED_LEVELS_AT + own.scale_code] * own.scale + part.scale_offset
+                                            : own.scale;
                     // Each byte becomes the place of a level: its high nibble's, which comes first, or its low one's.
-                    const u32 codes = word ? own.codes.y : own.codes.x, high = codes >> 2 & 0x3c3c3c3c, low =
-                    codes << 2 & 0x3c3c3c3c;
-                    auto level = [&](u32 places,
-                    int byte) { return *(const float *)(shared + __byte_perm(places, 0, 0x4440 + byte)); };
+                    const u32 codes = word ? own.codes.y : own.codes.x, high = codes >> 2 & 0x3c3c3c3c,
+                              low = codes << 2 & 0x3c3c3c3c;
+                    auto level = [&](u32 places, int byte) {
+                        return *(const float *)(shared + __byte_perm(places, 0, 0x4440 + byte));
+                    };
                     UNROLL for (int byte = 0; byte < 4; byte++)
                         a[eighth / 2][byte / 2][byte % 2 * 2 + eighth % 2] =
-                        pack(level(high, byte) * scale, level(low, byte) * scale);
+                            pack(level(high, byte) * scale, level(low, byte) * scale);
                 }
                 UNROLL for (int square = 0; square < SQUARES; square++) {
                     const uint4 values = x[token_at(square) * (inputs / 8) + 8 * step + 2 * across + word];

@@ -11,8 +11,8 @@ INLINE float sum_of_lanes(float value) {
 
 // The softmax and its largest values, a warp for each token. `counts` gets each block's entries for each expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route_choose(const half *logits, u32 stride, u32 tokens, float *probabilities, u32 *chosen,
-        float *weights, u32 *counts) {
+    route_choose(const half *logits, u32 stride, u32 tokens, float *probabilities, u32 *chosen, float *weights,
+                 u32 *counts) {
     u32 *entries = (u32 *)shared;
     const u32 lane = threadIdx.x % 32, first = blockIdx.x * TOKENS, count = min(TOKENS, tokens - first);
     for (u32 own = threadIdx.x / 32; own < count; own += THREADS / 32) {
@@ -94,8 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Adds to `sums`, which has each expert's load and then each one's probability. A block takes one expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route_balance(const float *probabilities, const u32 *row_tokens, const u32 *starts, u32 tokens,
-        const float *repeats,
-                  u32 first_token, float *sums) {
+                  const float *repeats, u32 first_token, float *sums) {
     const u32 expert = blockIdx.x, thread = threadIdx.x;
     float load = 0, probability = 0;
     for (u32 row = starts[expert] + thread; row < starts[expert + 1]; row += THREADS)
@@ -114,8 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // The logits' gradient, a warp for each token. That of the balance loss for a probability is `scale·repeats·load`.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route_backward(const float *probabilities, const u32 *chosen, const float *weights, const float *d_weights,
-        u32 stride,
-                   u32 tokens, const float *loads, const float *repeats, u32 first_token, float scale, half *d_logits) {
+                   u32 stride, u32 tokens, const float *loads, const float *repeats, u32 first_token, float scale,
+                   half *d_logits) {
     const u32 lane = threadIdx.x % 32;
     const u64 token = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
     if (token >= tokens) return;

@@ -15,9 +15,8 @@ struct Reader {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_backward_keys(const half *__restrict__ qkv, const half *__restrict__ d_output,
-        const float2 *__restrict__ row_terms,
-                         const Keys *__restrict__ list, half *__restrict__ d_qkv, float *__restrict__ parts,
-                         u32 tokens, float scale) {
+                         const float2 *__restrict__ row_terms, const Keys *__restrict__ list, half *__restrict__ d_qkv,
+                         float *__restrict__ parts, u32 tokens, float scale) {
     constexpr int SLICE = SIZE / SLICES, TILE = COLUMNS * PITCH, STAGE = 2 * TILE + COLUMNS * sizeof(float2);
     const u32 members = parts ? 1 : GROUP, across = QUERY_HEADS / members * SLICES;
     const u32 first_head = blockIdx.x % across / SLICES * members, first_column = blockIdx.x % SLICES * SLICE;
@@ -47,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             load_tile<COLUMNS, QUERY_WIDTH>(target + TILE, d_output + head * SIZE, run);
             if (threadIdx.x < COLUMNS)
                 copy_pair_async(target + 2 * TILE + threadIdx.x * sizeof(float2),
-                    row_terms + (u64)head * tokens + run.row(threadIdx.x));
+                                row_terms + (u64)head * tokens + run.row(threadIdx.x));
             copies_commit();
         };
         load_queries(stages + stage, reader.first);
@@ -66,11 +65,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 UNROLL for (int strip = 0; strip < STRIPS; strip++)
                     UNROLL for (int square = 0; square < COLUMNS / 8; square++)
                         UNROLL for (int index = 0; index < 4; index++) {
-                            const u32 key = first_key + row_of(strip, index / 2), query =
-                            first_query + column_of(square, index % 2);
+                            const u32 key = first_key + row_of(strip, index / 2),
+                                      query = first_query + column_of(square, index % 2);
                             const bool seen = reader.first_key <= key && key < reader.end_key && key <= query &&
-                            query < end &&
-                                              (!WINDOW || query < key + reach);
+                                              query < end && (!WINDOW || query < key + reach);
                             if (!seen) weights[strip][square][index] = MINUS_INFINITY;
                         }
             }

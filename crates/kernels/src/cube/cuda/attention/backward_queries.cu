@@ -4,9 +4,9 @@
 // and its output's dot product with that output's gradient.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_backward_queries(const half *__restrict__ qkv, const half *__restrict__ output,
-        const half *__restrict__ d_output,
-                            const float *__restrict__ log_sum_exp, const Queries *__restrict__ list,
-                            float2 *__restrict__ row_terms, half *__restrict__ d_qkv, u32 tokens, float scale) {
+                            const half *__restrict__ d_output, const float *__restrict__ log_sum_exp,
+                            const Queries *__restrict__ list, float2 *__restrict__ row_terms, half *__restrict__ d_qkv,
+                            u32 tokens, float scale) {
     constexpr int TILE = COLUMNS * PITCH;
     const u32 head = blockIdx.x % QUERY_HEADS;
     const Queries queries = list[blockIdx.x / QUERY_HEADS];
@@ -34,8 +34,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             UNROLL for (int done = 0; done < SIZE; done += 32) {
                 const u32 column = done + lane() % 4 * 8;
                 if (SIZE % 32 && column >= SIZE) continue;
-                const uint4 a = *(const uint4 *)(output + place * SIZE + column), b =
-                    *(const uint4 *)(d_output + place * SIZE + column);
+                const uint4 a = *(const uint4 *)(output + place * SIZE + column),
+                            b = *(const uint4 *)(d_output + place * SIZE + column);
                 const u32 pairs[4][2] = {{a.x, b.x}, {a.y, b.y}, {a.z, b.z}, {a.w, b.w}};
                 UNROLL for (auto &pair : pairs)
                     overlap += first_of(pair[0]) * first_of(pair[1]) + second_of(pair[0]) * second_of(pair[1]);
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 UNROLL for (int index = 0; index < 4; index++) {
                     const float weight = exp2_fast(scores[strip][square][index] * sharpness - totals[strip][index / 2]);
                     d_scores[strip][square][index] =
-                    weight * (d_scores[strip][square][index] - means[strip][index / 2]);
+                        weight * (d_scores[strip][square][index] - means[strip][index / 2]);
                 }
         mix(gradient, d_scores, stages + stage);
     }

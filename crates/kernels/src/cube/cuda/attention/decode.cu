@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     for (u32 place = lane(); place < ROWS * (SIZE / 8); place += 32) {
         const u32 row = place / (SIZE / 8), chunk = place % (SIZE / 8), source = min(row, count - 1);
-        const half *query = qkv + (u64)(piece.first_query + source / GROUP) * QKV_WIDTH + (first_head + source % GROUP) * SIZE;
+        const half *query =
+            qkv + (u64)(piece.first_query + source / GROUP) * QKV_WIDTH + (first_head + source % GROUP) * SIZE;
         copy_async(own + row * PITCH + 16 * chunk, query + 8 * chunk);
     }
     load(keys, key_head, piece.first_key);
@@ -54,10 +55,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const float log_total = softmax.finish(0, lower);
         const u32 row = row_of(0, lower);
         if (row >= count) continue;
-        float *part = parts + ((u64)((piece.first_query + row / GROUP) * SLOTS + piece.slot) * QUERY_HEADS + first_head + row % GROUP) * PART;
+        float *part = parts + ((u64)((piece.first_query + row / GROUP) * SLOTS + piece.slot) * QUERY_HEADS +
+                               first_head + row % GROUP) *
+                                  PART;
         UNROLL for (int square = 0; square < SIZE / 8; square++)
-            *(float2 *)(part + column_of(square, 0)) =
-                {softmax.mixed[0][square][2 * lower], softmax.mixed[0][square][2 * lower + 1]};
+            *(float2 *)(part + column_of(square, 0)) = {softmax.mixed[0][square][2 * lower],
+                                                        softmax.mixed[0][square][2 * lower + 1]};
         if (lane() % 4 == 0) part[SIZE] = log_total;
     }
 }
@@ -65,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Joins the pieces: a warp for each query and head.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_join(const float *__restrict__ parts, const u32 *__restrict__ list, half *__restrict__ output,
-        float *__restrict__ log_sum_exp) {
+                float *__restrict__ log_sum_exp) {
     static_assert(SLOTS <= 32, "a lane weighs each slot");
     const u32 query = blockIdx.x / QUERY_HEADS, used = list[query];
     parts += ((u64)query * SLOTS * QUERY_HEADS + blockIdx.x % QUERY_HEADS) * PART;
@@ -84,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             const float4 part = *(const float4 *)(parts + slot * QUERY_HEADS * PART + column);
             sum = {sum.x + share * part.x, sum.y + share * part.y, sum.z + share * part.z, sum.w + share * part.w};
         }
-        if (done + 4 * lane() < SIZE) *(uint2 *)(output + (u64)blockIdx.x * SIZE + column) =
-            {pack(sum.x, sum.y), pack(sum.z, sum.w)};
+        if (done + 4 * lane() < SIZE)
+            *(uint2 *)(output + (u64)blockIdx.x * SIZE + column) = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
     }
 }

@@ -43,5 +43,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             log_sum_exp[(u64)(queries.first + row) * QUERY_HEADS + head] = log_total * (1 / LOG2_E);
     }
     store_rows<QUERY_WIDTH>(output + (u64)queries.first * QUERY_WIDTH + head * SIZE, queries.count, softmax.mixed, 1,
-        shared);
+                            shared);
 }

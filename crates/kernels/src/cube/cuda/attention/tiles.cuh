@@ -123,7 +123,7 @@ INLINE void mix(float (&sums)[STRIPS][SQUARES][4], const float (&weights)[STRIPS
 // Writes the block's first `count` rows. They pass through this warp's rows of `tile`, to leave as whole vectors.
 template <int STRIDE, int SQUARES>
 INLINE void store_rows(half *target, u32 count, const float (&sums)[STRIPS][SQUARES][4], float scale,
-    unsigned char *tile) {
+                       unsigned char *tile) {
     tile += warp_row() * PITCH;
     __syncwarp();
     UNROLL for (int strip = 0; strip < STRIPS; strip++)

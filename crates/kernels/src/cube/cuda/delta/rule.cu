@@ -59,15 +59,15 @@ INLINE void substitute(Solved &solved, const float *system, u32 row, bool of_rea
     UNROLL for (int eight = 0; eight < CHUNK / 8; eight++) {
         const float *own = found + 8 * eight;
         uint4 words = {pack(own[0], own[1]), pack(own[2], own[3]), pack(own[4], own[5]), pack(own[6], own[7])};
-        if (eight / 2 <= row / 16) triangle[triangle_tile(row / 16, eight / 2) * 32 + eight % 2 * 16 + row % 16] =
-            words;
+        if (eight / 2 <= row / 16)
+            triangle[triangle_tile(row / 16, eight / 2) * 32 + eight % 2 * 16 + row % 16] = words;
     }
 }
 
 // A block for each value head of each chunk.
 extern "C" __global__ void __launch_bounds__(RULE_THREADS, 2 * SHARED_HUNDREDS)
-delta_solve(const half *x, u32 stride, const half *probes, const float *decay_rates, const float *decay_biases,
-            const Chunk *chunks, Solved *all_solved) {
+    delta_solve(const half *x, u32 stride, const half *probes, const float *decay_rates, const float *decay_biases,
+                const Chunk *chunks, Solved *all_solved) {
     u32 head = blockIdx.x % VALUES;
     Chunk chunk = chunks[blockIdx.x / VALUES];
     Solved &solved = all_solved[blockIdx.x];
@@ -117,8 +117,8 @@ delta_solve(const half *x, u32 stride, const half *probes, const float *decay_ra
 // `Walk::BLOCKS` blocks for each value head of each chain. Given `snapshots`, it keeps the memory before each
 // chunk there, and puts the prediction errors in place of the values.
 extern "C" __global__ void __launch_bounds__(RULE_THREADS, 1)
-delta_advance(const Chain *chains, const half *probes, const Solved *solved, half *values, float *memories,
-              half *reads, Snapshot *snapshots) {
+    delta_advance(const Chain *chains, const half *probes, const Solved *solved, half *values, float *memories,
+                  half *reads, Snapshot *snapshots) {
     Walk walk(chains, memories);
     uint2 words[2 * TILES];
     walk.fetch(0, probes, solved, values, words);

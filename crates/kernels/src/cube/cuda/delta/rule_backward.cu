@@ -8,8 +8,8 @@
 
 // `Walk::BLOCKS` blocks for each value head of each chain, which they walk from its end.
 extern "C" __global__ void __launch_bounds__(RULE_THREADS, 1)
-delta_retreat(const Chain *chains, const half *probes, const Solved *solved, const half *d_reads, float *d_memories,
-              half *d_values, Snapshot *d_snapshots) {
+    delta_retreat(const Chain *chains, const half *probes, const Solved *solved, const half *d_reads, float *d_memories,
+                  half *d_values, Snapshot *d_snapshots) {
     Walk walk(chains, d_memories);
     uint2 words[2 * TILES];
     walk.fetch(walk.chunks() - 1, probes, solved, d_reads, words);
@@ -74,10 +74,11 @@ INLINE void decay_gradients(const DecayShares &shares, const Rates &rates, const
             reading[own] += shares.from_start[warp][token];
             leaving[own] += shares.to_end[warp][token];
         }
-        UNROLL for (int kind = 0; kind < 2; kind++) UNROLL for (int other = 0; other < TILES; other++) {
-            if (other <= tile) reading[own] += shares.readers[kind][triangle_tile(tile, other)][token % 16];
-            if (other >= tile) reading[own] -= shares.writers[kind][triangle_tile(other, tile)][token % 16];
-        }
+        UNROLL for (int kind = 0; kind < 2; kind++)
+            UNROLL for (int other = 0; other < TILES; other++) {
+                if (other <= tile) reading[own] += shares.readers[kind][triangle_tile(tile, other)][token % 16];
+                if (other >= tile) reading[own] -= shares.writers[kind][triangle_tile(other, tile)][token % 16];
+            }
     }
     float later = __shfl_xor_sync(ALL_LANES, sum_before(__shfl_xor_sync(ALL_LANES, reading[0] + reading[1], 31)), 31);
     float both = through * rates.from_start[CHUNK - 1] + sum_before(leaving[0] + leaving[1]) + later + reading[1];
@@ -103,9 +104,9 @@ INLINE void store_rows(half *rows, u32 first, u32 count, Left tile) {
 // A block for each value head of each chunk. It puts that head's share of dQ in place of `d_reads` and of dK in
 // place of `errors`, and fills the strengths' and the decays' columns of `dx`.
 extern "C" __global__ void __launch_bounds__(PROBE_THREADS, SHARED_HUNDREDS)
-delta_probe(const half *x, u32 stride, const half *probes, const float *decay_rates, const float *decay_biases,
-            const Chunk *chunks, const Solved *solved, const Snapshot *snapshots, const Snapshot *d_snapshots,
-            const half *d_values, const float *scales, half *d_reads, half *errors, half *dx) {
+    delta_probe(const half *x, u32 stride, const half *probes, const float *decay_rates, const float *decay_biases,
+                const Chunk *chunks, const Solved *solved, const Snapshot *snapshots, const Snapshot *d_snapshots,
+                const half *d_values, const float *scales, half *d_reads, half *errors, half *dx) {
     u32 head = blockIdx.x % VALUES, base = shared_address(shared);
     Chunk chunk = chunks[blockIdx.x / VALUES];
     Sheet queries = {base}, keys = {base + SHEET_BYTES}, d_read = {base + 2 * SHEET_BYTES};
@@ -128,12 +129,13 @@ delta_probe(const half *x, u32 stride, const half *probes, const float *decay_ra
 
     // A warp has 16 keys of S and dS to itself. They arrive while G and H are found.
     Right memory[HEAD_TILES], d_memory[HEAD_TILES];
-    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) UNROLL for (int down = 0; down < 2; down++) {
-        uint2 words = snapshots[blockIdx.x].words[tile][WARP][row_of(2 * down)][LANE % 4];
-        uint2 d_words = d_snapshots[blockIdx.x].words[tile][WARP][row_of(2 * down)][LANE % 4];
-        memory[tile].squares[down] = words.x, memory[tile].squares[down + 2] = words.y;
-        d_memory[tile].squares[down] = d_words.x, d_memory[tile].squares[down + 2] = d_words.y;
-    }
+    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++)
+        UNROLL for (int down = 0; down < 2; down++) {
+            uint2 words = snapshots[blockIdx.x].words[tile][WARP][row_of(2 * down)][LANE % 4];
+            uint2 d_words = d_snapshots[blockIdx.x].words[tile][WARP][row_of(2 * down)][LANE % 4];
+            memory[tile].squares[down] = words.x, memory[tile].squares[down + 2] = words.y;
+            d_memory[tile].squares[down] = d_words.x, d_memory[tile].squares[down + 2] = d_words.y;
+        }
     float unscale = 1.0f / gradient_scale(scales, head);
     copies_wait<0>();
     __syncthreads();
@@ -168,11 +170,12 @@ delta_probe(const half *x, u32 stride, const half *probes, const float *decay_ra
     }
 
     float through = 0.0f;
-    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) UNROLL for (int square = 0; square < 4; square++) {
-        u32 &pair = memory[tile].squares[square], &d_pair = d_memory[tile].squares[square];
-        pair = transpose(pair), d_pair = transpose(d_pair);
-        through += first_of(pair) * first_of(d_pair) + second_of(pair) * second_of(d_pair);
-    }
+    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++)
+        UNROLL for (int square = 0; square < 4; square++) {
+            u32 &pair = memory[tile].squares[square], &d_pair = d_memory[tile].squares[square];
+            pair = transpose(pair), d_pair = transpose(d_pair);
+            through += first_of(pair) * first_of(d_pair) + second_of(pair) * second_of(d_pair);
+        }
     through = sum_across(through);
     if (LANE == 0) shares.through[WARP] = through;
     __syncthreads();

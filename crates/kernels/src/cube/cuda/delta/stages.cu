@@ -6,8 +6,8 @@
 
 // A warp for each head of queries, keys and values of each piece.
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
-delta_convolve(const half *x, u32 stride, u32 tokens, const float *recent, const float *convolution,
-               const Piece *pieces, u32 count, half *probes, half *values) {
+    delta_convolve(const half *x, u32 stride, u32 tokens, const float *recent, const float *convolution,
+                   const Piece *pieces, u32 count, half *probes, half *values) {
     if (STAGE_ITEM / HEADS >= count) return;
     Piece piece = pieces[STAGE_ITEM / HEADS];
     u32 column = STAGE_ITEM % HEADS * SIZE + 4 * LANE;
@@ -31,15 +31,16 @@ delta_convolve(const half *x, u32 stride, u32 tokens, const float *recent, const
 
 // A warp for each value head of each `BATCH` tokens. The output takes the place of the reads.
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
-delta_gate(const half *x, u32 stride, u32 tokens, const float *norm, float epsilon, half *reads) {
+    delta_gate(const half *x, u32 stride, u32 tokens, const float *norm, float epsilon, half *reads) {
     u32 first = STAGE_ITEM / VALUES * BATCH, column = STAGE_ITEM % VALUES * SIZE + 4 * LANE;
     if (first >= tokens) return;
     Four weight = load(norm + 4 * LANE);
     uint2 words[BATCH] = {}, gates[BATCH] = {};
-    UNROLL for (int row = 0; row < BATCH; row++) if (first + row < tokens) {
-        words[row] = load(reads + (u64)(first + row) * VALUE_WIDTH + column);
-        gates[row] = load(x + (u64)(first + row) * stride + CHANNELS + column);
-    }
+    UNROLL for (int row = 0; row < BATCH; row++)
+        if (first + row < tokens) {
+            words[row] = load(reads + (u64)(first + row) * VALUE_WIDTH + column);
+            gates[row] = load(x + (u64)(first + row) * stride + CHANNELS + column);
+        }
     UNROLL for (int row = 0; row < BATCH; row++) {
         Four read = widened(words[row]), gate = Silu(widened(gates[row])).values;
         float inverse = inverse_root(dot(read, read) * (1.0f / SIZE) + epsilon);

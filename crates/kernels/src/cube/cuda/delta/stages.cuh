@@ -46,7 +46,9 @@ struct Silu {
 // Tokens that follow one another. `history` has the three before them, oldest first: 0 for nothing, then the
 // rows of `x`, then those of `recent`. `readers` is where the later tokens that see these lie among the pieces.
 // Each of them is a piece whose `count` is its distance from the last of these.
-struct Piece { u32 first, count, history[TAPS - 1], readers, readers_end; };
+struct Piece {
+    u32 first, count, history[TAPS - 1], readers, readers_end;
+};
 
 // A lane's columns of the convolution as it moves along a piece.
 struct Window {
@@ -57,8 +59,10 @@ struct Window {
     INLINE void start(const Piece &piece, const half *x, u32 stride, u32 tokens = ~0u, const float *recent = nullptr) {
         UNROLL for (int tap = 0; tap < TAPS - 1; tap++) {
             u32 source = piece.history[tap];
-            if (source > tokens) past[tap] = load(recent + (u64)(source - tokens - 1) * CHANNELS);
-            else past[tap] = widened(source ? load(x + (u64)(source - 1) * stride) : uint2{});
+            if (source > tokens)
+                past[tap] = load(recent + (u64)(source - tokens - 1) * CHANNELS);
+            else
+                past[tap] = widened(source ? load(x + (u64)(source - 1) * stride) : uint2{});
         }
     }
 

@@ -10,19 +10,20 @@ INLINE float largest_across(float value) {
 // A warp for each value head of each `GATE_BATCH` tokens. It puts the reads' gradients in their place, and fills
 // the gates' columns of `dx`. Given `peaks`, which only f16 needs, it writes nothing but its own peak there.
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
-delta_gate_backward(const half *x, u32 stride, u32 tokens, const float *norm, float epsilon, const half *d_output,
-                    u32 d_stride, const float *scales, float *peaks, half *reads, half *dx) {
+    delta_gate_backward(const half *x, u32 stride, u32 tokens, const float *norm, float epsilon, const half *d_output,
+                        u32 d_stride, const float *scales, float *peaks, half *reads, half *dx) {
     u32 first = STAGE_ITEM / VALUES * GATE_BATCH, head = STAGE_ITEM % VALUES, column = head * SIZE + 4 * LANE;
     if (first >= tokens) return;
     bool measures = !BF16 && peaks;
     float scale = measures ? 1.0f : gradient_scale(scales, head), peak = 0.0f;
     Four weight = load(norm + 4 * LANE);
     uint2 words[GATE_BATCH] = {}, gates[GATE_BATCH] = {}, d_words[GATE_BATCH] = {};
-    UNROLL for (int row = 0; row < GATE_BATCH; row++) if (first + row < tokens) {
-        words[row] = load(reads + (u64)(first + row) * VALUE_WIDTH + column);
-        gates[row] = load(x + (u64)(first + row) * stride + CHANNELS + column);
-        d_words[row] = load(d_output + (u64)(first + row) * d_stride + column);
-    }
+    UNROLL for (int row = 0; row < GATE_BATCH; row++)
+        if (first + row < tokens) {
+            words[row] = load(reads + (u64)(first + row) * VALUE_WIDTH + column);
+            gates[row] = load(x + (u64)(first + row) * stride + CHANNELS + column);
+            d_words[row] = load(d_output + (u64)(first + row) * d_stride + column);
+        }
     UNROLL for (int row = 0; row < GATE_BATCH; row++) {
         Four read = widened(words[row]), upstream = widened(d_words[row]), d_read, d_gate;
         Silu gate(widened(gates[row]));
@@ -72,7 +73,7 @@ template <int MEMBERS> struct Served {
     template <bool IS_PROBE> INLINE Four before(Silu active, const float (&unscales)[MEMBERS]) const {
         Four found = {};
         UNROLL for (int member = 0; member < MEMBERS; member++) FOUR(index)
-            found[index] += widened(words[member])[index] * unscales[member];
+        found[index] += widened(words[member])[index] * unscales[member];
         if (IS_PROBE) {
             float inverse = inverse_root(dot(active.values, active.values) + LENGTH_EPSILON);
             float along = dot(found, active.values) * inverse * inverse;
@@ -122,9 +123,10 @@ INLINE void convolve_backward(const half *x, u32 stride, Window window, const Pi
         uint2 words = load(x + (u64)reader.first * stride);
         window.start(reader, x, stride);
         Four d_sums = served.template before<IS_PROBE>(window.next(words), unscales);
-        UNROLL for (int row = 0; row < TAPS - 1; row++) UNROLL for (int tap = 0; tap <= row; tap++)
-            if (reader.count == row - tap + 1)
-                FOUR(index) pending[row][index] += window.weights[tap][index] * d_sums[index];
+        UNROLL for (int row = 0; row < TAPS - 1; row++)
+            UNROLL for (int tap = 0; tap <= row; tap++)
+                if (reader.count == row - tap + 1)
+                    FOUR(index) pending[row][index] += window.weights[tap][index] * d_sums[index];
     }
     UNROLL for (int row = 0; row < TAPS - 1; row++)
         if (piece.count + row >= TAPS - 1) store(dx + (u64)(end + row - (TAPS - 1)) * WIDTH, pending[row]);
@@ -132,9 +134,9 @@ INLINE void convolve_backward(const half *x, u32 stride, Window window, const Pi
 
 // A warp for each head of queries, keys and values of each piece. The three gradients are all by value head.
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
-delta_convolve_backward(const half *x, u32 stride, const float *convolution, const Piece *pieces, u32 count,
-                        const half *d_queries, const half *d_keys, const half *d_values, const float *scales,
-                        half *dx) {
+    delta_convolve_backward(const half *x, u32 stride, const float *convolution, const Piece *pieces, u32 count,
+                            const half *d_queries, const half *d_keys, const half *d_values, const float *scales,
+                            half *dx) {
     if (STAGE_ITEM / HEADS >= count) return;
     Piece piece = pieces[STAGE_ITEM / HEADS];
     u32 own = STAGE_ITEM % HEADS, column = own * SIZE + 4 * LANE;

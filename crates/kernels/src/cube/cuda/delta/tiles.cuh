@@ -7,8 +7,12 @@
 #define TRIANGLE_BYTES (TRIANGLE_TILES * 512)
 
 // Four 8 by 8 squares: down and then across in a left operand, across and then down in a right one.
-struct Left { u32 squares[4]; };
-struct Right { u32 squares[4]; };
+struct Left {
+    u32 squares[4];
+};
+struct Right {
+    u32 squares[4];
+};
 
 // A lane's eight values of a tile. `row_of` and `column_of` place them.
 struct Sums {
@@ -121,7 +125,9 @@ template <int THREADS, int BYTES> INLINE void fetch_bytes(u32 target, const void
     }
 }
 
-struct Chunk { u32 first, count; };
+struct Chunk {
+    u32 first, count;
+};
 
 // One value head's factors for each token of a chunk. rule.cu has the letters.
 struct Rates {
@@ -143,4 +149,6 @@ struct Solved {
 };
 
 // A memory or its gradient in 16 bits, by tile of values, tile of keys, value, and lane of a quad.
-struct Snapshot { uint2 words[HEAD_TILES][HEAD_TILES][16][4]; };
+struct Snapshot {
+    uint2 words[HEAD_TILES][HEAD_TILES][16][4];
+};

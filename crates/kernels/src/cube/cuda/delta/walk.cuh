@@ -4,7 +4,9 @@
 
 // Tokens that follow one another. It starts from the sum of some rows of the f32 memories, and ends in the row
 // before `target`, unless that is 0.
-struct Chain { u32 first, count, first_chunk, sources, sources_end, target; };
+struct Chain {
+    u32 first, count, first_chunk, sources, sources_end, target;
+};
 
 // What a block reads of one chunk, in one of two stages of shared memory.
 struct Stage {
@@ -62,8 +64,8 @@ struct Walk {
     INLINE u32 count(u32 chunk) const { return min(chain.count - chunk * CHUNK, CHUNK); }
     INLINE u64 item(u32 chunk) const { return (u64)(chain.first_chunk + chunk) * VALUES + head; }
     INLINE u64 share(u32 chunk) const {
-        return (u64)(chain.first + chunk * CHUNK + LANE / 4) * VALUE_WIDTH + head * SIZE
-               + 16 * value_tile + LANE % 4 * 4;
+        return (u64)(chain.first + chunk * CHUNK + LANE / 4) * VALUE_WIDTH + head * SIZE + 16 * value_tile +
+               LANE % 4 * 4;
     }
 
     // Starts to read a chunk: its stage, and the warp's share of `rows`.
