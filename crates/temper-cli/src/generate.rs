@@ -145,7 +145,7 @@ fn answer(
     let completion = &completions[0][0];
     if completion.finish == Finish::Length {
         progress.line(&format!(
-            "(cut off after {} tokens; --max-new-tokens allows more)",
+            "(cut off after {} tokens; --max-completion-length allows more)",
             completion.tokens.len()
         ));
     }

@@ -47,7 +47,7 @@ fn target(
     card: Version,
 ) -> Result<Target, String> {
     if version.0 > driver.0 {
-        return Err(format!("needs a driver for CUDA {}", version.0));
+        return Err(format!("needs a newer driver, for CUDA {}", version.0));
     }
     match capabilities.iter().copied().filter(|known| (OLDEST..=card).contains(known)).max() {
         Some(known) if known.0 == card.0 => Ok(Target::Cubin(known)),
@@ -119,27 +119,23 @@ impl BlasLibrary {
     /// The first that suits. The error says what was found, and what to install.
     pub fn find(driver: Version, card: Version) -> Result<Self, String> {
         let named = std::env::var_os(Self::VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let (paths, mut fault) = match named {
-            Some(path) => {
-                (vec![path.clone()], format!("{} ({}) is not cuBLASLt", Self::VARIABLE, path.display()))
-            }
-            None => {
-                let paths =
-                    libraries(&Install::all(), "cublasLt").into_iter().map(|(path, _)| path).collect();
-                (paths, "cuBLASLt is missing".to_owned())
-            }
-        };
+        let search = || libraries(&Install::all(), "cublasLt").into_iter().map(|(path, _)| path).collect();
+        let (paths, mut fault) = (named.clone().map_or_else(search, |path| vec![path]), None);
         for found in paths.into_iter().filter_map(Self::load) {
             if blas_suits(found.version, driver, card) {
                 return Ok(found);
             }
-            fault = format!(
-                "cuBLASLt {} at {} does not suit the card and driver",
-                found.version,
-                found.path.display()
-            );
+            let (version, path) = (found.version, found.path.display());
+            fault = Some(format!("cuBLASLt {version} at {path} does not suit the card and driver"));
         }
-        Err(format!("{fault} ({})", how_to_install(&["cublas"], "libcublas", driver, card)))
+        let (missing, remedy) = match named {
+            Some(path) => (
+                format!("no cuBLASLt loads from {}", path.display()),
+                format!("correct or unset {}", Self::VARIABLE),
+            ),
+            None => ("cuBLASLt is missing".into(), how_to_install(&["cublas"], "libcublas", driver, card)),
+        };
+        Err(format!("{} ({remedy})", fault.unwrap_or(missing)))
     }
 
     fn load(path: PathBuf) -> Option<Self> {
