@@ -69,12 +69,18 @@ pub fn counts(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
 pub fn replay(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
     let card = rig.unchecked_card(86);
     let cards = [card.clone(), card.env("TEMPER_GPU_DISABLE", "autotune,cubin,self-check,replay")];
-    for (model, temperature) in [("qwen3", "0"), ("qwen3", "1"), ("qwen3_moe", "1")] {
+    // In NF4 the fixture's experts are too narrow for the grouped product, so the host takes part and nothing may replay.
+    for (model, quantization, temperature, can_replay) in [
+        ("qwen3", "nf4", "0", true),
+        ("qwen3", "nf4", "1", true),
+        ("qwen3_moe", "none", "1", true),
+        ("qwen3_moe", "nf4", "1", false),
+    ] {
         let ask = Options::default()
             .with("--model", fixture(model))
             .with("--adapter", fixture(model).join("adapter"));
         let ask = ask.with("--prompts", fixture("prompts.jsonl")).with("--temperature", temperature);
-        let ask = ask.and("--quantization nf4 --max-new-tokens 16");
+        let ask = ask.with("--quantization", quantization).and("--max-new-tokens 16");
         let [replayed, launched] = cards
             .each_ref()
             .map(|card| rig.count(&card.then(&ask), |options| rig.temper.run("generate", options)));
@@ -82,10 +88,10 @@ pub fn replay(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
         verdict.check(
             found.stdout == expected.stdout
                 && !found.stdout.is_empty()
-                && with.replays > 0
+                && (with.replays > 0) == can_replay
                 && without.replays == 0,
             format!(
-                "{model} at temperature {temperature}: {} replays leave the text as it is without them",
+                "{model} ({quantization}) at temperature {temperature}: {} replays leave the text as it is without them",
                 with.replays
             ),
         );
