@@ -39,8 +39,8 @@ use tracing::span::EnteredSpan;
 
 use crate::tensors::update;
 use crate::{
-    AdamW, Attended, Balance, Blend, DeltaNet, DeltaState, ExpertProjection, Experts, Heads, Kernels,
-    LogProbs, Moments, Norm, Projected, Projection, Rotary, Router, Routing, Spans, Weight, reference,
+    AdamW, Attended, Balance, Blend, DeltaNet, DeltaState, ExpertProjection, Heads, Kernels, LogProbs,
+    Moments, Norm, Projected, Projection, Rotary, Router, Routing, Spans, Weight, reference,
 };
 use matrix::Matrix;
 use switches::enabled;
@@ -299,8 +299,8 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
     }
 
     #[cfg(feature = "cuda")]
-    fn experts(matrices: Vec<Weight<Self>>, device: &Self::Device) -> Experts<Self> {
-        cuda::experts::with_addresses(Experts::new(matrices), device)
+    fn experts(matrices: Vec<Weight<Self>>, device: &Self::Device) -> crate::Experts<Self> {
+        cuda::experts::with_addresses(crate::Experts::new(matrices), device)
     }
 
     // So do these two.
