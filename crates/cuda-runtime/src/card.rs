@@ -15,6 +15,8 @@ pub struct Card {
     pub index: usize,
     /// Its product name.
     pub name: String,
+    /// What tells it from every other card.
+    pub uuid: [u8; 16],
     /// Its compute capability.
     pub capability: Version,
     /// All of its memory.
@@ -41,7 +43,11 @@ impl Card {
         let ask = |attribute| unsafe { device::get_attribute(handle, attribute) };
         let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: as above, and the pointer is to a live value. This version tells the parts of a split card apart.
+        unsafe { sys::cuDeviceGetUuid_v2(&raw mut uuid, handle) }.result()?;
         Ok(Self {
+            uuid: bytemuck::cast(uuid.bytes),
             index: index as usize,
             name: device::get_name(handle)?,
             capability: Version(major as u32, minor as u32),

@@ -1,7 +1,7 @@
 //! A CubeCL runtime for CUDA whose one stream is shared with cuBLASLt and with kernels in CUDA C++.
 //!
 //! [`Runtime`] takes the place of cubecl's own under burn's `CubeBackend`, and [`Stream`] queues other work in
-//! the same order. NVIDIA's driver, NVRTC and cuBLASLt are all found and loaded at run time.
+//! the same order. NVIDIA's driver, NVRTC, cuBLASLt and NCCL are all found and loaded at run time.
 //!
 //! ```
 //! match cuda_runtime::Card::all() {
@@ -18,9 +18,11 @@ mod blas;
 mod card;
 mod compiler;
 mod driver;
+mod functions;
 mod graph;
 mod kernel;
 mod memory;
+mod nccl;
 mod pinned;
 mod properties;
 mod queue;
@@ -41,6 +43,7 @@ pub use card::{Card, driver_version};
 pub use compiler::load_ptx;
 pub use cubecl::cuda::CudaDevice;
 pub use kernel::{Grid, Source};
+pub use nccl::{Communicator, NcclLibrary};
 pub use stream::{HostBuffer, Multiplier, Operands, Recording, Stream};
 pub use toolkit::{BlasLibrary, Target, Toolkit};
 pub use version::Version;

@@ -27,6 +27,8 @@ enum Work {
     Launch(Option<Arc<Module>>, Step),
     /// Of a host buffer or a graph. It happens even after a failure.
     Release(u64),
+    /// What other processes wait for, which happens even after a failure too.
+    Insisted(Box<dyn FnOnce(RawStream) + Send>),
     Other(Box<Task>),
 }
 
@@ -110,6 +112,12 @@ impl Queue {
         self.advance(false);
     }
 
+    pub fn insist(&mut self, work: impl FnOnce(RawStream) + Send + 'static) {
+        self.spoil_tape();
+        self.waiting.push_back(Work::Insisted(Box::new(work)));
+        self.advance(false);
+    }
+
     pub fn spoil_tape(&mut self) {
         self.tape.iter_mut().for_each(|tape| tape.is_spoilt = true);
     }
@@ -126,6 +134,10 @@ impl Queue {
                 Work::Release(id) => {
                     self.resources.offload.release(id);
                     self.resources.graphs.remove(&id);
+                    continue;
+                }
+                Work::Insisted(work) => {
+                    work(self.resources.stream);
                     continue;
                 }
                 // No compiler is left running when the failure is reported, and the program perhaps ends.

@@ -76,7 +76,13 @@ impl Stream {
         });
     }
 
-    fn ask<T: Send>(&self, work: impl FnOnce(&mut Server) -> T + Send) -> T {
+    /// The same for work that deals with failures itself.
+    pub(crate) fn insist(&self, work: impl FnOnce(&mut Server) + Send + 'static) {
+        self.server.submit(work);
+        self.server.flush_queue();
+    }
+
+    pub(crate) fn ask<T: Send>(&self, work: impl FnOnce(&mut Server) -> T + Send) -> T {
         self.server.submit_blocking(work).expect("the card's thread answers")
     }
 
@@ -141,11 +147,6 @@ impl Stream {
         });
         let result = result.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         (result, recording.map(|()| Recording { stream: self.clone(), id }))
-    }
-
-    /// Starts cuBLASLt, or says why it cannot be used. The first product does so too.
-    pub fn start_blas(&self) -> std::result::Result<(), String> {
-        self.ask(|server| self.shared.products.start(self.card(), server))
     }
 
     /// cuBLASLt's way to do `product`, unless the library is missing or has none that passes its check.

@@ -1,5 +1,7 @@
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -30,6 +32,14 @@ pub enum Error {
     #[error("the model's output is not finite")]
     NotFinite,
 
+    /// Every process of the job knows of it.
+    #[error(transparent)]
+    Process(Failure),
+
+    /// Some of the job's processes have died or stalled.
+    #[error("{0}")]
+    Lost(String),
+
     /// A call that the library's rules do not allow.
     #[error("{0}")]
     Misuse(String),
@@ -42,4 +52,29 @@ pub enum Error {
 
     #[error(transparent)]
     Tensors(#[from] tensor_file::Error),
+}
+
+/// What a failure allows, the mildest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// It may pass, and came before any of the step's gradient.
+    BeforeStep,
+    /// It may pass.
+    Passing,
+    /// It may pass with less memory.
+    OutOfMemory,
+    /// It would happen again.
+    Lasting,
+    /// The same, and the options are at fault.
+    Usage,
+}
+
+/// One process's failure, which all the others know of.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("process {rank}: {cause}")]
+#[allow(missing_docs)]
+pub struct Failure {
+    pub rank: usize,
+    pub kind: FailureKind,
+    pub cause: String,
 }

@@ -11,9 +11,10 @@ use models::{Cache, LoadOptions, Model, ModelConfig, Tokens, TrainingPass, Weigh
 use nf4_quant::Nf4Backend;
 use tensor_file::TensorFile;
 
+use crate::collective::ShardedWeights;
 use crate::event::Events;
 use crate::optimizer::{MomentStorage, OptimizerState};
-use crate::{Error, Event, Result, host_memory};
+use crate::{Error, Event, Result, World, host_memory};
 
 /// How a micro-batch's loss depends on its log-probabilities.
 pub(crate) enum LossGradient<'a> {
@@ -102,6 +103,8 @@ pub(crate) trait Executor {
         router_weight: f64,
     ) -> Result<()>;
     fn totals(&mut self) -> Result<Totals>;
+    /// Makes the gradient the sum of every process's.
+    fn sum_gradients(&mut self, world: &World) -> Result<()>;
     /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
 
@@ -163,7 +166,13 @@ impl<B: Nf4Backend> BurnExecutor<B> {
         events: Events<'_>,
     ) -> Result<Box<dyn Executor>> {
         let progress = |done, total| events(Event::Loading { done, total });
-        let model = Model::<B>::load(folder, options, device, progress)?;
+        let model = if options.shard_weights {
+            let mut shards = ShardedWeights::new(World::joined(), device)?;
+            let model = Model::<B>::load_sharded(folder, options, device, &mut shards, progress)?;
+            shards.finish().map(|()| model)?
+        } else {
+            Model::<B>::load(folder, options, device, progress)?
+        };
         Ok(Box::new(Self {
             model,
             adapter: None,
@@ -308,6 +317,12 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         let both = [state.loss.clone(), B::sum_of_squares(&state.gradients)].map(Scalar::Device);
         let all = Scalar::read_all(&[&both[..], &state.router_losses].concat());
         Ok(Totals { loss: all[0], gradient_norm: all[1].sqrt(), router_losses: all[2..].to_vec() })
+    }
+
+    fn sum_gradients(&mut self, world: &World) -> Result<()> {
+        let (collective, (_, _, state)) = (world.collective::<B>()?, self.for_training()?);
+        state.gradients.inplace(|own| collective.sum(own));
+        Ok(())
     }
 
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {

@@ -21,6 +21,7 @@
 //! without compiling a kernel. The `trainer` crate adds tokenizers, the Hub and whole runs.
 
 mod batch;
+mod collective;
 mod device;
 mod error;
 mod event;
@@ -32,11 +33,12 @@ mod sampling;
 mod verbs;
 
 pub use batch::Batch;
+pub use collective::{MpiLauncher, Placement, World};
 pub use device::{
     Device, DeviceChoice, Diagnosis, DoctorConfig, Finding, KernelVerdict, Purpose, doctor, host_memory,
     host_self_checks,
 };
-pub use error::{Error, Result};
+pub use error::{Error, Failure, FailureKind, Result};
 pub use event::Event;
 pub use executor::{AdapterChoice, AdapterInfo, Policy};
 pub use optimizer::{LossScale, MomentStorage, Optimizer, OptimizerOptions};

@@ -10,10 +10,10 @@ use objectives::{Metrics, Objective};
 use tensor_file::TensorFile;
 
 use crate::executor::{AdapterChoice, AdapterInfo, Executor, LossGradient, Policy};
-use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions};
+use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions, Pending, PendingBatch, Sums};
 use crate::option_checks::{require, require_count, require_not_negative};
 use crate::sampling::{self, CacheBudget, CacheSize, Generated, Prompt, Sampling, Scheduler};
-use crate::{Batch, Device, Error, Event, Purpose, Result};
+use crate::{Batch, Device, Error, Event, Purpose, Result, World};
 
 /// The shortest opening that examples share, on a CPU and on a GPU, where attention's tiles are wider.
 const LEAST_SHARED_TOKENS: [usize; 2] = [8, 64];
@@ -25,28 +25,15 @@ pub struct Engine {
     pub pass: TrainingPass,
     /// The most bytes that a KV cache of no given size takes, unless one prompt needs more.
     pub cache_limit: Option<u64>,
+    /// The processes whose steps [`optim_step`](Self::optim_step) adds up. It is this one alone at first.
+    pub world: &'static World,
     executor: Box<dyn Executor>,
     device: Device,
+    is_sharded: bool,
     optimizer: OptimizerOptions,
     updates: u64,
     pending: Pending,
     loss_scale: LossScale,
-    router_loss_weight: f64,
-}
-
-/// What the host has added up since the last step.
-#[derive(Default)]
-struct Pending {
-    batches: Vec<PendingBatch>,
-    count: f64,
-    tokens: usize,
-    metrics: Metrics,
-}
-
-struct PendingBatch {
-    /// The part of its loss that the host worked out.
-    loss: f64,
-    count: f64,
     router_loss_weight: f64,
 }
 
@@ -85,6 +72,10 @@ impl Engine {
         self.check_token(batch.largest_token())?;
         let tokens = batch.for_model();
         let tokens = tokens.ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
+        if self.is_sharded {
+            // A layer that kept its activations would keep weights that the next gather overwrites.
+            self.pass.recomputed_layers = self.config().layers;
+        }
         let (pending, predictions) = (&mut self.pending, tokens.predictions());
         let mut scale = [1.0];
         self.loss_scale.apply(&mut scale);
@@ -130,19 +121,21 @@ impl Engine {
     /// Divides the step's gradient by its whole count, clips it, and updates the adapter.
     pub fn optim_step(&mut self, learning_rate: f64) -> Result<StepStats> {
         require_not_negative("learning-rate", learning_rate)?;
-        let totals = self.executor.totals()?;
-        let Pending { batches, count, tokens, mut metrics } = std::mem::take(&mut self.pending);
-        let mut loss = 0.0;
-        for (index, batch) in batches.iter().enumerate() {
-            loss += batch.loss;
-            if let Some(router_loss) = totals.router_losses.get(index) {
-                loss += batch.router_loss_weight * router_loss * batch.count;
-                metrics.record("aux_loss", *router_loss);
-            }
+        // Reading the totals shows a GPU's fault, which the others must hear of before they wait for its gradient.
+        let mut totals = self.executor.totals()?;
+        let all =
+            self.world.gather(std::mem::take(&mut self.pending).sums(totals.loss, &totals.router_losses))?;
+        let Sums { losses: [loss, scaled_loss], count, tokens, metrics } =
+            all.into_iter().fold(Sums::default(), Sums::plus);
+        if self.world.size() > 1 {
+            // A process with no examples has not yet fixed the step's scale.
+            self.loss_scale.apply(&mut [1.0]);
+            self.executor.sum_gradients(self.world)?;
+            totals = self.executor.totals()?;
         }
         let count = if count == 0.0 { 1.0 } else { count };
-        let (scale, overflowed) = self.loss_scale.finish(loss + totals.loss, totals.gradient_norm);
-        let (loss, grad_norm) = ((loss + totals.loss / scale) / count, totals.gradient_norm / scale / count);
+        let (scale, overflowed) = self.loss_scale.finish(loss + scaled_loss, totals.gradient_norm);
+        let (loss, grad_norm) = ((loss + scaled_loss / scale) / count, totals.gradient_norm / scale / count);
         let updated = loss.is_finite() && grad_norm.is_finite();
 
         let options = &self.optimizer;
@@ -246,7 +239,9 @@ impl Engine {
         Ok(Self {
             pass: TrainingPass::new(0, 0),
             cache_limit: None,
+            world: World::alone(),
             device,
+            is_sharded: options.shard_weights,
             optimizer: OptimizerOptions::default(),
             updates: 0,
             pending: Pending::default(),

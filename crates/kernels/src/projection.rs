@@ -88,7 +88,14 @@ impl<B: Backend> Part<B> {
 
 impl<B: Backend> Projection<B> {
     /// Joins `parts`, whose adapters lie in `factors` in the same order, without overlap.
-    pub fn new(parts: Vec<Part<B>>, factors: Option<Tensor<B, 1>>) -> Self {
+    pub fn new(mut parts: Vec<Part<B>>, factors: Option<Tensor<B, 1>>) -> Self {
+        for part in &mut parts {
+            if let Weight::Packed(packed) = &part.weight
+                && let Some(whole) = packed.fetch()
+            {
+                part.weight = whole;
+            }
+        }
         let projection = Self { parts, factors };
         let inputs = projection.inputs();
         assert!(projection.parts.iter().all(|part| part.weight.dims()[1] == inputs), "parts' inputs differ");

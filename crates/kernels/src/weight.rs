@@ -45,6 +45,12 @@ pub trait PackedWeight<B: Backend>: Debug + Send + Sync {
         None
     }
 
+    /// The matrix itself, if this only stands for one that is spread over several devices. It is fit for the
+    /// products of its own layer, until another layer is fetched.
+    fn fetch(&self) -> Option<Weight<B>> {
+        None
+    }
+
     /// The matrix in host memory, if it is there: CPU products then decode it a block at a time.
     fn host_rows(&self) -> Option<&dyn RowSource> {
         None

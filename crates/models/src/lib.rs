@@ -53,7 +53,7 @@ pub use error::Error;
 pub use footprint::{DeltaWork, Footprint};
 pub use grid::lies_on_nf4_grid;
 pub use layerwise::Layerwise;
-pub use loader::{LoadOptions, Matrices, Quantization, WeightSummary};
+pub use loader::{LoadOptions, Matrices, Quantization, Sharding, WeightSummary};
 pub use model::Model;
 pub use tokens::Tokens;
 pub use training::Tape;

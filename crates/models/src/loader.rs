@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{Norm, Weight};
 use lora::LinearShape;
-use nf4_quant::{Int8Matrix, Nf4Backend};
+use nf4_quant::{Int8Matrix, Nf4Backend, Nf4Matrix};
 
 use crate::checkpoint::Checkpoint;
 use crate::description::{MatrixSpec, NormConfig, Transform, VectorSpec};
@@ -44,12 +44,21 @@ pub struct LoadOptions {
     pub offload_embedding: bool,
     /// The most tokens that go through an MLP together, except in a layer that keeps its activations.
     pub mlp_chunk_tokens: Option<NonZeroUsize>,
+    /// Asks an engine to load with [`Model::load_sharded`](crate::Model::load_sharded).
+    pub shard_weights: bool,
 }
 
 impl LoadOptions {
     /// The two choices that every model needs.
     pub fn new(quantization: Quantization, dtype: DType) -> Self {
-        Self { quantization, dtype, random_weights: false, offload_embedding: false, mlp_chunk_tokens: None }
+        Self {
+            quantization,
+            dtype,
+            random_weights: false,
+            offload_embedding: false,
+            mlp_chunk_tokens: None,
+            shard_weights: false,
+        }
     }
 
     /// Sets [`random_weights`](Self::random_weights).
@@ -74,6 +83,15 @@ pub struct WeightSummary {
     pub offloaded_bytes: usize,
 }
 
+/// Takes the layers' NF4 matrices in place of a device, to spread them over several.
+pub trait Sharding<B: Nf4Backend> {
+    /// What stands for `matrix` in the model.
+    fn hold(&mut self, matrix: Nf4Matrix) -> Weight<B>;
+
+    /// Says that the matrices since the last call make a layer.
+    fn end_layer(&mut self);
+}
+
 pub(crate) struct Loader<'a, B: Nf4Backend> {
     pub checkpoint: Checkpoint,
     pub options: &'a LoadOptions,
@@ -87,6 +105,7 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     pub rotary: RotaryTables<B>,
     /// Matrices that stand in for the checkpoint's.
     pub given: Matrices<B>,
+    pub sharding: Option<&'a mut dyn Sharding<B>>,
 }
 
 impl<'a, B: Nf4Backend> Loader<'a, B> {
@@ -98,7 +117,18 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     ) -> Self {
         let (linears, frozen, summary, given) = Default::default();
         let rotary = RotaryTables::new();
-        Self { checkpoint, options, device, on_progress, linears, frozen, summary, rotary, given }
+        Self {
+            checkpoint,
+            options,
+            device,
+            on_progress,
+            linears,
+            frozen,
+            summary,
+            rotary,
+            given,
+            sharding: None,
+        }
     }
 
     pub fn count(&mut self, parameters: usize, bytes: usize) {
@@ -144,7 +174,10 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     pub fn place(&mut self, stored: Stored) -> Weight<B> {
         let (bytes, form, weight) = match stored {
             Stored::Floats(data) => return Weight::Dense(self.upload(data, self.options.dtype)),
-            Stored::Nf4(matrix) => (matrix.bytes(), Quantization::Nf4, B::nf4_weight(matrix, self.device)),
+            Stored::Nf4(matrix) => match &mut self.sharding {
+                Some(sharding) => (matrix.bytes(), Quantization::Nf4, sharding.hold(matrix)),
+                None => (matrix.bytes(), Quantization::Nf4, B::nf4_weight(matrix, self.device)),
+            },
             Stored::Int8(matrix) => (matrix.bytes(), Quantization::Int8, B::int8_weight(matrix, self.device)),
         };
         let parameters = weight.dims().iter().product();

@@ -18,7 +18,7 @@ use crate::loader::Loader;
 use crate::rotary::RotaryTables;
 use crate::stored::Stored;
 use crate::token_rows::TrainedRows;
-use crate::{Error, LoadOptions, ModelConfig, Tokens, TrainingPass, WeightSummary};
+use crate::{Error, LoadOptions, ModelConfig, Sharding, Tokens, TrainingPass, WeightSummary};
 
 /// A frozen causal language model on one device.
 #[derive(Debug)]
@@ -45,7 +45,19 @@ impl<B: Nf4Backend> Model<B> {
         device: &B::Device,
         mut on_progress: impl FnMut(usize, usize),
     ) -> Result<Self, Error> {
-        Self::load_as(ModelConfig::load(folder)?, folder, options, device, &mut on_progress)
+        Self::load_as(ModelConfig::load(folder)?, folder, options, device, None, &mut on_progress)
+    }
+
+    /// The same, with the layers' NF4 matrices left to `sharding`. Such a model must recompute all its layers in
+    /// training, since a layer that keeps its activations keeps its weights too.
+    pub fn load_sharded(
+        folder: &Path,
+        options: &LoadOptions,
+        device: &B::Device,
+        sharding: &mut dyn Sharding<B>,
+        mut on_progress: impl FnMut(usize, usize),
+    ) -> Result<Self, Error> {
+        Self::load_as(ModelConfig::load(folder)?, folder, options, device, Some(sharding), &mut on_progress)
     }
 
     /// Loads the weights in `folder` as the model that `config` describes.
@@ -54,13 +66,19 @@ impl<B: Nf4Backend> Model<B> {
         folder: &Path,
         options: &LoadOptions,
         device: &B::Device,
+        sharding: Option<&mut dyn Sharding<B>>,
         on_progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Self, Error> {
         let checkpoint =
             if options.random_weights { Checkpoint::random(folder) } else { Checkpoint::open(folder)? };
         let mut loader = Loader::new(checkpoint, options, device, on_progress);
         let (embedding, own_head) = load_ends(&mut loader, &config)?;
-        let load_layer = |layer| DecoderLayer::load(&mut loader, layer);
+        loader.sharding = sharding.map(|sharding| sharding as _);
+        let load_layer = |layer| {
+            let loaded = DecoderLayer::load(&mut loader, layer);
+            loader.sharding.iter_mut().for_each(|sharding| sharding.end_layer());
+            loaded
+        };
         let layers = config.decoder.iter().map(load_layer).collect::<Result<_, _>>()?;
         let norm = loader.last_norm(&config)?;
         loader.checkpoint.finish()?;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Int, Tensor, TensorData};
 use kernels::cpu::RowSource;
 use kernels::{Cpu, Kernels, PackedWeight, Weight, floats};
 
 use crate::int8::Int8Words;
 use crate::reference::ReferenceWeight;
-use crate::{Error, Int8Matrix, Nf4Matrix};
+use crate::{Error, Int8Matrix, Nf4Layout, Nf4Matrix};
 
 /// A backend that can hold NF4 weights. An empty `impl` decodes them with plain burn operations.
 pub trait Nf4Backend: Kernels {
@@ -22,10 +22,20 @@ pub trait Nf4Backend: Kernels {
         Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device)))
     }
 
-    /// The same for int8.
+    /// The matrices that `layouts` place in `words`. They may be views of it.
+    fn nf4_weights_in(words: Tensor<Self, 1, Int>, layouts: &[Nf4Layout]) -> Vec<Weight<Self>> {
+        copies_from(words, layouts)
+    }
+
+    /// Moves an int8 matrix to `device`, still packed.
     fn int8_weight(matrix: Int8Matrix, device: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(Int8Words::new(&matrix, device)))
     }
+}
+
+pub(crate) fn copies_from<B: Nf4Backend>(words: Tensor<B, 1, Int>, layouts: &[Nf4Layout]) -> Vec<Weight<B>> {
+    let (device, words) = (words.device(), words.into_data());
+    layouts.iter().map(|layout| B::nf4_weight(layout.read(words.as_bytes()), &device)).collect()
 }
 
 impl Nf4Backend for Cpu {

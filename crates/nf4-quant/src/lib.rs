@@ -30,6 +30,7 @@ mod cube;
 mod decode;
 mod encode;
 mod int8;
+mod layout;
 mod linear;
 mod matrix;
 mod reference;
@@ -40,6 +41,7 @@ pub use check::{check, check_encoder, check_experts};
 #[cfg(feature = "cube")]
 pub use cube::{GPU_KERNELS, GPU_SOURCES};
 pub use int8::Int8Matrix;
+pub use layout::Nf4Layout;
 pub use linear::{Nf4Linear, Nf4LinearRecord};
 pub use matrix::Nf4Matrix;
 pub use weight::Nf4Weight;

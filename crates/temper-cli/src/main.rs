@@ -28,7 +28,7 @@ use serde::Serialize;
 /// Why a command failed.
 #[derive(Debug, thiserror::Error)]
 enum Fault {
-    #[error("{}", with_flag(.0))]
+    #[error("{}", .0.with_flags())]
     Trainer(#[from] trainer::Error),
     #[error(transparent)]
     Data(#[from] trainer::chat_data::DataError),
@@ -39,14 +39,6 @@ enum Fault {
     DoesNotFit,
 }
 
-/// The library names a config's field, and here the option is a flag.
-fn with_flag(error: &trainer::Error) -> String {
-    match error {
-        trainer::Error::Option { option, cause } => format!("--{option}: {cause}"),
-        other => other.to_string(),
-    }
-}
-
 impl Fault {
     fn file(path: &Path, cause: impl ToString) -> Self {
         trainer::Error::File { path: path.into(), cause: cause.to_string() }.into()
@@ -55,6 +47,9 @@ impl Fault {
 
 fn print(result: &(impl Serialize + Display), json: bool, progress: &mut Progress) -> Result<(), Fault> {
     progress.clear();
+    if !trainer::is_main_process() {
+        return Ok(());
+    }
     let text = if json { serde_json::json!(result).to_string() } else { result.to_string() };
     Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
 }
@@ -107,6 +102,7 @@ fn run(progress: &mut Progress) -> Result<(), Fault> {
 
 fn main() -> ExitCode {
     trainer::host_self_checks();
+    trainer::host_workers();
     let mut progress = Progress::new();
     match run(&mut progress) {
         Ok(()) => ExitCode::SUCCESS,
@@ -114,13 +110,16 @@ fn main() -> ExitCode {
         Err(Fault::Terminal(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(Fault::Trainer(stopped @ trainer::Error::Stopped { .. })) => {
             progress.clear();
-            progress.line(&stopped.to_string());
+            progress.show(trainer::Event::Notice(stopped.to_string()));
             // What shells report for an interrupted program.
             ExitCode::from(130)
         }
         Err(fault) => {
             progress.clear();
-            progress.line(&format!("error: {fault}"));
+            // The main process reports a failure that all know of.
+            if trainer::is_main_process() || !matches!(fault, Fault::Trainer(trainer::Error::Process(_))) {
+                progress.line(&format!("error: {fault}"));
+            }
             ExitCode::from(if matches!(&fault, Fault::Trainer(error) if error.is_usage()) { 2 } else { 1 })
         }
     }

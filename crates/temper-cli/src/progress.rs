@@ -18,6 +18,8 @@ pub struct Progress {
     /// The first step seen and its time, from which the time left is worked out.
     first_step: Option<(u64, Instant)>,
     last_line: Instant,
+    /// Of several processes, only the first shows events.
+    is_main: bool,
 }
 
 /// [`printable`], for text that keeps its lines and tabs.
@@ -29,11 +31,13 @@ pub fn harmless(text: &str) -> String {
 
 impl Progress {
     pub fn new() -> Self {
-        Self { bar: None, phase: None, steps: 0, first_step: None, last_line: Instant::now() }
+        let (last_line, is_main) = (Instant::now(), trainer::is_main_process());
+        Self { bar: None, phase: None, steps: 0, first_step: None, last_line, is_main }
     }
 
     pub fn show(&mut self, event: Event) {
         match &event {
+            _ if !self.is_main => {}
             Event::Progress { phase, done, total } => {
                 let bar = self.bar(Some(phase.clone()), *total);
                 bar.set_position(*done);

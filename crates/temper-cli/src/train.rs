@@ -70,7 +70,10 @@ pub fn train(sources: &Sources, matches: &ArgMatches, progress: &mut Progress) -
     let run = Run::new(&config).with_stop(&signals.stop);
     let report = trainer::train_with(run, |event| signals.show(event, progress))?;
     progress.clear();
-    Ok(writeln!(io::stdout(), "{}", report.adapter_dir.display())?)
+    if trainer::is_main_process() {
+        writeln!(io::stdout(), "{}", report.adapter_dir.display())?;
+    }
+    Ok(())
 }
 
 pub fn sweep(args: &SweepArgs, matches: &ArgMatches, progress: &mut Progress) -> Result<(), Fault> {
@@ -80,7 +83,7 @@ pub fn sweep(args: &SweepArgs, matches: &ArgMatches, progress: &mut Progress) ->
     progress.clear();
     let (mut out, width) =
         (io::stdout(), trials.iter().map(|trial| trial.name.len()).max().unwrap_or(0).max(8));
-    for (index, trial) in trials.iter().enumerate() {
+    for (index, trial) in trials.iter().enumerate().filter(|_| trainer::is_main_process()) {
         if index == 0 || trial.group != trials[index - 1].group {
             let gap = if index == 0 { "" } else { "\n" };
             writeln!(out, "{gap}{:>12}  {:width$}  adapter", trial.metric, "settings")?;

@@ -1,6 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use engine::{Failure, FailureKind};
 use objectives::rewards::RewardError;
 
 use crate::text::size;
@@ -82,6 +83,14 @@ pub enum Error {
     #[error("the {reward} reward failed: {cause}")]
     Reward { reward: String, cause: RewardError },
 
+    /// One of several processes failed, and the others have ended with it.
+    #[error(transparent)]
+    Process(Failure),
+
+    /// One of several processes died or stalled.
+    #[error("{0}")]
+    Lost(String),
+
     /// A call that the library's rules do not allow.
     #[error("{0}")]
     Misuse(String),
@@ -128,6 +137,8 @@ impl From<engine::Error> for Error {
             Engine::File { path, cause } => Self::File { path, cause },
             Engine::UnknownToken { token, vocabulary } => Self::UnknownToken { token, vocabulary },
             Engine::NotFinite => Self::NotFinite,
+            Engine::Process(failure) => Self::Process(failure),
+            Engine::Lost(cause) => Self::Lost(cause),
             Engine::Misuse(cause) => Self::Misuse(cause),
             Engine::Adapter(error) => error.into(),
             Engine::Model(error) => error.into(),
@@ -142,21 +153,31 @@ impl Error {
         use lora::Error::{Pattern, Setting};
         match self {
             Self::Option { .. } | Self::Setting(_) | Self::Adapter(Setting { .. } | Pattern { .. }) => true,
+            Self::Process(failure) => failure.kind == FailureKind::Usage,
             Self::Export(error) => error.is_usage(),
             Self::Synth(error) => error.is_usage(),
             _ => false,
         }
     }
 
-    /// Whether the same work might succeed another time.
-    pub(crate) fn may_pass(&self) -> bool {
-        matches!(
-            self,
-            Self::Device(_)
-                | Self::OutOfMemory { .. }
-                | Self::Reward { .. }
-                | Self::Tensors(tensor_file::Error::Write { .. })
-        )
+    /// Whether the same work might succeed another time, and how.
+    pub(crate) fn kind(&self) -> FailureKind {
+        match self {
+            Self::Process(failure) => failure.kind,
+            Self::Reward { .. } => FailureKind::BeforeStep,
+            Self::Device(_) | Self::Tensors(tensor_file::Error::Write { .. }) => FailureKind::Passing,
+            Self::OutOfMemory { .. } => FailureKind::OutOfMemory,
+            _ if self.is_usage() => FailureKind::Usage,
+            _ => FailureKind::Lasting,
+        }
+    }
+
+    /// The message, with an option named by its flag instead of its field.
+    pub fn with_flags(&self) -> String {
+        match self {
+            Self::Option { option, cause } => format!("--{option}: {cause}"),
+            other => other.to_string(),
+        }
     }
 
     pub(crate) fn option(option: &'static str, cause: impl Into<String>) -> Self {

@@ -13,7 +13,7 @@ use crate::text::grouped;
 pub type Events<'a> = &'a mut dyn FnMut(Event);
 
 /// Something that happened. Its `Display` is a line for a person to read.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Event {
     /// A choice that was made, or a fact worth knowing.
@@ -53,7 +53,7 @@ pub enum Event {
 }
 
 /// A wait.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Phase {
     /// Downloading this file, in bytes.
@@ -77,7 +77,7 @@ pub enum Phase {
 }
 
 /// What a run is about to do.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RunPlan {
     /// The optimiser steps in all.
@@ -91,7 +91,7 @@ pub struct RunPlan {
     /// The model's own parameters.
     pub frozen_parameters: usize,
     /// The main settings, each with a heading, as they were resolved.
-    pub settings: Vec<(&'static str, String)>,
+    pub settings: Vec<(String, String)>,
 }
 
 /// One optimiser step, under the names of `metrics.jsonl`.

@@ -31,6 +31,7 @@ mod inputs;
 mod job;
 mod memory;
 mod methods;
+mod processes;
 mod run;
 mod stored;
 mod text;
@@ -41,15 +42,16 @@ pub use commands::*;
 pub use config::*;
 pub use engine::{
     self, AdapterInfo, Batch, Diagnosis, Finding, Finish, KernelVerdict, Predictions, Prompt, StepStats,
-    host_self_checks,
+    World, host_self_checks,
 };
 pub use error::{Error, Result};
 pub use evaluation::{Evaluation, Scores};
 pub use event::{Event, Events, Phase, RunPlan, StepLog};
 pub use lora::{LoraConfig, Targets};
-pub use memory::{MemoryParts, MemoryPlan};
+pub use memory::{Communication, MemoryParts, MemoryPlan};
 pub use methods::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, passes};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
+pub use processes::is_main_process;
 pub use run::{Base, Report, Run};
 pub use serde_json;
 pub use verbs::{Completion, Trainer};

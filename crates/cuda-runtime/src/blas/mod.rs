@@ -193,11 +193,6 @@ impl Products {
         Ok(self.library.wait().as_ref().map(|(library, _)| library.clone()).map_err(String::clone))
     }
 
-    /// Starts the library, or says why it cannot be used.
-    pub fn start(&self, card: &Card, bench: &mut impl Bench) -> Result {
-        self.library(card, bench)?.map(drop)
-    }
-
     /// The first of the library's algorithms that gets `product` right. Checking one overwrites the output.
     ///
     /// # Safety

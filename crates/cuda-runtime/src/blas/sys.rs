@@ -6,6 +6,8 @@ use std::ffi::c_void;
 
 use libloading::Library;
 
+use crate::functions::functions;
+
 pub const CUBLAS_STATUS_SUCCESS: i32 = 0;
 pub const CUBLAS_OP_N: i32 = 0;
 pub const CUBLAS_OP_T: i32 = 1;
@@ -44,26 +46,6 @@ pub struct Heuristic {
     pub state: i32,
     pub wavesCount: f32,
     pub reserved: [i32; 4],
-}
-
-macro_rules! functions {
-    ($($name:ident($($kind:ty),*);)*) => {
-        /// Each returns a `cublasStatus_t`.
-        #[derive(Debug)]
-        pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($kind),*) -> i32,)*
-            _library: Library,
-        }
-
-        impl Functions {
-            /// # Safety
-            /// `library` must be cuBLASLt.
-            pub unsafe fn load(library: Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are the header's, and the library stays loaded beside them.
-                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }?,)* _library: library })
-            }
-        }
-    };
 }
 
 functions! {

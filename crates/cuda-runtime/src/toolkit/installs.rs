@@ -61,7 +61,7 @@ impl Install {
                 };
                 installs.push(install("cu13", &["cu13"]));
                 installs.push(install("cuda_nvrtc", &["cuda_runtime", "cuda_nvcc", "cuda_cccl"]));
-                installs.push(install("cublas", &[]));
+                installs.extend([install("cublas", &[]), install("nccl", &[])]);
             }
         }
         installs
@@ -91,6 +91,12 @@ pub(super) fn libraries<'a>(installs: &'a [Install], name: &str) -> Vec<(PathBuf
         installs.iter().flat_map(|it| names.iter().map(move |name| (it.libraries.join(name), Some(it))));
     let found = paths.filter(|(path, _)| path.canonicalize().is_ok_and(|real| seen.insert(real)));
     found.chain(names.iter().map(|name| (name.into(), None))).collect()
+}
+
+/// The places of a library that has one `name` for all of CUDA's releases.
+pub(crate) fn libraries_named(name: &str) -> Vec<PathBuf> {
+    let paths = Install::all().into_iter().map(|install| install.libraries.join(name));
+    paths.filter(|path| path.is_file()).chain([name.into()]).collect()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use libloading::Library;
 
 use crate::version::Version;
+pub(crate) use installs::libraries_named;
 use installs::{Install, libraries};
 use nvrtc::Nvrtc;
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cuda_runtime::{BlasLibrary, Card, Target, Toolkit, Version, driver_version};
+use cuda_runtime::{BlasLibrary, Card, NcclLibrary, Target, Toolkit, Version, driver_version};
 
 use super::finding::Finding;
 use super::gpu::{Api, Gpu};
@@ -83,5 +83,8 @@ pub(super) fn findings() -> Vec<Finding> {
         "cuBLASLt",
         blas.map(|blas| format!("{}, {}", blas.version, blas.path.display())),
     ));
+    let nccl = NcclLibrary::find().map_err(|why| format!("{why}; only several GPUs need it"));
+    findings
+        .push(Finding::new("NCCL", nccl.map(|nccl| format!("{}, {}", nccl.version, nccl.path.display()))));
     findings
 }

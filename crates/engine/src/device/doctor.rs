@@ -135,6 +135,7 @@ pub fn doctor(config: &DoctorConfig, mut on_event: impl FnMut(Event)) -> Diagnos
     diagnosis.findings.extend(super::cuda::findings());
     #[cfg(feature = "wgpu")]
     diagnosis.findings.extend(super::wgpu::findings());
+    diagnosis.findings.push(Finding::new("MPI", crate::collective::describe_mpi()));
     for (feature, built) in [("cuda", cfg!(feature = "cuda")), ("wgpu", cfg!(feature = "wgpu"))] {
         let absent = Err(format!("not in this build; build with `--features {feature}`"));
         diagnosis.findings.extend((!built).then(|| Finding::new(feature, absent)));

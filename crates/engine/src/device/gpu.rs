@@ -52,7 +52,7 @@ macro_rules! on_runtime {
 
 /// The stream of a card that has started.
 #[cfg(feature = "cuda")]
-pub(super) fn stream(index: usize) -> cuda_runtime::Stream {
+pub(crate) fn stream(index: usize) -> cuda_runtime::Stream {
     let client = cuda_runtime::Runtime::client(&cuda_runtime::CudaDevice { index });
     cuda_runtime::Stream::of(&client).expect("it is that runtime's client")
 }

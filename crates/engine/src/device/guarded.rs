@@ -15,7 +15,7 @@ use crate::executor::{
     AdapterInfo, Decoded, Decoder, Executor, GenerationPass, LossGradient, Policy, Totals,
 };
 use crate::optimizer::MomentStorage;
-use crate::{Error, Result};
+use crate::{Error, Result, World};
 
 /// What a [`Guarded`] engine needs of its device.
 pub(super) trait Watched {
@@ -198,7 +198,12 @@ impl Executor for Guarded {
     }
 
     fn totals(&mut self) -> Result<Totals> {
+        self.make_state()?;
         self.guard.run(|| self.inner.totals())
+    }
+
+    fn sum_gradients(&mut self, world: &World) -> Result<()> {
+        self.guard.run(|| self.inner.sum_gradients(world))
     }
 
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()> {

@@ -37,6 +37,8 @@ use crate::{Error, Precision, Result};
 pub use choice::DeviceChoice;
 pub use doctor::{Diagnosis, DoctorConfig, KernelVerdict, doctor};
 pub use finding::Finding;
+#[cfg(feature = "cuda")]
+pub(crate) use gpu::stream as cuda_stream;
 
 /// A device that is there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -129,6 +131,44 @@ impl Device {
     #[cfg(feature = "wgpu")]
     fn wgpu() -> Result<(Self, String), String> {
         wgpu::open().map(|(gpu, description)| (Self::Gpu(gpu), description))
+    }
+
+    /// Its number among the CUDA cards, and what tells it from any other card.
+    pub(crate) fn card(self) -> Option<(usize, [u8; 16])> {
+        #[cfg(feature = "cuda")]
+        if let Self::Gpu(gpu) = self
+            && let DeviceChoice::Cuda(index) = gpu.choice()
+        {
+            return Some((index, gpu::stream(index).card().uuid));
+        }
+        None
+    }
+
+    /// The device of the process that is `local_rank` on its machine, which takes the card that many further on.
+    pub(crate) fn choose_among_several(choice: DeviceChoice, local_rank: usize) -> Result<(Self, String)> {
+        #[cfg(feature = "cuda")]
+        let cards = cuda_runtime::Card::all().map_or(0, |cards| cards.len());
+        #[cfg(not(feature = "cuda"))]
+        let cards = 0;
+        // A scheduler may show each process its own card alone.
+        let further = if cards > 1 { local_rank } else { 0 };
+        match choice {
+            DeviceChoice::Wgpu => {
+                Err(Error::Option { option: "device", cause: "several processes need cuda or cpu".into() })
+            }
+            DeviceChoice::Cuda(first) => Self::choose(DeviceChoice::Cuda(first.saturating_add(further))),
+            DeviceChoice::Auto if further > 0 => Self::choose(DeviceChoice::Cuda(further)),
+            _ => Self::choose(choice),
+        }
+    }
+
+    /// Whether `choice` means the CPU. This starts no card.
+    pub fn means_cpu(choice: DeviceChoice) -> bool {
+        #[cfg(feature = "cuda")]
+        let has_no_card = || cuda::require_no_card("").is_ok();
+        #[cfg(not(feature = "cuda"))]
+        let has_no_card = || true;
+        choice == DeviceChoice::Cpu || choice == DeviceChoice::Auto && has_no_card()
     }
 
     /// The type that was asked for, if the device has it, or else the best that it has.

@@ -2,6 +2,7 @@
 
 mod loss_scale;
 mod state;
+mod sums;
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use loss_scale::LossScale;
 pub use state::MomentStorage;
 pub(crate) use state::OptimizerState;
+pub(crate) use sums::{Pending, PendingBatch, Sums};
 
 use crate::Result;
 use crate::option_checks::{require, require_not_negative};

@@ -120,7 +120,7 @@ fn norms_scales_activations_and_rotary_tables_compute_what_transformers_does() {
         let (folder, device) = (fixtures.join(model_type), Default::default());
         let config = describe(&Settings::open(&folder.join("config.json")).unwrap()).unwrap();
         let options = LoadOptions::new(Quantization::None, DType::F32);
-        let model = Model::<Cpu>::load_as(config, &folder, &options, &device, &mut |_, _| {}).unwrap();
+        let model = Model::<Cpu>::load_as(config, &folder, &options, &device, None, &mut |_, _| {}).unwrap();
         // PEFT's gradient for the sum of the log-probabilities is stored as a second adapter.
         let [adapter, gradient] = ["adapter", "gradient"]
             .map(|name| Adapter::load(&folder.join(name), model.linear_layers(), &device).unwrap());

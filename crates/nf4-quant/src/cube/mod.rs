@@ -11,14 +11,14 @@ mod weight;
 
 use std::sync::Arc;
 
-use burn::tensor::TensorData;
+use burn::tensor::{Int, Tensor, TensorData};
 use burn_cubecl::CubeRuntime;
 use kernels::Weight;
 use kernels::cube::Gpu;
 use kernels::cube::switches::enabled;
 
 use crate::reference::ReferenceWeight;
-use crate::{Error, Nf4Backend, Nf4Matrix};
+use crate::{Error, Nf4Backend, Nf4Layout, Nf4Matrix};
 use weight::DeviceWeight;
 
 /// The kernels that [`kernels::cube::switches`] can turn off.
@@ -43,5 +43,12 @@ impl<R: CubeRuntime> Nf4Backend for Gpu<R> {
             Some(weight) => Weight::Packed(Arc::new(weight)),
             None => Weight::Packed(Arc::new(ReferenceWeight::new(&matrix, device))),
         }
+    }
+
+    fn nf4_weights_in(words: Tensor<Self, 1, Int>, layouts: &[Nf4Layout]) -> Vec<Weight<Self>> {
+        let whole = words.clone().into_primitive();
+        let view = |layout| Some(Weight::Packed(Arc::new(DeviceWeight::<R>::within(&whole, layout)?)));
+        let views = enabled("nf4_decode").then(|| layouts.iter().map(view).collect::<Option<_>>());
+        views.flatten().unwrap_or_else(|| crate::backend::copies_from(words, layouts))
     }
 }

@@ -7,8 +7,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use kernels::cube::matrix::Matrix;
 
-use crate::Nf4Matrix;
-use crate::matrix::{BLOCK, LEVELS, NESTED_BLOCK, Scales};
+use crate::matrix::{BLOCK, NESTED_BLOCK};
+use crate::{Nf4Layout, Nf4Matrix};
 
 /// The weights of a word.
 pub(super) const WORD: usize = 8;
@@ -106,19 +106,28 @@ impl<R: CubeRuntime> DeviceWeight<R> {
         if !matrix.dims[1].is_multiple_of(GROUP) {
             return None;
         }
-        let (scale_codes, levels, scales, offset) = match &matrix.scales {
-            Scales::Plain(scales) => (&[][..], &[0.0; 256], scales, None),
-            Scales::Nested { codes, levels, scales, offset } => {
-                (&codes[..], &**levels, scales, Some(*offset))
-            }
-        };
+        let (scale_codes, floats, offset) = matrix.scale_parts();
         Some(Self {
             dims: matrix.dims,
             codes: upload(&matrix.codes, device),
             scale_codes: upload(scale_codes, device),
-            floats: upload(bytemuck::cast_slice(&[&LEVELS[..], levels, scales].concat()), device),
+            floats: upload(bytemuck::cast_slice(&floats), device),
             offset,
         })
+    }
+
+    /// The same as a view of `words`.
+    pub fn within(words: &CubeTensor<R>, layout: &Nf4Layout) -> Option<Self> {
+        let part = |bytes: &std::ops::Range<usize>| {
+            let (start, count) = (bytes.start as u64, bytes.len().div_ceil(4).max(1));
+            let after = words.handle.size_in_used().checked_sub(start + 4 * count as u64);
+            let handle =
+                words.handle.clone().offset_start(start).offset_end(after.expect("it lies in the words"));
+            row_of_words(handle, count, &words.device)
+        };
+        let [codes, scale_codes, floats] = [&layout.codes, &layout.scale_codes, &layout.floats].map(part);
+        let Nf4Layout { dims, offset, .. } = *layout;
+        dims[1].is_multiple_of(GROUP).then_some(Self { dims, codes, scale_codes, floats, offset })
     }
 
     #[cfg(feature = "cuda")]

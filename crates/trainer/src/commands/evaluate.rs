@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use engine::{Device, Purpose};
-use serde_json::Value;
+use engine::{Device, Purpose, World};
+use serde_json::{Value, json};
 
 use crate::error::AtPath;
 use crate::inputs::{ModelSource, Reader};
 use crate::methods::score::Scorer;
 use crate::methods::{self, HeldOut};
+use crate::processes::{self, Task, in_turns};
 use crate::{Error, EvalConfig, Evaluation, Event, Events, ModelOptions, Result, Trainer};
 
 /// Bounds the activations of an evaluation on its own, whatever its batch size.
@@ -17,13 +18,28 @@ const WRONG_ROWS: &str = "runs/wrong_rows.jsonl";
 
 /// Measures a model, with or without an adapter, on a dataset. DPO's reference is the bare model.
 pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<Evaluation> {
-    let events: Events<'_> = &mut on_event;
+    let (mut config, method) = (config.clone(), config.method.implementation());
+    config.validate(method.task())?;
+    method.validate(&config.objective)?;
+    config.parallel.resolve()?;
+    processes::require_files(config.dataset.iter(), &config.parallel)?;
+    if processes::must_launch(&config.parallel)? {
+        return processes::launch(Task::Evaluate(config.into()), None, &mut on_event);
+    }
+    processes::together((&config.model, &config.parallel), &mut on_event, |world, device, events| {
+        evaluate_among(world, device, &config, events)
+    })
+}
+
+fn evaluate_among(
+    world: &'static World,
+    device: (Device, String),
+    config: &EvalConfig,
+    events: Events<'_>,
+) -> Result<Evaluation> {
     let (mut method, mut run) = (config.method.implementation(), config.as_run());
     let task = method.task();
-    config.validate(task)?;
-    method.validate(&config.objective)?;
-    let device = Device::choose(config.model.device)?;
-    let source = ModelSource::open(&config.model, events)?;
+    let source = in_turns(world, events, |events| ModelSource::open(&config.model, events))?;
 
     if let Some(trained) = &source.objective {
         let filled = trained.fill(&run.objective, method.name(), |name| source.given.contains(name), events);
@@ -38,7 +54,7 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
     options.max_length = method.workload(&run).max_prompt_length.unwrap_or(options.max_length);
     let (options, data_seed) = source.inherit((&options, config.data_seed), task, &config.dataset, events)?;
     let reader = Reader { source: &source, options: &options, task, seed: data_seed.unwrap_or(config.seed) };
-    let dataset = reader.for_evaluation(&config.dataset, events)?;
+    let dataset = in_turns(world, events, |events| reader.for_evaluation(&config.dataset, events))?;
     let dataset = if options.skip_invalid { method.usable(&dataset, events)? } else { dataset };
     method.check(&dataset, &source.tokenizer, events)?;
 
@@ -47,23 +63,38 @@ pub fn evaluate(config: &EvalConfig, mut on_event: impl FnMut(Event)) -> Result<
     let limits = &run.objective.sampling;
     let samples = method.workload(&run).sampling.is_some() || !config.score.is_empty();
     let purpose = Purpose { trains: false, samples };
+    let load = |source: ModelSource, options: &ModelOptions, events: Events<'_>| {
+        if world.size() > 1 {
+            in_turns(world, events, |events| source.weights(events))?;
+            let own = json!([dataset.summary().fingerprint, source.fingerprint(events)?]);
+            if let Some(rank) = world.gather(own.clone())?.iter().position(|theirs| *theirs != own) {
+                return Err(Error::Setting(format!(
+                    "process {rank} has other data or weights; give all the same"
+                )));
+            }
+        }
+        let mut trainer =
+            Trainer::from_source(source, device, &options.spread_by(&config.parallel), purpose, events)?;
+        trainer.engine.world = world;
+        Ok(world.gather(()).map(|_| trainer)?)
+    };
     let Some(mut scorer) = Scorer::read(&config.score, (&reader, &config.dataset), &dataset, limits, events)?
     else {
-        let trainer = Trainer::from_source(source, device, &config.model, purpose, events)?;
+        let trainer = load(source, &config.model, events)?;
         return method.evaluate(&trainer, held_out, events);
     };
     let wrong_rows = config.wrong_rows.as_deref().unwrap_or(Path::new(WRONG_ROWS));
-    make_room(wrong_rows)?;
+    world.is_main().then(|| make_room(wrong_rows)).transpose()?;
 
     let bare = ModelOptions { adapter: None, ..config.model.clone() };
-    let (mut trainer, mut base) = (Trainer::from_source(source, device, &bare, purpose, events)?, None);
+    let (mut trainer, mut base) = (load(source, &bare, events)?, None);
     if let Some(adapter) = &config.model.adapter {
         base = Some(scorer.run(&trainer, events)?.0);
         trainer.replace_adapter(adapter)?;
     }
     let (scores, wrong) = scorer.run(&trainer, events)?;
     let lines: String = wrong.iter().map(|row| format!("{row}\n")).collect();
-    tensor_file::write_atomically(wrong_rows, lines.as_bytes())?;
+    world.is_main().then(|| tensor_file::write_atomically(wrong_rows, lines.as_bytes())).transpose()?;
     events(Event::Notice(format!("wrote {} wrong row(s) to {}", wrong.len(), wrong_rows.display())));
     Ok(method.evaluate(&trainer, held_out, events)?.with_scores(scores, base))
 }

@@ -12,6 +12,7 @@ mod sweep;
 mod synth;
 mod train;
 mod validate;
+mod workers;
 
 pub use bench::{
     Benchmark, GenerationBenchmark, GenerationRate, KernelTime, MatmulRate, StepResult, bench,
@@ -27,6 +28,7 @@ pub use serve::serve;
 pub use sweep::{Axis, Trial, sweep};
 pub use synth::{SynthReport, synthesize};
 pub use train::{train, train_with};
+pub use workers::host_workers;
 
 use crate::{Diagnosis, DoctorConfig, Event};
 

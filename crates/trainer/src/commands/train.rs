@@ -1,10 +1,12 @@
 //! Making the data, training on it, and uploading the result.
 
+use engine::Placement;
+
 use super::push::Destination;
 use super::synth;
 use super::validate::validate_steps;
 use crate::job::with_defaults;
-use crate::{Event, Report, Result, Run, TrainConfig};
+use crate::{Error, Event, Report, Result, Run, TrainConfig, is_main_process};
 
 /// Runs `config`, or resumes it. Its options, model and data are all checked before the first step.
 ///
@@ -23,7 +25,13 @@ pub fn train_with(run: Run<'_>, mut on_event: impl FnMut(Event)) -> Result<Repor
         &mut drop,
     )?;
 
-    let destination = Destination::check(run.config, &mut on_event)?;
+    if run.config.synthetic.use_agentic && Placement::from_env()?.is_some() {
+        let cause = "every process of the launcher would make the data; make it first with `temper synth`";
+        return Err(Error::option("use-agentic", cause));
+    }
+
+    let destination =
+        is_main_process().then(|| Destination::check(run.config, &mut on_event)).transpose()?.flatten();
     let config = synth::supply(run.config, run.stop, &mut on_event)?;
     let report = run.train_on(&config, synth::system_prompt(&config), &mut on_event)?;
     if let Some(destination) = destination {

@@ -6,6 +6,7 @@ mod export;
 mod method;
 mod model;
 mod monitor;
+mod parallel;
 mod push;
 mod schedule;
 mod serve;
@@ -23,6 +24,7 @@ pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, Ratio
 pub use model::{ModelOptions, Quantization};
 pub(crate) use monitor::Every;
 pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};
+pub use parallel::ParallelOptions;
 pub use push::{PushConfig, PushOptions, RepositoryOptions};
 pub use schedule::{Ramp, ScheduleOptions, Scheduler, SchedulerKwargs};
 pub use serve::{ApiKey, ServeConfig, ServerOptions};
@@ -53,6 +55,7 @@ default_from_flags!(
     EvalConfig,
     LoraOptions,
     ModelOptions,
+    ParallelOptions,
     PushOptions,
     RepositoryOptions,
     ScheduleOptions,

@@ -10,6 +10,8 @@ use engine::{DeviceChoice, Precision};
 use models::LoadOptions;
 use serde::{Deserialize, Serialize};
 
+use super::ParallelOptions;
+
 /// Which model to load, and how. Every command that loads one takes these.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
 #[command(about = None, long_about = None, next_help_heading = "Model")]
@@ -47,6 +49,11 @@ pub struct ModelOptions {
     #[serde(skip)]
     pub given: BTreeSet<String>,
 
+    /// Whether this process's job splits the weights.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) is_sharded: bool,
+
     /// Where to compute: auto takes a GPU if there is one
     #[arg(long, value_name = "auto|cpu|cuda|cuda:N|wgpu", default_value_t)]
     pub device: DeviceChoice,
@@ -79,10 +86,16 @@ impl ModelOptions {
         Self { model: Some(model.into()), ..Self::default() }
     }
 
+    /// The same model, split among the processes if `parallel` asks.
+    pub(crate) fn spread_by(&self, parallel: &ParallelOptions) -> Self {
+        Self { is_sharded: parallel.shards(), ..self.clone() }
+    }
+
     pub(crate) fn load_options(&self, quantization: Quantization, precision: Precision) -> LoadOptions {
         let mut options = LoadOptions::new(quantization.for_loader(), precision.dtype());
         (options.offload_embedding, options.mlp_chunk_tokens) =
             (self.offload_embeddings, self.mlp_chunk_tokens);
+        options.shard_weights = self.is_sharded;
         options
     }
 }

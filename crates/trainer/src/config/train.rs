@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Bytes, CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions,
-    ModelOptions, OptimizerOptions, PushOptions, Quantization, ScheduleOptions, SyntheticOptions,
-    built_in_rewards, require_count, require_not_negative,
+    ModelOptions, OptimizerOptions, ParallelOptions, PushOptions, Quantization, ScheduleOptions,
+    SyntheticOptions, built_in_rewards, require_count, require_not_negative,
 };
 use crate::{Error, Result};
 
@@ -116,6 +116,11 @@ pub struct TrainConfig {
     #[serde(flatten)]
     pub optimizer: OptimizerOptions,
 
+    /// Several devices.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub parallel: ParallelOptions,
+
     /// Checkpoints.
     #[command(flatten)]
     #[serde(flatten)]
@@ -198,12 +203,18 @@ impl TrainConfig {
 
     fn option_that_recomputes(&self) -> Option<&'static str> {
         let chunks = self.model.mlp_chunk_tokens.map(|_| "mlp-chunk-tokens");
-        chunks.or(self.offload_activations.then_some("offload-activations"))
+        let shards = self.parallel.shards().then_some("shard-weights");
+        chunks.or(self.offload_activations.then_some("offload-activations")).or(shards)
     }
 
     /// Whether all layers are computed again, or none. `None` leaves it to the memory that there is.
     pub(crate) fn recomputes(&self) -> Option<bool> {
         self.gradient_checkpointing.or(self.option_that_recomputes().map(|_| true))
+    }
+
+    /// The batches in one optimiser step, on all devices together.
+    pub fn batches_per_step(&self) -> usize {
+        self.gradient_accumulation_steps.saturating_mul(self.parallel.devices())
     }
 
     /// For a config whose method has filled in its default.
@@ -254,6 +265,11 @@ pub struct EvalConfig {
     #[command(flatten)]
     #[serde(flatten)]
     pub model: ModelOptions,
+
+    /// Several devices.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub parallel: ParallelOptions,
 
     /// How rows become examples.
     #[command(flatten, next_help_heading = "Data")]

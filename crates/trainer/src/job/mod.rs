@@ -2,11 +2,13 @@
 
 mod epochs;
 mod resolve;
+mod share;
 mod token_rows;
 
 use std::path::Path;
 
 use chat_data::{Dataset, Splits};
+use engine::World;
 
 pub(crate) use resolve::{Resolved, with_defaults};
 
@@ -15,6 +17,7 @@ use crate::methods::score::Scorer;
 use crate::methods::{TrainingMethod, Workload};
 use crate::{Event, Events, ReportTo, Result, Strategy};
 use epochs::Epochs;
+pub(crate) use share::Share;
 
 pub(crate) struct Job {
     pub config: Resolved,
@@ -88,6 +91,17 @@ impl Job {
             self.steps = self.config.schedule.total_steps(self.epochs.steps_per_epoch());
         }
         Ok(self)
+    }
+
+    /// The part that this process takes of the step that follows `done` steps.
+    pub fn share(&mut self, done: u64, world: &World, has_dropout: bool) -> Share {
+        // Noise goes by a token's place in the step as dropout does, and sampled groups are put together again.
+        let has_noise = self.config.neftune_noise_alpha.is_some_and(|alpha| alpha > 0.0);
+        let keeps_order = has_dropout || has_noise || self.workload.sampling.is_some();
+        let rules = share::Rules { splits_batches: self.workload.splits_batches, keeps_order };
+        let (train, workload) = (&self.train, &self.workload);
+        let tokens = |index: usize| workload.tokens(train.example(index).sequence.tokens().len())[0];
+        Share::of(&self.epochs.batches(done), tokens, rules, [world.rank(), world.size()])
     }
 
     /// How many prompts are answered, as a preview, at each evaluation.

@@ -7,6 +7,7 @@ use chat_data::{Task, Truncation};
 use crate::config::require;
 use crate::inputs::ModelSource;
 use crate::methods::TrainingMethod;
+use crate::processes::require_files;
 use crate::{Error, Events, Result, Strategy, Targets, TrainConfig};
 
 /// A config that has every default, and all that it takes from its model and adapter. It no longer changes.
@@ -43,6 +44,8 @@ pub(crate) fn with_defaults(
     events: Events<'_>,
 ) -> Result<TrainConfig> {
     let mut config = config.clone();
+    config.parallel.resolve()?;
+    require_files(config.dataset.iter().chain(&config.eval_dataset), &config.parallel)?;
     config.schedule.learning_rate.get_or_insert(method.learning_rate());
     config.validate_groups(method.task())?;
     method.validate(&config.objective)?;

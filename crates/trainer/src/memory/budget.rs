@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use engine::{Device, MomentStorage};
+use engine::{Device, MomentStorage, World};
 use models::{Footprint, ModelConfig};
 use tensor_file::TensorFile;
 
@@ -23,6 +23,8 @@ const MARGIN_DIVISOR: u64 = 32;
 const CONTEXT_BYTES: f64 = 400.0 * MIB;
 /// What it takes later: the kernels' code, and cuBLASLt's own and its workspace.
 const LIBRARY_BYTES: f64 = 100.0 * MIB;
+/// What NCCL is taken to need, until it has started and the free memory shows it.
+const NCCL_BYTES: f64 = 200.0 * MIB;
 /// Longer passes are no faster, on a CPU and on a GPU, so they are not chosen even if they fit.
 const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
 /// Below this, short passes cost more than recomputation does.
@@ -95,11 +97,17 @@ impl<'a> Budget<'a> {
                 AdapterSize::of_new(&lora, &footprint, model.router().map_or(1, |router| router.active))?
             }
         };
+        // The processes on a machine share its memory, unless each has a card.
+        let on_machine = config.parallel.nproc_per_node.unwrap_or(1).max(World::joined().local_size());
+        let sharers = if device == Some(Device::Cpu) { on_machine as u64 } else { 1 };
         Ok(Self {
             precision: device
                 .map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?,
             is_gpu: device != Some(Device::Cpu),
-            available: config.memory.map(|memory| memory.0).or_else(|| device?.memory_available()),
+            available: config
+                .memory
+                .map(|memory| memory.0)
+                .or_else(|| Some(device?.memory_available()? / sharers)),
             config,
             workload,
             model,
@@ -111,6 +119,16 @@ impl<'a> Budget<'a> {
     /// The part of the available memory that no plan uses.
     pub fn margin(&self) -> Option<u64> {
         self.available.map(|bytes| bytes / MARGIN_DIVISOR)
+    }
+
+    /// The packed weights, if the devices split them.
+    pub(super) fn sharded_bytes(&self) -> usize {
+        let (footprint, dtype) = (&self.footprint, self.precision.dtype());
+        let quantization = self.config.model.quantization.unwrap_or_default();
+        let is_nf4 = quantization == Quantization::Nf4 || footprint.packable == 0;
+        let packed =
+            footprint.weight_bytes(quantization.for_loader(), dtype) - footprint.dense * dtype.size();
+        if self.config.parallel.shards() && is_nf4 { packed } else { 0 }
     }
 
     /// A token's share of a GPU's working memory for the delta rule, in values.
@@ -151,11 +169,17 @@ impl<'a> Budget<'a> {
         let (quantization, dtype) = (config.model.quantization.unwrap_or_default(), self.precision.dtype());
         let offloaded =
             if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
-        let weights =
-            (footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size()) as u64;
+        let (devices, sharded) = (config.parallel.devices(), self.sharded_bytes());
+        let unsharded =
+            footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size() - sharded;
+        // One layer is whole while the next is gathered, and the CPU unpacks a copy.
+        let whole_layers = if self.is_gpu { 2 } else { 3 };
+        let weights = (unsharded + sharded / devices + whole_layers * sharded / self.model.layers) as u64;
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
-            let rows =
-                self.workload.examples * self.workload.sequences * sampling.max_completion_length + tokens;
+            let rows = self.workload.examples.div_ceil(devices)
+                * self.workload.sequences
+                * sampling.max_completion_length
+                + tokens;
             // With no size given, the cache takes a quarter of what is free. On a GPU it takes more if it can, which
             // cannot keep a run from fitting.
             let quarter =
@@ -173,7 +197,12 @@ impl<'a> Budget<'a> {
             let largest = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).max();
             let logits = (tokens.min(2048) * self.model.vocabulary) as f64 * value;
             let scratch = logits.min(self.available.map_or(f64::MAX, |bytes| bytes as f64 / 32.0));
-            context + LIBRARY_BYTES + scratch.max(largest.unwrap_or(0) as f64 * value) + 0.25 * activations
+            let nccl = if devices > 1 && World::joined().size() == 1 { NCCL_BYTES } else { 0.0 };
+            context
+                + nccl
+                + LIBRARY_BYTES
+                + scratch.max(largest.unwrap_or(0) as f64 * value)
+                + 0.25 * activations
         } else {
             // The program, a tokenizer's tables, and the gaps that glibc leaves.
             40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations
@@ -306,6 +335,8 @@ impl<'a> Budget<'a> {
             config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
             context.map(|tokens| format!("--max-length {tokens}")),
             self.smaller_weights(),
+            (self.is_gpu && config.parallel.devices() > 1 && !config.parallel.shard_weights)
+                .then(|| "--shard-weights".into()),
             (fit.storage == MomentStorage::Full).then(|| "--optim paged_adamw_8bit".into()),
             Some("a lower --lora-r or a smaller model".to_owned()),
         ];

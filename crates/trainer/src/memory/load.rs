@@ -17,9 +17,11 @@ pub(crate) struct Load {
 impl Load {
     /// That of the first epoch, or with no data, of examples at their limit.
     pub fn of(config: &TrainConfig, workload: &Workload, train: Option<&Dataset>) -> Self {
+        // A step of one batch is shared out among the devices.
+        let examples = workload.examples.div_ceil(config.parallel.devices().div_ceil(workload.batches));
         let Some(train) = train else {
             let [whole, least] = workload.tokens(config.data.max_length);
-            return Self { longest: least, batch: whole.saturating_mul(workload.examples) };
+            return Self { longest: least, batch: whole.saturating_mul(examples) };
         };
         let lengths: Vec<usize> = train.lengths().collect();
         let order = if config.shuffle {
@@ -27,7 +29,7 @@ impl Load {
         } else {
             Order::Sequential
         };
-        let batches = train.plan(order, workload.examples);
+        let batches = train.plan(order, examples);
         let batch = batches
             .iter()
             .map(|examples| examples.iter().map(|index| workload.tokens(lengths[*index])[0]).sum())

@@ -2,11 +2,13 @@
 
 mod adapter;
 mod budget;
+mod communication;
 mod load;
 mod parts;
 mod plan;
 
 pub(crate) use budget::{Budget, Fit, recomputation};
+pub use communication::Communication;
 pub(crate) use load::Load;
 pub use parts::MemoryParts;
 pub use plan::MemoryPlan;

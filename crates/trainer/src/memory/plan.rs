@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::budget::{Budget, recomputation};
+use super::communication::Communication;
 use super::load::Load;
 use super::parts::MemoryParts;
 use crate::text::{grouped, size};
@@ -37,6 +38,9 @@ pub struct MemoryPlan {
     pub trainable_parameters: usize,
     /// The optimiser steps, if there is data.
     pub steps: Option<u64>,
+    /// What moves between devices, if there are several. All the memory above is that of one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub communication: Option<Communication>,
 }
 
 impl fmt::Display for MemoryPlan {
@@ -54,6 +58,7 @@ impl fmt::Display for MemoryPlan {
             or_unknown(self.longest_context.map(|tokens| grouped(tokens as u64)))
         )?;
         writeln!(formatter, "trainable parameters: {}", grouped(self.trainable_parameters as u64))?;
+        self.communication.iter().try_for_each(|it| writeln!(formatter, "communication: {it}"))?;
         write!(formatter, "steps: {}", or_unknown(self.steps.map(grouped)))?;
         self.refusal.iter().try_for_each(|refusal| write!(formatter, "\n{refusal}"))
     }
@@ -75,6 +80,7 @@ impl MemoryPlan {
             longest_context: budget.longest_context(),
             trainable_parameters: budget.adapter.parameters,
             steps,
+            communication: Communication::of(budget, &fit),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Supervised fine-tuning.
 
 use chat_data::{Dataset, Task};
-use objectives::CrossEntropy;
+use objectives::{CrossEntropy, total_log_prob};
 
 use super::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, passes};
-use crate::{Batch, Evaluation, Events, Result, TrainConfig, Trainer};
+use crate::{Batch, Evaluation, Events, Predictions, Result, TrainConfig, Trainer};
 
 #[derive(Default)]
 pub(super) struct Sft {
@@ -41,7 +41,7 @@ impl TrainingMethod for Sft {
     }
 
     fn workload(&self, config: &TrainConfig) -> Workload {
-        Workload { uses_reference: false, ..Workload::new(config) }
+        Workload { uses_reference: false, splits_batches: true, ..Workload::new(config) }
     }
 
     fn uses_option(&self, option: &str) -> bool {
@@ -71,21 +71,19 @@ impl TrainingMethod for Sft {
         held_out: HeldOut<'_>,
         events: Events<'_>,
     ) -> Result<Evaluation> {
-        let (mut sum, mut tokens, mut hits) = (0.0, 0, 0);
-        held_out.for_each_batch(events, |examples| {
-            for batch in micro_batches(trainer, held_out.dataset, examples, held_out.pass_tokens) {
-                let found = trainer.predict(&batch)?;
-                hits += found
-                    .log_probs
-                    .iter()
-                    .zip(found.best_log_probs)
-                    .filter(|(own, best)| *own >= best)
-                    .count();
-                sum -= found.log_probs.into_iter().map(f64::from).sum::<f64>();
-                tokens += batch.supervised_tokens();
-            }
-            Ok(())
+        let passes = held_out.map_batches(trainer, events, |examples| {
+            let measure = |batch: Batch| {
+                let Predictions { log_probs, best_log_probs, .. } = trainer.predict(&batch)?;
+                let hits = log_probs.iter().zip(best_log_probs).filter(|(own, best)| *own >= best).count();
+                Ok((total_log_prob(&log_probs), batch.supervised_tokens(), hits))
+            };
+            let batches = micro_batches(trainer, held_out.dataset, examples, held_out.pass_tokens);
+            batches.into_iter().map(measure).collect::<Result<Vec<_>>>()
         })?;
+        let (sum, tokens, hits) = passes
+            .concat()
+            .into_iter()
+            .fold((0.0, 0, 0), |all, own| (all.0 - own.0, all.1 + own.1, all.2 + own.2));
         let loss = sum / tokens as f64;
         let metrics = self.metric_names().into_iter().zip([loss.exp(), hits as f64 / tokens as f64]);
         Ok(Evaluation::new(loss, tokens, held_out.dataset, metrics.collect()))

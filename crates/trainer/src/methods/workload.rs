@@ -8,8 +8,11 @@ use crate::{Sampling, TrainConfig};
 pub struct Workload {
     /// The examples in a batch.
     pub examples: usize,
-    /// The batches in a step.
+    /// The batches in a step, on all devices together.
     pub batches: usize,
+    /// Whether a batch's loss is just the sum of its examples'. Devices then share a step out by examples, which is
+    /// more even than by whole batches.
+    pub splits_batches: bool,
     /// The steps in a row that take the same examples.
     pub repeats: u64,
     /// The sequences that an example becomes. They share its prompt.
@@ -28,7 +31,8 @@ impl Workload {
     pub fn new(config: &TrainConfig) -> Self {
         Self {
             examples: config.per_device_train_batch_size,
-            batches: config.gradient_accumulation_steps,
+            batches: config.batches_per_step(),
+            splits_batches: false,
             repeats: 1,
             sequences: 1,
             sampling: None,
@@ -40,9 +44,16 @@ impl Workload {
     /// `group` completions of each prompt. As in TRL, the config's batch size counts completions, and a step's
     /// prompts are sampled together.
     pub fn sampled(config: &TrainConfig, group: usize, sampling: Sampling) -> Self {
-        let completions = config.per_device_train_batch_size * config.gradient_accumulation_steps;
+        let completions = config.per_device_train_batch_size * config.batches_per_step();
         let examples = completions.div_ceil(group.max(1));
-        Self { examples, batches: 1, sequences: group, sampling: Some(sampling), ..Self::new(config) }
+        Self {
+            examples,
+            batches: 1,
+            splits_batches: true,
+            sequences: group,
+            sampling: Some(sampling),
+            ..Self::new(config)
+        }
     }
 
     /// The tokens that an example of `length` adds to a batch, and the part of those that no pass can split.

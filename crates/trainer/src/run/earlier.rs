@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 
 use chat_data::ChatTokenizer;
+use engine::World;
+use serde::{Deserialize, Serialize};
 
 use super::output::{Settings, newest_record};
 use crate::inputs::{ModelSource, Record};
 use crate::{Events, ModelOptions, Quantization, Result, TrainConfig};
 
 /// The run in the output folder, as far as it can be read. Faults are reported later, with the folder locked.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct EarlierRun {
     settings: Option<Settings>,
     /// That of its newest checkpoint or adapter, if it saved any.
@@ -19,13 +21,27 @@ pub(super) struct EarlierRun {
 }
 
 impl EarlierRun {
-    pub fn of(config: &TrainConfig) -> Self {
-        if config.checkpoints.overwrite {
-            return Self::default();
+    /// Only the main process reads the folder.
+    pub fn of(config: &TrainConfig, world: &World) -> Result<Self> {
+        let (folder, mut own) = (&config.output_dir, Self::default());
+        if world.is_main() && !config.checkpoints.overwrite {
+            let (saved, record) = newest_record(folder).unzip();
+            own = Self { settings: Settings::read(folder).ok().flatten(), record, saved };
         }
-        let folder = &config.output_dir;
-        let (saved, record) = newest_record(folder).unzip();
-        Self { settings: Settings::read(folder).ok().flatten(), record, saved }
+        Ok(world.broadcast(own)?)
+    }
+
+    /// Gives every process the main one's clock, for a template that reads it.
+    pub fn share_time(&self, options: &mut ModelOptions, world: &World) -> Result<()> {
+        if world.size() > 1 {
+            let mut opened = options.clone();
+            if world.is_main() {
+                self.open(&mut opened, &mut |_| world.keep_waiting())?;
+            }
+            let (time, first) = (&mut options.template.template_time, opened.template.template_time);
+            *time = time.take().or(world.broadcast(first)?);
+        }
+        Ok(())
     }
 
     /// Whether that run has `--legacy-rows`, as every run from before the option has.

@@ -1,6 +1,7 @@
 //! The upper level: a config in, an adapter out.
 
 mod adapter;
+mod agreement;
 mod attempts;
 mod base;
 mod earlier;
@@ -11,7 +12,7 @@ mod steps;
 
 use std::sync::atomic::AtomicBool;
 
-use engine::{Device, Purpose};
+use engine::{Device, Purpose, World};
 use objectives::rewards::Reward;
 
 pub use base::Base;
@@ -22,6 +23,7 @@ use crate::inputs::{ModelSource, ObjectiveSettings, RowSettings};
 use crate::job::{Job, Resolved, with_defaults};
 use crate::memory::{Budget, Fit, Load};
 use crate::methods::{self, OwnRewards, TrainingMethod};
+use crate::processes::{self, Task, in_turns};
 use crate::{Error, Event, Events, Method, Result, TrainConfig};
 use attempts::Attempts;
 use earlier::EarlierRun;
@@ -89,6 +91,31 @@ impl<'a> Run<'a> {
         system_prompt: Option<String>,
         on_event: Events<'_>,
     ) -> Result<Report> {
+        require_dataset(&config.dataset)?;
+        if !processes::must_launch(&config.parallel)? {
+            return processes::together(
+                (&config.model, &config.parallel),
+                on_event,
+                |world, device, events| self.train_among(world, device, (config, system_prompt), events),
+            );
+        }
+        if self.method.is_some() || !self.rewards.is_empty() {
+            let cause = "the processes that it starts get only the config; with a method or a reward of your own, \
+                         start your program with torchrun or mpiexec";
+            return Err(Error::option("nproc-per-node", cause));
+        }
+        with_defaults(config, &*config.method.implementation(), &mut drop)?;
+        processes::launch(Task::Train { config: config.clone(), system_prompt }, self.stop, on_event)
+    }
+
+    /// Trains as one of `world`'s processes.
+    fn train_among(
+        self,
+        world: &'static World,
+        device: (Device, String),
+        (config, system_prompt): (&TrainConfig, Option<String>),
+        on_event: Events<'_>,
+    ) -> Result<Report> {
         let is_users_own = self.method.is_some();
         let mut method = match self.method {
             Some(_) if !self.rewards.is_empty() => {
@@ -105,41 +132,58 @@ impl<'a> Run<'a> {
         if is_users_own && config.method != Method::default() && !config.synthetic.use_agentic {
             events(Event::Warning(format!("--method has no effect, since this run's is {}", method.name())));
         }
-        let config = with_defaults(config, &*method, events)?;
-        let earlier = EarlierRun::of(&config);
-        let (job, mut source, device) = read(config, &mut *method, &earlier, events)?;
+        let mut config = with_defaults(config, &*method, events)?;
+        let earlier = EarlierRun::of(&config, world)?;
+        earlier.share_time(&mut config.model, world)?;
+        let (job, mut source) =
+            in_turns(world, events, |events| read(config, &mut *method, &earlier, device.0, events))?;
         source.system_prompt = system_prompt.or(job.config.data.system_prompt.clone());
 
-        let folder = RunFolder::lock(&job.config, &job.data_files())?;
+        let folder = world.is_main().then(|| RunFolder::lock(&job.config, &job.data_files())).transpose()?;
         let settings = setup::settings(&job, &*method, is_users_own)?;
-        let is_same_base = earlier.accepts(&source, &job.config.model, events)?;
-        let overwrite = job.config.checkpoints.overwrite;
-        if let Some(report) = folder.admit((&settings, &job.data_files()), is_same_base, overwrite, events)? {
+        let finished = in_turns(world, events, |events| {
+            let Some(folder) = &folder else { return Ok(None) };
+            let is_same_base = earlier.accepts(&source, &job.config.model, events)?;
+            folder.admit(
+                (&settings, &job.data_files()),
+                is_same_base,
+                job.config.checkpoints.overwrite,
+                events,
+            )
+        })?;
+        if let Some(report) = world.broadcast(finished)? {
             say_finished(&report, &job, events);
             return Ok(report);
         }
-        let mut fit = plan(&job, &source, device.0)?;
-        // Until its files are here, only its config says which of a quantised checkpoint's layers are packed.
-        if source.config.is_quantized() && source.weights_at_hand().is_none() {
-            source.weights(events)?;
-            fit = plan(&job, &source, device.0)?;
-        }
+        let fit = in_turns(world, events, |events| {
+            let fit = plan(&job, &source, device.0)?;
+            let is_unknown = source.config.is_quantized() && source.weights_at_hand().is_none();
+            if is_unknown || world.size() > 1 {
+                source.weights(events)?;
+            }
+            // Until its files are here, only its config says which of a quantised checkpoint's layers are packed.
+            if is_unknown { plan(&job, &source, device.0) } else { Ok(fit) }
+        })?;
+        agreement::require_same(world, &settings, &source, events)?;
+        let fit = agreement::common_fit(world, fit)?;
         events(Event::Notice(format!("memory: about {}", fit.parts)));
 
         // A user's method may call any verb, and so may the next run on a base.
         let samples = job.samples() || is_users_own || self.base.is_some();
         let (purpose, mut own_base) = (Purpose { trains: true, samples }, Base::default());
-        recorder.record(&folder, device.1.clone(), |events| {
-            let trainer = self.base.unwrap_or(&mut own_base).load(
-                source,
-                device,
-                &job.config.model,
-                purpose,
-                events,
-            )?;
-            Attempts { job, trainer, method: &mut *method, folder: &folder, settings, fit, stop: self.stop }
+        let (description, folder) = (device.1.clone(), folder.as_ref());
+        let work = |events: Events<'_>| {
+            let options = job.config.model.spread_by(&job.config.parallel);
+            let trainer =
+                self.base.unwrap_or(&mut own_base).load(source, device, &options, purpose, events)?;
+            trainer.engine.world = world;
+            Attempts { job, trainer, method: &mut *method, folder, settings, fit, stop: self.stop }
                 .run(events)
-        })
+        };
+        match folder {
+            Some(folder) => recorder.record(folder, description, work),
+            None => work(events),
+        }
     }
 }
 
@@ -148,11 +192,10 @@ fn read(
     mut config: TrainConfig,
     method: &mut dyn TrainingMethod,
     earlier: &EarlierRun,
+    device: Device,
     events: Events<'_>,
-) -> Result<(Job, ModelSource, (Device, String))> {
-    require_dataset(&config.dataset)?;
-    let device = Device::choose(config.model.device)?;
-    config.model.dtype = Some(device.0.precision(config.model.dtype)?);
+) -> Result<(Job, ModelSource)> {
+    config.model.dtype = Some(device.precision(config.model.dtype)?);
     config.data.legacy_rows |= earlier.has_legacy_rows();
     let mut source = earlier.open(&mut config.model, events)?;
     let config = Resolved::new(config, method.task(), &source, events)?;
@@ -164,7 +207,7 @@ fn read(
     source.objective =
         ObjectiveSettings::of_run(&job.config.objective, method.name(), |it| method.uses_option(it));
     job.datasets().try_for_each(|dataset| method.check(dataset, &source.tokenizer, events))?;
-    Ok((job, source, device))
+    Ok((job, source))
 }
 
 fn plan(job: &Job, source: &ModelSource, device: Device) -> Result<Fit> {

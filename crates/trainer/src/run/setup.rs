@@ -47,6 +47,7 @@ pub(super) fn settings(job: &Job, method: &dyn TrainingMethod, is_users_own: boo
     let mut resolved = json!({
         "temper_version": env!("CARGO_PKG_VERSION"),
         "steps": job.steps,
+        "devices": job.config.parallel.devices(),
         "train_rows": train.rows,
         "train_examples": train.examples,
         "train_packs": train.packs,
@@ -96,6 +97,7 @@ pub(super) fn facts(trainer: &Trainer, pass_tokens: usize) -> Value {
 pub(super) fn describe(trainer: &Trainer, job: &Job, method: &str, resumed_at: u64) -> RunPlan {
     let (adapter, data) = (trainer.engine.adapter().expect("the run has an adapter"), job.train.summary());
     let (config, steps, steps_per_epoch) = (&job.config, job.steps, job.epochs.steps_per_epoch());
+    let devices = config.parallel.devices();
     let on_off = |is_on| if is_on { "on" } else { "off" };
     let data = format!(
         "{} examples, {} tokens, {} supervised; loss on {}, length {}, packing {}",
@@ -116,8 +118,9 @@ pub(super) fn describe(trainer: &Trainer, job: &Job, method: &str, resumed_at: u
         adapter.kinds.join(" ")
     );
     let training = format!(
-        "{method}, {steps} steps ({:.2} epochs) of {} x {}; learning rate {:e}, {}; recomputation {}",
+        "{method}, {steps} steps ({:.2} epochs) of {}{} x {}; learning rate {:e}, {}; recomputation {}",
         steps as f64 / steps_per_epoch as f64,
+        if devices > 1 { format!("{devices} devices x ") } else { String::new() },
         config.gradient_accumulation_steps,
         config.per_device_train_batch_size,
         config.learning_rate(),
@@ -130,6 +133,8 @@ pub(super) fn describe(trainer: &Trainer, job: &Job, method: &str, resumed_at: u
         steps_per_epoch,
         trainable_parameters: adapter.parameters,
         frozen_parameters: trainer.engine.weights().parameters,
-        settings: vec![("data", data), ("adapter", layers), ("training", training)],
+        settings: [("data", data), ("adapter", layers), ("training", training)]
+            .map(|(heading, text)| (heading.into(), text))
+            .into(),
     }
 }

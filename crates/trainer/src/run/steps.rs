@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use chat_data::SpecialTokens;
+use engine::FailureKind;
 
 use super::output::{Best, Checkpoints, Logs, Progress, RunFolder};
 use super::report::Report;
 use crate::config::Every;
 use crate::job::Job;
-use crate::methods::{HeldOut, Step, TrainingMethod};
+use crate::methods::{HeldOut, Step, StepOutcome, TrainingMethod};
 use crate::{Error, Evaluation, Event, Events, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
 
 /// One bad batch is passed over. This many in a row mean that the run has diverged.
@@ -20,8 +21,9 @@ pub(super) struct Steps<'a> {
     pub job: &'a mut Job,
     pub trainer: &'a mut Trainer,
     pub method: &'a mut dyn TrainingMethod,
-    pub folder: &'a RunFolder,
-    pub logs: Logs,
+    /// Only the main process has these two.
+    pub folder: Option<&'a RunFolder>,
+    pub logs: Option<Logs>,
     pub progress: Progress,
     pub pass_tokens: usize,
     pub stop: Option<&'a AtomicBool>,
@@ -51,10 +53,10 @@ impl Steps<'_> {
         while self.progress.owes_evaluation || !self.is_over() {
             if !self.progress.owes_evaluation {
                 let log = self.step(|| earlier + start.elapsed().as_secs_f64());
-                let log = log.map_err(|fault| match fault {
+                let log = log.map_err(|fault| match fault.kind() {
                     // Rewards come before any of the step's gradient, so the step before is still whole.
-                    Error::Reward { .. } => self.save_despite(fault),
-                    other => other,
+                    FailureKind::BeforeStep => self.save_despite(fault),
+                    _ => fault,
                 })?;
                 let step = self.progress.step;
                 log.map_or(Ok(()), |log| self.log(log, logging.is_due(step, step == steps)))?;
@@ -65,8 +67,8 @@ impl Steps<'_> {
                 self.progress.owes_evaluation = evaluating.is_due(step, step == steps);
             }
             let step = self.progress.step;
-            let is_best = self.progress.owes_evaluation && !self.must_stop() && self.evaluate_or_save()?;
-            let must_stop = self.must_stop();
+            let is_best = self.progress.owes_evaluation && !self.must_stop()? && self.evaluate_or_save()?;
+            let must_stop = self.must_stop()?;
             if must_stop
                 || saving.is_due(step, self.is_over())
                 || is_best && config.evaluation.load_best_model_at_end
@@ -77,11 +79,22 @@ impl Steps<'_> {
                 return Err(Error::Stopped { step });
             }
         }
-        self.finish()
+        let (world, report) =
+            (self.trainer.world(), self.folder.map(|folder| self.finish(folder)).transpose()?);
+        Ok(world.broadcast(report)?.expect("the main process has the folder"))
     }
 
-    fn must_stop(&self) -> bool {
+    fn is_asked_to_stop(&self) -> bool {
         self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed))
+    }
+
+    /// Whether any process was asked to.
+    fn must_stop(&self) -> Result<bool> {
+        Ok(self.trainer.world().any(self.is_asked_to_stop())?)
+    }
+
+    fn write(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
+        self.logs.as_mut().map_or(Ok(()), write)
     }
 
     /// A fault in an evaluation must not cost the steps before it. The next part of the run repeats it.
@@ -96,7 +109,11 @@ impl Steps<'_> {
         let step = self.progress.step;
         match if step > 0 { self.save() } else { Ok(()) } {
             // A scheduler's signal reaches the reward's process too.
-            Ok(()) if self.must_stop() && matches!(fault, Error::Reward { .. }) => {
+            Ok(())
+                if self.is_asked_to_stop()
+                    && fault.kind() == FailureKind::BeforeStep
+                    && self.folder.is_some() =>
+            {
                 return Error::Stopped { step };
             }
             Ok(()) => {}
@@ -117,22 +134,37 @@ impl Steps<'_> {
         self.progress.step >= self.job.steps || self.has_stalled()
     }
 
+    /// Adds the gradient of this process's share of the step that follows `done` steps.
+    fn accumulate(&mut self, done: u64) -> Result<StepOutcome> {
+        let (pass_tokens, Self { job, trainer, .. }) = (self.pass_tokens, &mut *self);
+        let has_dropout =
+            trainer.engine.pass.dropout && trainer.adapter().is_some_and(|it| it.config.dropout > 0.0);
+        let share = job.share(done, trainer.world(), has_dropout);
+        let next = (done + 1 < job.steps).then(|| job.share(done + 1, trainer.world(), has_dropout));
+        trainer.engine.pass.first_token = share.tokens_before;
+
+        let (config, dataset) = (&*self.job.config, &self.job.train);
+        let step = Step { config, done, dataset, batches: share.batches(), pass_tokens };
+        let outcome = self.method.accumulate(self.trainer, &step, self.events)?;
+        if let Some(next) = next {
+            self.method.look_ahead(self.trainer, &Step { done: done + 1, batches: next.batches(), ..step });
+        }
+        Ok(outcome)
+    }
+
     /// Returns nothing for a step that had to be skipped.
     fn step(&mut self, elapsed_s: impl Fn() -> f64) -> Result<Option<StepLog>> {
-        let (Job { config, train, epochs, steps, .. }, progress) = (&mut *self.job, &mut self.progress);
-        let (start, done) = (Instant::now(), progress.step);
-        let (dataset, pass_tokens) = (&*train, self.pass_tokens);
-        let step = Step { config, done, dataset, batches: epochs.batches(done), pass_tokens };
-        let mut outcome = self.method.accumulate(self.trainer, &step, self.events)?;
-        if done + 1 < *steps {
-            let next =
-                Step { config, done: done + 1, dataset, batches: epochs.batches(done + 1), pass_tokens };
-            self.method.look_ahead(self.trainer, &next);
-        }
-        let learning_rate = config.schedule.rate(config.learning_rate(), done, *steps);
+        let (start, done) = (Instant::now(), self.progress.step);
+        let outcome = self.accumulate(done)?;
+        let config = &self.job.config;
+        let learning_rate = config.schedule.rate(config.learning_rate(), done, self.job.steps);
         let stats = self.trainer.optim_step(learning_rate)?;
-        self.logs.completions(&outcome.completions)?;
+        // This exchange also shows that the gradients' sum was whole, before anything is written.
+        let outcomes = self.trainer.world().gather(outcome)?;
+        let mut outcome = outcomes.into_iter().fold(StepOutcome::default(), StepOutcome::plus);
+        self.write(|logs| logs.completions(&outcome.completions))?;
 
+        let (Job { epochs, steps, .. }, progress) = (&*self.job, &mut self.progress);
         let (step, tokens) = (done + 1, stats.tokens + outcome.skipped_tokens);
         (progress.step, progress.updates, progress.elapsed_s) =
             (step, self.trainer.engine.updates(), elapsed_s());
@@ -175,7 +207,7 @@ impl Steps<'_> {
         if is_due {
             let mut metrics = std::mem::take(unlogged).means();
             let loss = metrics.remove("loss").unwrap_or(log.loss);
-            self.logs.step(&StepLog { loss, metrics, ..log.clone() })?;
+            self.write(|logs| logs.step(&StepLog { loss, metrics, ..log.clone() }))?;
         }
         (self.events)(Event::Step(log));
         Ok(())
@@ -194,11 +226,13 @@ impl Steps<'_> {
         )?;
         if let Some(scorer) = &mut self.job.scorer {
             let (scores, wrong) = scorer.run(self.trainer, self.events)?;
-            self.logs.wrong_rows(progress.step, wrong)?;
+            self.logs.as_ref().map(|logs| logs.wrong_rows(progress.step, wrong)).transpose()?;
             let bare = progress.start.as_ref().filter(|_| config.model.adapter.is_none());
             evaluation = evaluation.with_scores(scores, bare.and_then(Evaluation::own_scores));
         }
-        self.logs.evaluation(progress.step, &evaluation)?;
+        // All must decide alike, though a method may have had each process measure everything.
+        let (step, evaluation) = (progress.step, self.trainer.world().broadcast(evaluation)?);
+        self.write(|logs| logs.evaluation(step, &evaluation))?;
         (self.events)(Event::Evaluated(evaluation.clone()));
         Ok(Some(evaluation))
     }
@@ -226,9 +260,10 @@ impl Steps<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        (self.progress.log_bytes, self.progress.method) = (self.logs.sync()?, self.method.state());
+        let Some((folder, logs)) = self.folder.zip(self.logs.as_ref()) else { return Ok(()) };
+        (self.progress.log_bytes, self.progress.method) = (logs.sync()?, self.method.state());
         self.progress.loss_scale = Some(self.trainer.engine.loss_scale().clone());
-        let checkpoints = Checkpoints(self.folder);
+        let checkpoints = Checkpoints(folder);
         (self.events)(Event::Checkpoint(checkpoints.save(self.trainer, &self.progress)?));
         checkpoints.prune(
             self.job.config.checkpoints.save_total_limit,
@@ -237,6 +272,7 @@ impl Steps<'_> {
     }
 
     fn answer_samples(&mut self, step: u64) -> Result<()> {
+        let Some(logs) = &self.logs else { return Ok(()) };
         let (Job { train, held_out, .. }, count) = (&*self.job, self.job.sample_answers());
         let prompts = held_out.as_ref().unwrap_or(train).examples().take(count).filter_map(|example| {
             // Raw text has no prompt, so its opening serves as one.
@@ -261,13 +297,13 @@ impl Steps<'_> {
                 self.trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Skip)?,
                 answers.remove(0).text,
             );
-            self.logs.sample(step, &prompt, &answer)?;
+            logs.sample(step, &prompt, &answer)?;
             (self.events)(Event::Sample { step, prompt, answer });
         }
         Ok(())
     }
 
-    fn finish(mut self) -> Result<Report> {
+    fn finish(&mut self, folder: &RunFolder) -> Result<Report> {
         let Progress { step, mut best, mut evaluation, start, .. } = self.progress.clone();
         let (options, mut adapter_step) = (&self.job.config.evaluation, step);
         if step < self.job.steps {
@@ -289,8 +325,8 @@ impl Steps<'_> {
         }
         if let Some(best) = best.clone().filter(|best| options.load_best_model_at_end && best.step != step) {
             let loaded = match starting_adapter.filter(|_| best.step == 0) {
-                Some(folder) => self.trainer.replace_adapter(folder),
-                None => Checkpoints(self.folder).load_adapter(self.trainer, best.step),
+                Some(start) => self.trainer.replace_adapter(start),
+                None => Checkpoints(folder).load_adapter(self.trainer, best.step),
             };
             match loaded {
                 Ok(()) => {
@@ -302,7 +338,7 @@ impl Steps<'_> {
                 ))),
             }
         }
-        let adapter_dir = self.folder.save_adapter(self.trainer)?;
+        let adapter_dir = folder.save_adapter(self.trainer)?;
         self.answer_samples(adapter_step)?;
         let report = Report {
             adapter_dir: adapter_dir.clone(),
@@ -315,7 +351,7 @@ impl Steps<'_> {
             elapsed_s: self.progress.elapsed_s,
             evaluation,
         };
-        self.folder.finish(&report)?;
+        folder.finish(&report)?;
         (self.events)(Event::Saved(adapter_dir));
         Ok(report)
     }

@@ -1,6 +1,6 @@
 //! Loading a model's weights.
 
-use engine::{Device, Engine, Purpose};
+use engine::{Device, Engine, Purpose, World};
 
 use super::Trainer;
 use crate::config::spelling;
@@ -15,6 +15,11 @@ impl Trainer {
         let device = Device::choose(options.device)?;
         let source = ModelSource::open(options, &mut on_event)?;
         Self::from_source(source, device, options, Purpose::ANY, &mut on_event)
+    }
+
+    /// The processes whose gradients a step adds up. Outside a run on several devices, it is this one alone.
+    pub fn world(&self) -> &'static World {
+        self.engine.world
     }
 
     pub(crate) fn from_source(

@@ -8,7 +8,7 @@ mod steps;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use engine::{Device, Engine, Purpose};
+use engine::{Device, Engine, Purpose, World};
 use hub::{HubOptions, Needs};
 use serde_json::Value;
 
@@ -16,6 +16,7 @@ use super::validate::validate_steps;
 use crate::inputs::fetch;
 use crate::job::with_defaults;
 use crate::methods::{TrainingMethod, Workload};
+use crate::processes::{self, Task, in_turns};
 use crate::{Error, Event, Events, Precision, Result, TrainConfig};
 pub use generation::{GenerationBenchmark, GenerationRate, bench_generation};
 use profile::Tally;
@@ -25,7 +26,10 @@ use steps::{Shape, Steps};
 const DEFAULT_STEPS: usize = 5;
 
 /// The options that bear on a benchmark, besides the adapter's. Sequences are full, packed or not.
-const USED: [&str; 22] = [
+const USED: [&str; 25] = [
+    "nproc_per_node",
+    "shard_weights",
+    "ddp_timeout",
     "max_grad_norm",
     "method",
     "optim",
@@ -70,21 +74,40 @@ const SHAPING: [&str; 9] = [
 /// The model may be just a `config.json`, or a folder with no weights, which are then random.
 /// With `--smoke` it takes only the first step, which shows the memory that is needed.
 pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Benchmark> {
-    let events: Events<'_> = &mut on_event;
     validate_steps(config)?;
+    if processes::must_launch(&config.parallel)? {
+        with_defaults(config, &*config.method.implementation(), &mut drop)?;
+        return processes::launch(Task::Bench(config.clone()), None, &mut on_event);
+    }
+    processes::together((&config.model, &config.parallel), &mut on_event, |world, device, events| {
+        bench_among(world, device, config, events)
+    })
+}
+
+fn bench_among(
+    world: &'static World,
+    (device, description): (Device, String),
+    config: &TrainConfig,
+    events: Events<'_>,
+) -> Result<Benchmark> {
     let method = config.method.implementation();
     // Here `--smoke` means one step, at the full size.
     let (given, config) =
         (config, &with_defaults(&TrainConfig { smoke: false, ..config.clone() }, &*method, events)?);
     warn_of_idle_options(given, &*method, events);
-    let (device, description) = Device::choose(config.model.device)?;
     let dtype = device.precision(config.model.dtype)?;
     let quantization = config.model.quantization.unwrap_or_default();
-    let (path, random_weights) = locate(config, events)?;
-    let options = config.model.load_options(quantization, dtype).with_random_weights(random_weights);
+    let (path, random_weights) = in_turns(world, events, |events| locate(config, events))?;
+    let options = config
+        .model
+        .spread_by(&config.parallel)
+        .load_options(quantization, dtype)
+        .with_random_weights(random_weights);
     let workload = method.workload(config);
     let purpose = Purpose { trains: true, samples: workload.sampling.is_some() };
     let mut engine = Engine::load_for(purpose, &path, &options, device, &mut |event| events(event.into()))?;
+    engine.world = world;
+    world.gather(())?;
     match &config.model.adapter {
         Some(folder) => engine.load_adapter(folder)?,
         None => engine.new_adapter(config.lora.config()?, config.seed)?,
@@ -125,7 +148,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
     };
     device.warning().into_iter().for_each(|warning| events(Event::Warning(warning)));
     let matmul_peak_tflops = matmuls.iter().map(|rate| rate.tflops).reduce(f64::max);
-    let tokens_per_step = shape.tokens() * config.gradient_accumulation_steps;
+    let tokens_per_step = shape.tokens() * config.batches_per_step();
     let tokens_per_s = tokens_per_step as f64 / median(&step_s);
     let tflops = tokens_per_s * flops_per_token / 1e12;
     Ok(Benchmark {
@@ -146,7 +169,7 @@ pub fn bench(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Be
         peak_memory_bytes,
         tflops,
         matmul_peak_tflops,
-        share_of_peak: matmul_peak_tflops.map(|peak| tflops / peak),
+        share_of_peak: matmul_peak_tflops.map(|peak| tflops / peak / world.size() as f64),
         matmuls,
         kernels,
     })
@@ -207,8 +230,8 @@ fn median(values: &[f64]) -> f64 {
 fn kernel_times(mut times: profile::Times, step_s: f64) -> Vec<KernelTime> {
     let seconds = step_s - times.values().map(|tally| tally.seconds).sum::<f64>();
     times.insert("other", Tally { calls: 1, seconds, operand_bytes: None });
-    let time = |(name, Tally { calls, seconds, operand_bytes })| KernelTime {
-        name,
+    let time = |(name, Tally { calls, seconds, operand_bytes }): (&str, _)| KernelTime {
+        name: name.into(),
         calls,
         seconds,
         share: seconds / step_s,

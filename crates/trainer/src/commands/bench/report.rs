@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::spelling;
 use crate::text::grouped;
 use crate::{Method, Precision, Quantization};
 
 /// The result of [`bench`](crate::bench()). Its `Display` is a report for a person to read.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Benchmark {
     /// The device.
@@ -30,7 +30,7 @@ pub struct Benchmark {
     pub generated_per_s: Option<f64>,
     /// The length of every sequence.
     pub sequence_length: usize,
-    /// The tokens of one optimiser step. A shared prompt counts for each of its sequences.
+    /// The tokens of one optimiser step, on all devices. A shared prompt counts for each of its sequences.
     pub tokens_per_step: usize,
     /// The first step, which compiles and tunes and so does not count.
     pub first_step_s: f64,
@@ -55,7 +55,7 @@ pub struct Benchmark {
 }
 
 /// A step's loss, and its gradient's norm before clipping.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub struct StepResult {
@@ -64,7 +64,7 @@ pub struct StepResult {
 }
 
 /// The rate of `[rows, inputs]·[outputs, inputs]ᵀ`.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub struct MatmulRate {
@@ -75,11 +75,11 @@ pub struct MatmulRate {
 }
 
 /// A kernel's part in one step. `other` is the time outside all kernels.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub struct KernelTime {
-    pub name: &'static str,
+    pub name: String,
     pub calls: u64,
     pub seconds: f64,
     pub share: f64,

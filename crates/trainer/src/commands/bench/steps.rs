@@ -82,11 +82,12 @@ impl<'a> Steps<'a> {
         engine.set_optimizer(config.optimizer.clone())?;
         engine.pass.recomputed_layers = if config.recomputes() == Some(false) { 0 } else { usize::MAX };
         engine.pass.offload_inputs = config.offload_activations;
+        let seed = config.seed.wrapping_add(engine.world.rank() as u64);
         Ok(Self {
             engine,
             config,
             workload,
-            generator: StdRng::seed_from_u64(config.seed),
+            generator: StdRng::seed_from_u64(seed),
             generated_per_s: Vec::new(),
             results: Vec::new(),
         })

@@ -52,6 +52,19 @@ pub(crate) struct Progress {
     pub method: Value,
 }
 
+impl Progress {
+    /// Puts the adapter and the optimiser back as they are in its checkpoint, `folder`.
+    pub fn restore(&self, trainer: &mut Trainer, folder: &Path) -> Result<()> {
+        trainer.replace_adapter(folder)?;
+        Ok(trainer.engine.resume(
+            &folder.join(OPTIMIZER),
+            self.step,
+            self.updates,
+            self.loss_scale.clone(),
+        )?)
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Best {
     pub step: u64,
@@ -113,7 +126,7 @@ impl Checkpoints<'_> {
     /// The newest sound checkpoint. Damaged ones are renamed, so that they never displace sound ones.
     pub fn newest(&self, events: Events<'_>) -> Result<Option<Progress>> {
         for step in self.steps()? {
-            let folder = self.0.path.join(checkpoint_name(step));
+            let folder = self.path(step);
             match verify(&folder) {
                 Ok(progress) => return Ok(Some(progress)),
                 Err(newer @ Error::NewerFormat { .. }) => return Err(newer),
@@ -126,17 +139,13 @@ impl Checkpoints<'_> {
         Ok(None)
     }
 
-    /// Puts the adapter and the optimiser back as they were at `progress`.
-    pub fn restore(&self, trainer: &mut Trainer, progress: &Progress) -> Result<()> {
-        let folder = self.0.path.join(checkpoint_name(progress.step));
-        trainer.replace_adapter(&folder)?;
-        let Progress { step, updates, ref loss_scale, .. } = *progress;
-        Ok(trainer.engine.resume(&folder.join(OPTIMIZER), step, updates, loss_scale.clone())?)
+    pub fn path(&self, step: u64) -> PathBuf {
+        self.0.path.join(checkpoint_name(step))
     }
 
     /// Puts back only the adapter of `step`.
     pub fn load_adapter(&self, trainer: &mut Trainer, step: u64) -> Result<()> {
-        let folder = self.0.path.join(checkpoint_name(step));
+        let folder = self.path(step);
         verify(&folder)?;
         Ok(trainer.engine.load_adapter(&folder)?)
     }

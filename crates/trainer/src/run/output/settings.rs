@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::inputs::run_files::{SETTINGS, SETTINGS_VERSION};
@@ -24,6 +25,7 @@ const FREE: &[&str] = &[
     "dataset_config",
     "dataset_test_split",
     "dataset_train_split",
+    "ddp_timeout",
     "device",
     "early_stopping_patience",
     "early_stopping_threshold",
@@ -44,6 +46,7 @@ const FREE: &[&str] = &[
     "memory",
     "micro_batch_tokens",
     "mlp_chunk_tokens",
+    "nproc_per_node",
     "num_train_epochs",
     "offload_activations",
     "offload_embeddings",
@@ -57,9 +60,13 @@ const FREE: &[&str] = &[
     "save_strategy",
     "save_total_limit",
     "score",
+    "shard_weights",
     "truncation",
     "resolved",
 ];
+
+/// The settings that, with the devices, make a step's whole batch.
+const BATCH: [&str; 2] = ["per_device_train_batch_size", "gradient_accumulation_steps"];
 
 /// The settings that say where the model's weights are.
 const BASE: [&str; 2] = ["model", "revision"];
@@ -73,6 +80,7 @@ const CONTENTS: [(&str, &str); 4] = [
 ];
 
 /// A config under its options' names, and under `resolved` what was found out about the run.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Settings {
     fields: Map<String, Value>,
     /// The options that the run does not read. They are not stored.
@@ -120,6 +128,10 @@ impl Settings {
         write_versioned(&folder.join(SETTINGS), SETTINGS_VERSION, &fields)
     }
 
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     /// Null if there is no such option.
     pub fn get(&self, option: &str) -> &Value {
         self.fields.get(option).unwrap_or(&Value::Null)
@@ -131,6 +143,14 @@ impl Settings {
 
     pub fn steps(&self) -> u64 {
         self.resolved("steps").as_u64().unwrap_or(0)
+    }
+
+    fn devices(&self) -> u64 {
+        self.resolved("devices").as_u64().unwrap_or(1)
+    }
+
+    fn whole_batch(&self) -> u64 {
+        BATCH.iter().filter_map(|name| self.get(name).as_u64()).fold(self.devices(), u64::saturating_mul)
     }
 
     pub fn stops_early_as(&self, other: &Self) -> bool {
@@ -164,8 +184,20 @@ impl Settings {
         let shown = |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
         // How the data was made, and where the result goes, are no part of the training.
         let around = [json!(SyntheticOptions::default()), json!(PushOptions::default())];
+        let has_moved = self.devices() != new.devices();
+        if has_moved && self.whole_batch() != new.whole_batch() {
+            differences.push(format!(
+                "a step had {} examples on {} device(s), and now has {} on {}; make them equal with \
+                 --gradient-accumulation-steps or --per-device-train-batch-size",
+                self.whole_batch(),
+                self.devices(),
+                new.whole_batch(),
+                new.devices()
+            ));
+        }
         let is_free = |name: &str| {
             FREE.contains(&name)
+                || has_moved && BATCH.contains(&name)
                 || new.idle.iter().any(|idle| idle == name)
                 || around.iter().any(|group| group.get(name).is_some())
                 || is_same_base == Some(true) && BASE.contains(&name)

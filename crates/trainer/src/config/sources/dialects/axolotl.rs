@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::reading::{is_on, items, number, require_known, table, words};
-use super::transformers::ONE_DEVICE;
+use super::transformers::OTHER_PARALLELISM;
 use super::trl::{FULL, WHOLE_MODULES, revision};
 use super::{Dialect, Reading, word};
 
@@ -88,7 +88,7 @@ pub(super) const DIALECT: Dialect = Dialect {
         (
             "context_parallel_size dp_* expert_parallel_* sequence_parallel_degree tensor_parallel_size \
              use_ray ray_*",
-            Lacks(ONE_DEVICE),
+            Lacks(OTHER_PARALLELISM),
         ),
         ("pretraining_dataset", Lacks("streamed data; list it under `datasets`, with the type completion")),
         (

@@ -8,7 +8,7 @@ use super::super::read;
 use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::axolotl::{self, held_out_share, require_usual};
 use super::reading::{is_on, number, require_known, words};
-use super::transformers::{ONE_DEVICE, TOKEN};
+use super::transformers::{OTHER_PARALLELISM, TOKEN};
 use super::trl::{FULL, WHOLE_MODULES, revision};
 use super::{Dialect, Reading, Strength, word};
 
@@ -69,7 +69,7 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("additional_target", Lacks(WHOLE_MODULES)),
         ("add_tokens add_special_tokens new_special_tokens* resize_vocab", Lacks("new tokens")),
         ("hf_hub_token", Lacks(TOKEN)),
-        ("ray_* use_mca use_megatron_bridge use_hyper_parallel", Lacks(ONE_DEVICE)),
+        ("ray_* use_mca use_megatron_bridge use_hyper_parallel", Lacks(OTHER_PARALLELISM)),
         ("loraplus_*", Lacks("several learning rates in one run")),
         ("pissa_*", Lacks("PiSSA")),
         ("use_kt kt_*", Lacks("KTransformers")),

@@ -6,12 +6,14 @@ use super::Rule::{Idle, IdleSwitch, Is, Lacks, Only, Switch, With};
 use super::reading::{is_on, words};
 use super::{Reading, Table, boolean, word};
 
-pub(super) const ONE_DEVICE: &str = "training on several devices; leave it out to train on one";
+pub(super) const OTHER_PARALLELISM: &str =
+    "DeepSpeed and FSDP; use --nproc-per-node, with --shard-weights if the model fits on no one card";
 pub(super) const TOKEN: &str = "a token in a recipe; set HF_TOKEN in the environment";
 
 pub(super) const TABLE: Table = &[
     ("activation_checkpointing", Is("gradient-checkpointing")),
     ("base_model", Is("model")),
+    ("ddp_timeout", Is("ddp-timeout")),
     ("sft_dir", Is("dataset")),
     ("eval_batch_size per_device_eval_batch", Is("per-device-eval-batch-size")),
     ("per_device_train_batch", Is("per-device-train-batch-size")),
@@ -53,7 +55,7 @@ pub(super) const TABLE: Table = &[
     ("do_train", Only("true", "a run that does not train, but `temper eval`")),
     ("hub_revision", Only("main", "uploads to a branch")),
     ("do_predict", Lacks("predictions after a run; use `temper generate --prompts`")),
-    ("deepspeed fsdp fsdp_* parallelism_config", Lacks(ONE_DEVICE)),
+    ("deepspeed fsdp fsdp_* parallelism_config", Lacks(OTHER_PARALLELISM)),
     ("hub_token", Lacks(TOKEN)),
     ("eval_delay", Lacks("a delay before the first evaluation")),
     ("ignore_data_skip", Lacks("a resumption that starts the data again")),
