@@ -1,4 +1,4 @@
-//! `cargo xtask methods`: DPO, GRPO and 8-bit AdamW on a real model.
+//! `cargo xtask methods`: the methods beyond SFT, and 8-bit AdamW, on a real model.
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +17,9 @@ pub struct Args {
     /// A folder or a Hub name.
     #[arg(long, default_value = crate::MODEL)]
     model: String,
+    /// The teacher for distillation. It must have the model's tokenizer.
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    teacher_model: String,
     /// Runs only these parts.
     #[arg(long, value_enum, num_args = 1..)]
     only: Vec<Part>,
@@ -27,6 +30,8 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Dpo,
+    Kto,
+    Distill,
     Grpo,
     #[value(name = "adamw-8bit")]
     AdamW8Bit,
@@ -51,6 +56,8 @@ pub fn run(args: &Args) -> Result<()> {
     for part in parts.iter().filter(|part| args.only.is_empty() || args.only.contains(part)) {
         match part {
             Part::Dpo => bench.dpo_learns()?,
+            Part::Kto => bench.kto_learns()?,
+            Part::Distill => bench.distillation_beats_sft()?,
             Part::Grpo => bench.grpo_learns()?,
             Part::AdamW8Bit => bench.adamw_8bit_keeps_up()?,
         }
@@ -78,18 +85,54 @@ impl Bench<'_> {
     }
 
     fn dpo_learns(&mut self) -> Result<()> {
+        self.learns_preferences("dpo", "")
+    }
+
+    /// A pair is two of its examples.
+    fn kto_learns(&mut self) -> Result<()> {
+        self.learns_preferences("kto", "--per-device-train-batch-size 16")
+    }
+
+    /// Whatever the method, the held-out pairs are measured as DPO measures them.
+    fn learns_preferences(&mut self, method: &str, more: &str) -> Result<()> {
         let pairs = self
             .model()
             .with("--dataset", self.args.data.join("datasets/preference_alpaca.json"))
-            .and("--method dpo --eval-split 100");
-        let results = self.before_and_after("dpo", &pairs, &pairs.and("--learning-rate 5e-4"), 30)?;
+            .and("--eval-split 100");
+        let training = pairs.with("--method", method).and("--learning-rate 5e-4").and(more);
+        let results = self.before_and_after(method, &pairs.and("--method dpo"), &training, 30)?;
         // TRL's `rewards/accuracies` starts at 0 by its definition, so it must beat chance instead.
         let [before, after] =
             results.each_ref().map(|result| result["logps/accuracies"].as_f64().unwrap_or(f64::NAN));
         let by_reward = results[1]["rewards/accuracies"].as_f64().unwrap_or(f64::NAN);
         self.verdict.check(
             after > before && by_reward > 0.5,
-            format!("DPO, 30 steps: the chosen answer is likelier in {before:.2} -> {after:.2} of held-out pairs; rewards/accuracies {by_reward:.2}"),
+            format!("{}, 30 steps: the chosen answer is likelier in {before:.2} -> {after:.2} of held-out pairs; rewards/accuracies {by_reward:.2}", method.to_uppercase()),
+        );
+        Ok(())
+    }
+
+    /// The two adapters get the same rows, steps and rate.
+    fn distillation_beats_sft(&mut self) -> Result<()> {
+        const STEPS: usize = 20;
+        let [train, test] = [("train", 4 * STEPS), ("test", 24)]
+            .map(|(split, count)| gsm8k::write_chats(&self.args.data, split, count, self.scratch));
+        let teacher = Options::default().with("--teacher-model", &self.args.teacher_model);
+        let teacher = teacher.and("--method distill --teacher-quantization none");
+        let (held_out, training) =
+            (self.model().with("--dataset", test?).then(&teacher), self.model().with("--dataset", train?));
+        let training = training
+            .and(&format!("--per-device-train-batch-size 4 --max-steps {STEPS} --learning-rate 5e-4"));
+        let kl_after = |name: &str, options: Options| -> Result<f64> {
+            let run = self.temper.train(&options, &self.scratch.join(name), STEPS)?;
+            Ok(self.temper.eval(&held_out.with("--adapter", run.adapter))?.loss)
+        };
+        let before = self.temper.eval(&held_out)?.loss;
+        let (distilled, imitated) =
+            (kl_after("distill", training.then(&teacher))?, kl_after("sft", training)?);
+        self.verdict.check(
+            distilled < before && distilled < imitated,
+            format!("held-out KL from the teacher, {STEPS} steps: {before:.3} -> {distilled:.3} by distillation, and {imitated:.3} by SFT"),
         );
         Ok(())
     }

@@ -63,7 +63,8 @@ pub struct Step {
     pub loss: f64,
     pub grad_norm: f64,
     pub learning_rate: f64,
-    /// All tokens so far, supervised or not. TRL writes it as a float.
+    /// All tokens so far, supervised or not. TRL writes it as a float, and its ORPO and GKD not at all.
+    #[serde(default)]
     pub num_tokens: f64,
     pub elapsed_s: f64,
     pub memory_bytes: Option<u64>,

@@ -42,7 +42,7 @@ impl Sequence {
     }
 
     /// Where the last stretch of supervised tokens starts; the length if there is none.
-    pub(crate) fn answer_start(&self) -> usize {
+    pub fn answer_start(&self) -> usize {
         let Some(last) = self.supervised.iter().rposition(|supervised| *supervised) else {
             return self.len();
         };
@@ -73,8 +73,18 @@ pub struct Example {
     pub sequence: Sequence,
     /// A pair's prompt and rejected answer. Both sides have the same [`Sequence::prompt_len`].
     pub rejected: Option<Sequence>,
-    /// The other columns of a bare prompt's row, for the rewards.
+    /// The other columns of a bare prompt's row, for the rewards; or a labelled answer's [`label`](Self::label).
     pub columns: Map<String, Value>,
     /// The row that it came from.
     pub origin: Origin,
+}
+
+/// The column in which a labelled answer has its label.
+pub(crate) const LABEL: &str = "label";
+
+impl Example {
+    /// Whether the answer is desirable, in an example of [`Task::Labelled`](crate::Task::Labelled).
+    pub fn label(&self) -> Option<bool> {
+        self.columns.get(LABEL)?.as_bool()
+    }
 }

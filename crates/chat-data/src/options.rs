@@ -184,8 +184,9 @@ impl DataOptions {
     pub fn validate(&self, task: Task) -> Result<()> {
         encoding(self.encoding.as_deref())?;
         let bad_split = |split: f64| !(split > 0.0 && (split < 1.0 || split.fract() == 0.0));
-        let (sft, default_loss) = (task == Task::Supervised, self.loss_on == LossOn::Assistant);
-        let only_sft = "applies only to supervised fine-tuning; leave it out";
+        let sft = matches!(task, Task::Supervised | Task::AnswersOrPrompts);
+        let default_loss = self.loss_on == LossOn::Assistant;
+        let only_sft = "applies only to supervised fine-tuning and distillation; leave it out";
         let no_rows = "must be at least 1; leave it out to use every row";
         let faults = [
             (self.max_length < 2, "max-length", "must be at least 2: a token, and one to predict"),
@@ -201,7 +202,7 @@ impl DataOptions {
             (self.packing && !sft, "packing", only_sft),
             (self.loss_on == LossOn::All && !sft, "loss-on", only_sft),
             (
-                self.default_rejected.is_some() && task != Task::Preference,
+                self.default_rejected.is_some() && !matches!(task, Task::Preference | Task::Labelled),
                 "default-rejected",
                 "applies only to preference pairs; add --method dpo or leave it out",
             ),
@@ -231,6 +232,14 @@ pub enum Task {
     #[cfg_attr(feature = "clap", value(name = "grpo"))]
     #[serde(rename = "grpo")]
     Prompts,
+    /// Answers that are each labelled desirable or not; a pair gives one of each
+    #[cfg_attr(feature = "clap", value(name = "kto"))]
+    #[serde(rename = "kto")]
+    Labelled,
+    /// Sequences to imitate, and the bare prompts of rows that have no answer
+    #[cfg_attr(feature = "clap", value(name = "distill"))]
+    #[serde(rename = "distill")]
+    AnswersOrPrompts,
 }
 
 /// The tokens to learn from.

@@ -141,7 +141,7 @@ struct Outcome {
     /// The hash of its prompt, unless no task could use the row. Such rows are what a held-out split counts,
     /// so that it does not depend on the task or the length.
     prompt: Option<u64>,
-    /// The tokens of its longest sequence, uncut, unless it is raw text.
+    /// The tokens of its longest sequence, uncut, unless it is raw text or a bare prompt.
     length: Option<usize>,
     records: Vec<Record>,
     diagnostics: Diagnostics,
@@ -183,7 +183,7 @@ impl Preparer<'_> {
             }
         };
         tally.rows += 1;
-        if let Some(length) = outcome.length.filter(|_| self.task != Task::Prompts) {
+        if let Some(length) = outcome.length {
             tally.answered_rows += 1;
             tally.cut_rows += u64::from(length > self.options.max_length);
             tally.longest = tally.longest.max(length);
@@ -233,6 +233,7 @@ impl Preparer<'_> {
         outcome.id = row::id(&columns, options.columns.as_ref());
         arranged.map_err(RowError::Invalid)?;
         let context = Context { tokenizer, options };
+        let task = row::task_for(&columns, task, context);
         let row = row::read(&columns, task, context, &mut outcome.diagnostics);
         outcome.prompt = match &row {
             Ok(row) => row.content.prompt_hash(),
@@ -262,6 +263,9 @@ impl Preparer<'_> {
             Content::Chat(chat) => {
                 (encoder.chat(&chat).map(|all| all.into_iter().map(|one| vec![one]).collect()), false)
             }
+            Content::Exchange(exchange) if task == Task::Labelled => {
+                (encoder.exchange(&exchange).map(|all| all.into_iter().map(|one| vec![one]).collect()), false)
+            }
             Content::Exchange(exchange) => (encoder.exchange(&exchange).map(|sides| vec![sides]), false),
         };
         let mut examples = examples.map_err(RowError::Invalid)?;
@@ -279,17 +283,20 @@ impl Preparer<'_> {
 
         let extras = (outcome.id.clone(), row.columns);
         let mut records = Vec::new();
-        for sides in examples {
+        for (index, sides) in examples.into_iter().enumerate() {
             if task != Task::Prompts && sides.iter().any(|side| side.targets() == 0) {
                 warnings.extend((!warnings.contains(&WarningKind::MutedTurn)).then_some(WarningKind::Blank));
                 continue;
             }
             warnings.extend(matches!(&sides[..], [a, b] if a == b).then_some(WarningKind::IdenticalPair));
-            if !is_raw {
+            if !is_raw && task != Task::Prompts {
                 outcome.length = outcome.length.max(sides.iter().map(Sequence::len).max());
             }
             let fitted = truncate::fit(sides, task, options, warnings).map_err(RowError::Fatal)?;
-            records.extend(fitted.map(|sides| Record::new(&sides, &extras)));
+            records.extend(fitted.map(|sides| match row.labels.get(index) {
+                Some(label) => Record::labelled(&sides, extras.0.clone(), *label),
+                None => Record::new(&sides, &extras),
+            }));
         }
         Ok(records)
     }

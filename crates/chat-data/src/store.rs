@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use crate::example::LABEL;
 use crate::{Sequence, WarningKind};
 
 /// Raise this when the layout changes, or when the same row and options would give other tokens.
@@ -94,6 +95,13 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    /// An answer whose label is part of what tells it from others.
+    pub fn labelled(answer: &[Sequence], id: Option<String>, label: bool) -> Self {
+        let mut record = Self::new(answer, &(id, Map::from_iter([(LABEL.into(), label.into())])));
+        record.entry.hash ^= u64::from(!label);
+        record
+    }
+
     pub fn new(sides: &[Sequence], extras: &Extras) -> Self {
         let mut entry = Entry::zeroed();
         let mut bytes = Vec::with_capacity(4 * sides.iter().map(Sequence::len).sum::<usize>());

@@ -42,8 +42,10 @@ pub(crate) fn fit(
         }
         (Truncation::Auto | Truncation::Right, _) => 0,
         // Both sides lose the same tokens, and keep one to predict their answers from.
-        (Truncation::Left, Task::Preference) => excess.min(sides[0].prompt_len().saturating_sub(1)),
-        (Truncation::Left, Task::Supervised) => excess,
+        (Truncation::Left, Task::Preference | Task::Labelled) => {
+            excess.min(sides[0].prompt_len().saturating_sub(1))
+        }
+        (Truncation::Left, Task::Supervised | Task::AnswersOrPrompts) => excess,
     };
     let cut: Vec<_> = sides.iter().map(|side| side.window(start, limit)).collect();
     let useless = cut.iter().any(|side| side.targets() == 0) || matches!(&cut[..], [a, b] if a == b);

@@ -62,7 +62,7 @@ impl WarningKind {
     pub(crate) fn explanation(self) -> &'static str {
         match self {
             Self::Invalid => "skipped as invalid",
-            Self::LabelFalse => "left out for `label: false`",
+            Self::LabelFalse => "left out for `label: false`; --method kto learns from such rows",
             Self::Blank => "left out for having no text",
             Self::TooLong => "left out as longer than --max-length (for GRPO, --max-prompt-length)",
             Self::AnswerCutOff => {

@@ -28,10 +28,19 @@ impl Batch {
     /// Appends sequences that start alike, such as several answers to one prompt. The unsupervised
     /// tokens that they share are computed once, forward and backward.
     pub fn push_group(&mut self, sequences: &[Sequence]) {
-        let [first, _, ..] = sequences else { return sequences.iter().for_each(|only| self.push(only)) };
-        let shared = sequences.iter().map(|other| common_opening(first, other)).min().unwrap_or(0);
-        let prefix = self.append(&first.tokens()[..shared], 0..0);
+        if let [only] = sequences {
+            return self.push(only);
+        }
+        let prefix = self.append(shared_opening(sequences), 0..0);
         sequences.iter().for_each(|sequence| self.push_after(prefix.clone(), sequence));
+    }
+
+    /// The same, but what they share is in the loss too, as one more sequence that comes before them.
+    pub fn push_prompt_and_group(&mut self, sequences: &[Sequence]) {
+        let (prompt, start) = (shared_opening(sequences), self.ids.len());
+        self.push(&Sequence::new(prompt.to_vec(), 0));
+        self.unshared_length -= prompt.len();
+        sequences.iter().for_each(|sequence| self.push_after(start..start + prompt.len(), sequence));
     }
 
     /// `sequences` in any order, with those that open alike, as with a system prompt, in groups. An opening
@@ -116,6 +125,12 @@ impl Batch {
 fn common_opening(first: &Sequence, other: &Sequence) -> usize {
     let same = first.tokens().iter().zip(other.tokens()).take_while(|(a, b)| a == b).count();
     same.min(other.prompt_len())
+}
+
+/// The same for all of `sequences`.
+fn shared_opening(sequences: &[Sequence]) -> &[u32] {
+    let Some(first) = sequences.first() else { return &[] };
+    &first.tokens()[..sequences.iter().map(|other| common_opening(first, other)).min().unwrap_or(0)]
 }
 
 impl FromIterator<Sequence> for Batch {

@@ -4,9 +4,9 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use crate::{
-    AdamW, Attended, Balance, Blend, DecodingPass, DeltaNet, DeltaState, Draw, Drawn, ExpertProjection,
-    Experts, Heads, LogProbs, Moments, Norm, PackedMoments, Projected, Projection, Replays, Rotary, Router,
-    Routing, Spans, Weight, reference,
+    AdamW, Attended, Balance, Blend, DecodingPass, DeltaNet, DeltaState, Divergence, Divergences, Draw,
+    Drawn, ExpertProjection, Experts, Heads, LogProbs, Logits, Moments, Norm, PackedMoments, Projected,
+    Projection, Replays, Rotary, Router, Routing, Spans, Weight, reference,
 };
 
 /// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
@@ -212,6 +212,17 @@ pub trait Kernels: Backend {
         wants_gradient: bool,
     ) -> LogProbs<Self> {
         reference::log_probs(hidden, head, targets, temperature, wants_gradient)
+    }
+
+    /// Each row's divergence between two models' distributions, without holding all logits. With `gradient_tokens`
+    /// it finds the gradient for the student's hidden states too, and for its logits of those tokens.
+    fn divergence(
+        student: &Logits<Self>,
+        teacher: &Logits<Self>,
+        divergence: Divergence,
+        gradient_tokens: Option<&[u32]>,
+    ) -> Divergences<Self> {
+        reference::divergence(student, teacher, divergence, gradient_tokens)
     }
 
     /// Draws tokens from rows of f32 `logits`: `None` where a logit is not finite. This waits for the device.

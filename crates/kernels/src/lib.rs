@@ -33,6 +33,7 @@ pub mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
 mod delta;
+mod divergence;
 mod dropout;
 mod experts;
 mod frozen;
@@ -58,6 +59,7 @@ pub use backend::Kernels;
 pub use balance::Balance;
 pub use blend::Blend;
 pub use delta::{DeltaHeads, DeltaNet, DeltaState};
+pub use divergence::{Divergence, Divergences, Logits};
 pub use dropout::Dropout;
 pub use experts::{ExpertProjection, Experts, InputRows};
 pub use frozen::FrozenLinear;

@@ -1,6 +1,7 @@
-//! Direct preference optimisation.
+//! Direct preference optimisation, and its forms that need no reference.
 
-use crate::{Loss, Objective, total_log_prob};
+use crate::logistic::{sigmoid, softplus};
+use crate::{Loss, Metrics, Objective, total_log_prob};
 
 /// The loss on one pair, as TRL defines it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -17,108 +18,200 @@ pub enum DpoLoss {
     Robust,
     /// Raises the chosen answer and lowers the rejected one, each on its own.
     ApoZero,
+    /// Lowers both answers, and the rejected one more.
+    ApoDown,
+    /// Classifies each answer on its own, by its reward's sign.
+    BcoPair,
+    /// Noise-contrastive alignment, which keeps the chosen answer's reward from falling.
+    NcaPair,
+    /// A squared error that takes each log-ratio to a value of its own.
+    SppoHard,
+    /// The original, on each answer's log-ratio over its length.
+    SigmoidNorm,
+    /// The same on mean log-probabilities, with no reference, and with a margin to reach.
+    Simpo,
+}
+
+impl DpoLoss {
+    const ALL: [Self; 11] = [
+        Self::Sigmoid,
+        Self::Ipo,
+        Self::Hinge,
+        Self::Robust,
+        Self::ApoZero,
+        Self::ApoDown,
+        Self::BcoPair,
+        Self::NcaPair,
+        Self::SppoHard,
+        Self::SigmoidNorm,
+        Self::Simpo,
+    ];
+
+    /// Whether [`Dpo::label_smoothing`] changes it.
+    pub fn smooths_labels(self) -> bool {
+        matches!(self, Self::Sigmoid | Self::Robust | Self::SigmoidNorm | Self::Simpo)
+    }
 }
 
 /// DPO's settings.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Dpo {
-    /// The loss on each pair.
-    pub loss: DpoLoss,
+    /// Each loss's weight, in the order of [`DpoLoss::ALL`].
+    weights: [f64; DpoLoss::ALL.len()],
     /// What log-ratios are multiplied by. It must be positive.
     pub beta: f64,
-    /// The share of labels taken to be wrong, below 0.5. Only `Sigmoid` and `Robust` use it.
+    /// The share of labels taken to be wrong, below 0.5. See [`DpoLoss::smooths_labels`].
     pub label_smoothing: f64,
     /// The weight of the cross-entropy over the batch's chosen tokens.
     pub sft_weight: f64,
+    /// The margin that `Simpo` wants between the two rewards.
+    pub simpo_gamma: f64,
 }
 
-fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-/// `log(1 + exp(x))`, without overflow.
-fn softplus(x: f64) -> f64 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
+/// A pair's chosen and rejected side.
+#[derive(Clone, Copy)]
+struct Sides {
+    totals: [f64; 2],
+    /// The totals, less the reference's.
+    ratios: [f64; 2],
+    lengths: [f64; 2],
 }
 
 impl Dpo {
-    /// No smoothing, and no cross-entropy term.
+    /// One loss, with no smoothing and no cross-entropy term.
     pub fn new(loss: DpoLoss, beta: f64) -> Self {
-        Self { loss, beta, label_smoothing: 0.0, sft_weight: 0.0 }
+        Self::weighted([(loss, 1.0)], beta)
+    }
+
+    /// The sum of several losses, each times its weight.
+    pub fn weighted(losses: impl IntoIterator<Item = (DpoLoss, f64)>, beta: f64) -> Self {
+        let mut weights = [0.0; DpoLoss::ALL.len()];
+        losses.into_iter().for_each(|(loss, weight)| weights[loss as usize] += weight);
+        Self { weights, beta, label_smoothing: 0.0, sft_weight: 0.0, simpo_gamma: 0.5 }
+    }
+
+    /// The losses whose weight is not 0.
+    pub fn losses(&self) -> impl Iterator<Item = (DpoLoss, f64)> + use<> {
+        DpoLoss::ALL.into_iter().zip(self.weights).filter(|(_, weight)| *weight != 0.0)
+    }
+
+    /// Whether any of them reads the reference.
+    pub fn uses_reference(&self) -> bool {
+        self.losses().any(|(loss, _)| loss != DpoLoss::Simpo)
     }
 
     /// The objective for a batch whose sequences are each pair's chosen and then rejected side.
-    /// `reference` has each one's [`total_log_prob`] under the reference policy. The objective panics
-    /// on a batch with another number of pairs.
+    /// `reference` has each one's [`total_log_prob`] under the reference policy; zeros make any loss
+    /// reference-free. The objective panics on a batch with another number of pairs.
     pub fn against(self, reference: &[[f64; 2]]) -> impl Objective {
-        Pairs { dpo: self, reference }
+        Pairs { dpo: self, reference: Some(reference) }
     }
 
-    /// One pair's loss, and its derivative for each side's log-ratio.
-    fn pair(&self, [chosen, rejected]: [f64; 2], lengths: [usize; 2]) -> (f64, [f64; 2]) {
+    /// The same for a policy that still equals its reference, and so needs no pass for it.
+    pub fn at_reference(self) -> impl Objective {
+        Pairs { dpo: self, reference: None }
+    }
+
+    /// One pair's loss, and its derivative for each side's total.
+    fn pair(&self, loss: DpoLoss, Sides { totals, ratios, lengths }: Sides) -> (f64, [f64; 2]) {
         let Self { beta, label_smoothing: flipped, .. } = *self;
-        let margin = beta * (chosen - rejected);
-        let on_margin = |loss, derivative: f64| (loss, [derivative * beta, -derivative * beta]);
-        let mixed = |kept: f64, flipped: f64| {
-            on_margin(
-                kept * softplus(-margin) + flipped * softplus(margin),
-                flipped * sigmoid(margin) - kept * sigmoid(-margin),
-            )
+        let ([chosen, rejected], per_token) = (ratios.map(|ratio| beta * ratio), lengths.map(|it| beta / it));
+        // The logistic loss on a margin between `scores`, each times its scale.
+        let logistic = |scores: [f64; 2], scales: [f64; 2], wanted: f64, [kept, flipped]: [f64; 2]| {
+            let margin = scales[0] * scores[0] - scales[1] * scores[1] - wanted;
+            let derivative = flipped * sigmoid(margin) - kept * sigmoid(-margin);
+            let loss = kept * softplus(-margin) + flipped * softplus(margin);
+            (loss, [derivative * scales[0], -derivative * scales[1]])
         };
-        match self.loss {
-            DpoLoss::Sigmoid => mixed(1.0 - flipped, flipped),
-            DpoLoss::Robust => {
-                mixed((1.0 - flipped) / (1.0 - 2.0 * flipped), -flipped / (1.0 - 2.0 * flipped))
-            }
-            DpoLoss::Hinge if margin >= 1.0 => on_margin(0.0, 0.0),
-            DpoLoss::Hinge => on_margin(1.0 - margin, -1.0),
+        let (shares, d_sigmoid) = ([1.0 - flipped, flipped], |x: f64| beta * sigmoid(x) * sigmoid(-x));
+        match loss {
+            DpoLoss::Sigmoid => logistic(ratios, [beta; 2], 0.0, shares),
+            DpoLoss::SigmoidNorm => logistic(ratios, per_token, 0.0, shares),
+            DpoLoss::Simpo => logistic(totals, per_token, self.simpo_gamma, shares),
+            DpoLoss::Robust => logistic(
+                ratios,
+                [beta; 2],
+                0.0,
+                [1.0 - flipped, -flipped].map(|it| it / (1.0 - 2.0 * flipped)),
+            ),
+            DpoLoss::Hinge if chosen - rejected >= 1.0 => (0.0, [0.0; 2]),
+            DpoLoss::Hinge => (1.0 - chosen + rejected, [-beta, beta]),
             DpoLoss::Ipo => {
-                let [chosen_length, rejected_length] = lengths.map(|length| length.max(1) as f64);
-                let error = chosen / chosen_length - rejected / rejected_length - 0.5 / beta;
-                (error * error, [2.0 * error / chosen_length, -2.0 * error / rejected_length])
+                let error = ratios[0] / lengths[0] - ratios[1] / lengths[1] - 0.5 / beta;
+                (error * error, [2.0 * error / lengths[0], -2.0 * error / lengths[1]])
             }
             DpoLoss::ApoZero => {
-                let (up, down) = (sigmoid(beta * chosen), sigmoid(beta * rejected));
-                (1.0 - up + down, [-beta * up * (1.0 - up), beta * down * (1.0 - down)])
+                (sigmoid(-chosen) + sigmoid(rejected), [-d_sigmoid(chosen), d_sigmoid(rejected)])
+            }
+            DpoLoss::ApoDown => {
+                let closing = d_sigmoid(rejected - chosen);
+                (sigmoid(chosen) + sigmoid(rejected - chosen), [d_sigmoid(chosen) - closing, closing])
+            }
+            DpoLoss::BcoPair => {
+                (softplus(-chosen) + softplus(rejected), [-beta * sigmoid(-chosen), beta * sigmoid(rejected)])
+            }
+            DpoLoss::NcaPair => (
+                softplus(-chosen) + 0.5 * (softplus(chosen) + softplus(rejected)),
+                [beta * (0.5 * sigmoid(chosen) - sigmoid(-chosen)), 0.5 * beta * sigmoid(rejected)],
+            ),
+            DpoLoss::SppoHard => {
+                let errors = [ratios[0] - 0.5 / beta, ratios[1] + 0.5 / beta];
+                (errors[0] * errors[0] + errors[1] * errors[1], errors.map(|error| 2.0 * error))
             }
         }
     }
 }
 
+/// Adds TRL's metrics of one pair.
+pub(crate) fn record_pair(metrics: &mut Metrics, [chosen, rejected]: [f64; 2], log_probs: [f64; 2]) {
+    for (name, value) in [
+        ("rewards/chosen", chosen),
+        ("rewards/rejected", rejected),
+        ("rewards/margins", chosen - rejected),
+        ("rewards/accuracies", f64::from(chosen > rejected)),
+        ("logps/chosen", log_probs[0]),
+        ("logps/rejected", log_probs[1]),
+    ] {
+        metrics.record(name, value);
+    }
+}
+
 struct Pairs<'a> {
     dpo: Dpo,
-    reference: &'a [[f64; 2]],
+    /// `None` stands for the policy's own.
+    reference: Option<&'a [[f64; 2]]>,
 }
 
 impl Objective for Pairs<'_> {
     fn loss(&self, log_probs: &[&[f32]]) -> Loss {
-        assert_eq!(log_probs.len(), 2 * self.reference.len(), "two sequences for each pair");
-        let pairs = log_probs.as_chunks::<2>().0;
+        let (dpo, pairs) = (&self.dpo, log_probs.as_chunks::<2>().0);
+        let expected = 2 * self.reference.map_or(pairs.len(), <[_]>::len);
+        assert_eq!(log_probs.len(), expected, "two sequences for each pair");
         let chosen_tokens: usize = pairs.iter().map(|[chosen, _]| chosen.len()).sum();
         // A mean over tokens, in a loss that is summed over pairs.
-        let sft_gradient = -self.dpo.sft_weight * pairs.len() as f64 / chosen_tokens.max(1) as f64;
+        let sft_gradient = -dpo.sft_weight * pairs.len() as f64 / chosen_tokens.max(1) as f64;
 
         let mut result = Loss::new(0.0, pairs.len() as f64, Vec::new());
-        for (sides, reference) in pairs.iter().zip(self.reference) {
-            let (totals, lengths) = (sides.map(total_log_prob), sides.map(<[f32]>::len));
+        for (index, pair) in pairs.iter().enumerate() {
+            let (totals, lengths) = (pair.map(total_log_prob), pair.map(|side| side.len().max(1) as f64));
+            let reference = self.reference.map_or(totals, |all| all[index]);
             let ratios = [totals[0] - reference[0], totals[1] - reference[1]];
-            let (loss, gradients) = self.dpo.pair(ratios, lengths);
-            result.sum += loss + sft_gradient * totals[0];
-            result.gradient.extend(std::iter::repeat_n((gradients[0] + sft_gradient) as f32, lengths[0]));
-            result.gradient.extend(std::iter::repeat_n(gradients[1] as f32, lengths[1]));
-
-            let [chosen, rejected] = ratios.map(|ratio| self.dpo.beta * ratio);
-            for (name, value) in [
-                ("rewards/chosen", chosen),
-                ("rewards/rejected", rejected),
-                ("rewards/margins", chosen - rejected),
-                ("rewards/accuracies", f64::from(chosen > rejected)),
-                ("logps/chosen", totals[0]),
-                ("logps/rejected", totals[1]),
-            ] {
-                result.metrics.record(name, value);
+            let (mut sum, mut gradients) = (sft_gradient * totals[0], [sft_gradient, 0.0]);
+            for (loss, weight) in dpo.losses() {
+                let (loss, own) = dpo.pair(loss, Sides { totals, ratios, lengths });
+                sum += weight * loss;
+                gradients = [0, 1].map(|side| gradients[side] + weight * own[side]);
             }
+            result.sum += sum;
+            for (side, gradient) in pair.iter().zip(gradients) {
+                result.gradient.extend(std::iter::repeat_n(gradient as f32, side.len()));
+            }
+
+            // SimPO's reward is the mean log-probability, and TRL logs that in place of the total.
+            let means = [0, 1].map(|side| totals[side] / lengths[side]);
+            let (scores, logged) = if dpo.uses_reference() { (ratios, totals) } else { (means, means) };
+            record_pair(&mut result.metrics, scores.map(|score| dpo.beta * score), logged);
         }
         result
     }

@@ -30,7 +30,10 @@
 mod advantage;
 mod dpo;
 mod grpo;
+mod kto;
+mod logistic;
 mod loss;
+mod orpo;
 pub mod rewards;
 mod sft;
 #[cfg(feature = "burn")]
@@ -39,5 +42,7 @@ pub mod tensors;
 pub use advantage::{RewardScale, advantages, mean_and_deviation};
 pub use dpo::{Dpo, DpoLoss};
 pub use grpo::{Grpo, GrpoLoss, Scored};
+pub use kto::{Kto, KtoBatch, Labelled};
 pub use loss::{Loss, Metrics, Objective, total_log_prob};
+pub use orpo::Orpo;
 pub use sft::CrossEntropy;

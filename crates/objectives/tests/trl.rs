@@ -1,6 +1,8 @@
 //! Every loss and its gradient, against what TRL gave for the same log-probabilities.
 
-use objectives::{Dpo, DpoLoss, Grpo, GrpoLoss, Loss, Objective, Scored};
+use objectives::{
+    Dpo, DpoLoss, Grpo, GrpoLoss, Kto, Labelled, Loss, Metrics, Objective, Orpo, Scored, total_log_prob,
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -9,6 +11,9 @@ struct Fixture {
     old: Vec<Vec<f32>>,
     reference: Vec<Vec<f32>>,
     dpo: Vec<Case>,
+    reference_free: Vec<Case>,
+    kto: Vec<Case>,
+    orpo: Vec<Case>,
     grpo: Vec<Case>,
 }
 
@@ -19,6 +24,10 @@ struct Case {
     beta: f64,
     label_smoothing: f64,
     sft_weight: f64,
+    simpo_gamma: f64,
+    weights: Vec<f64>,
+    kl: f64,
+    labels: Vec<bool>,
     level: String,
     advantages: Vec<f64>,
     loss: f64,
@@ -40,7 +49,29 @@ impl Fixture {
     }
 }
 
+const DPO_LOSSES: [(&str, DpoLoss); 11] = [
+    ("sigmoid", DpoLoss::Sigmoid),
+    ("sigmoid_norm", DpoLoss::SigmoidNorm),
+    ("simpo", DpoLoss::Simpo),
+    ("ipo", DpoLoss::Ipo),
+    ("hinge", DpoLoss::Hinge),
+    ("robust", DpoLoss::Robust),
+    ("apo_zero", DpoLoss::ApoZero),
+    ("apo_down", DpoLoss::ApoDown),
+    ("bco_pair", DpoLoss::BcoPair),
+    ("nca_pair", DpoLoss::NcaPair),
+    ("sppo_hard", DpoLoss::SppoHard),
+];
+
 impl Case {
+    fn dpo(&self) -> Dpo {
+        let loss = |name| DPO_LOSSES.iter().find(|(own, _)| *own == name).unwrap().1;
+        let mut dpo = Dpo::weighted(self.loss_type.split(' ').map(loss).zip(self.weights.clone()), self.beta);
+        (dpo.label_smoothing, dpo.sft_weight) = (self.label_smoothing, self.sft_weight);
+        dpo.simpo_gamma = self.simpo_gamma;
+        dpo
+    }
+
     /// `found` has the loss, and then its gradient.
     fn assert_gave(&self, found: Vec<f64>) {
         let expected = [vec![self.loss], self.gradient.concat()].concat();
@@ -60,20 +91,65 @@ fn dpo_losses_match() {
     let total = |side: &Vec<f32>| side.iter().copied().map(f64::from).sum();
     let reference: Vec<_> =
         fixture.reference.chunks(2).map(|pair| [total(&pair[0]), total(&pair[1])]).collect();
-    assert_eq!(fixture.dpo.len(), 8);
+    assert_eq!(fixture.dpo.len(), 14);
     for case in &fixture.dpo {
-        let loss = match case.loss_type.as_str() {
-            "sigmoid" => DpoLoss::Sigmoid,
-            "ipo" => DpoLoss::Ipo,
-            "hinge" => DpoLoss::Hinge,
-            "robust" => DpoLoss::Robust,
-            _ => DpoLoss::ApoZero,
-        };
-        let mut dpo = Dpo::new(loss, case.beta);
-        (dpo.label_smoothing, dpo.sft_weight) = (case.label_smoothing, case.sft_weight);
+        let dpo = case.dpo();
         fixture.assert_matches(&dpo.against(&reference), case);
         #[cfg(feature = "burn")]
         on_tensors::assert_pairs_match(&fixture, dpo, case);
+    }
+}
+
+#[test]
+fn reference_free_losses_match() {
+    let fixture = Fixture::read();
+    assert_eq!(fixture.reference_free.len(), 5);
+    for case in &fixture.reference_free {
+        fixture.assert_matches(&case.dpo().against(&[[0.0; 2]; 3]), case);
+    }
+}
+
+#[test]
+fn a_policy_at_its_reference_has_the_loss_that_a_pass_would_give() {
+    let policy = Fixture::read().policy;
+    let (totals, policy): (Vec<_>, Vec<_>) =
+        policy.iter().map(|side| (total_log_prob(side), &side[..])).unzip();
+    for (_, loss) in DPO_LOSSES {
+        let dpo = Dpo::new(loss, 0.3);
+        assert_eq!(dpo.at_reference().loss(&policy), dpo.against(totals.as_chunks().0).loss(&policy));
+    }
+}
+
+#[test]
+fn orpos_loss_matches() {
+    let fixture = Fixture::read();
+    fixture.assert_matches(&Orpo::new(fixture.orpo[0].beta), &fixture.orpo[0]);
+}
+
+#[test]
+fn kto_losses_match_and_their_parts_add_up() {
+    let fixture = Fixture::read();
+    assert_eq!(fixture.kto.len(), 3);
+    for case in &fixture.kto {
+        let mut kto = Kto::new(case.beta);
+        (kto.desirable_weight, kto.undesirable_weight) = (case.weights[0], case.weights[1]);
+        let answers: Vec<_> = (case.labels.iter().zip(&fixture.reference))
+            .map(|(label, side)| Labelled { is_desirable: *label, reference: Some(total_log_prob(side)) })
+            .collect();
+        let batch = kto.against(&answers, case.kl);
+        fixture.assert_matches(&batch, case);
+
+        let (mut metrics, mut sum) = (Metrics::default(), 0.0);
+        for (place, side) in fixture.policy.iter().enumerate() {
+            let part = batch.part(place..place + 1).loss(&[side]);
+            metrics.merge(&part.metrics);
+            sum += part.sum;
+        }
+        let means = metrics.means();
+        assert!((sum / 6.0 - case.loss).abs() < 1e-6);
+        assert!(
+            (means["rewards/margins"] - means["rewards/chosen"] + means["rewards/rejected"]).abs() < 1e-12
+        );
     }
 }
 
@@ -103,7 +179,9 @@ fn grpo_losses_match() {
 
 #[test]
 fn extreme_margins_stay_finite() {
-    for loss in [DpoLoss::Sigmoid, DpoLoss::Ipo, DpoLoss::Hinge, DpoLoss::Robust, DpoLoss::ApoZero] {
+    let certain = Orpo::new(0.1).loss(&[&[], &[0.0], &[-5e3], &[], &[-5e3], &[0.0]]);
+    assert!(certain.sum.is_finite() && certain.gradient.iter().all(|value| value.is_finite()));
+    for (_, loss) in DPO_LOSSES {
         let found = Dpo::new(loss, 1.0).against(&[[0.0, -5e3], [-5e3, 0.0]]).loss(&[
             &[-5e3],
             &[0.0],
@@ -121,8 +199,8 @@ mod on_tensors {
     use burn::tensor::activation::log_sigmoid;
     use burn::tensor::{Int, Tensor, TensorData};
     use burn_ndarray::NdArray;
+    use objectives::CrossEntropy;
     use objectives::tensors::{LogProbs, TensorLoss, TensorObjective};
-    use objectives::{CrossEntropy, total_log_prob};
 
     use super::*;
 

@@ -69,7 +69,7 @@ pub fn run(args: &DataArgs, matches: &ArgMatches, progress: &mut Progress) -> Re
     } else {
         let painter = Painter::new(&tokenizer, args.color);
         for example in shown.examples().take(args.examples.unwrap_or(3)) {
-            painter.write_example(&mut out, &example)?;
+            painter.write_example(&mut out, &example, config.method.task())?;
         }
         for (title, set) in sets {
             write_report(&mut out, title, set, &config)?;
@@ -133,10 +133,12 @@ impl<'a> Painter<'a> {
         Self { tokenizer, marks: if coloured { ["\x1b[1;32m", "\x1b[0m"] } else { ["⟦", "⟧"] } }
     }
 
-    fn write_example(&self, out: &mut impl Write, example: &Example) -> Result<(), Fault> {
+    fn write_example(&self, out: &mut impl Write, example: &Example, task: Task) -> Result<(), Fault> {
+        let label = example.label().filter(|_| task == Task::Labelled);
+        let label = label.map(|is_desirable| if is_desirable { ", desirable" } else { ", undesirable" });
         let sides = match &example.rejected {
             Some(rejected) => vec![(", chosen", &example.sequence), (", rejected", rejected)],
-            None => vec![("", &example.sequence)],
+            None => vec![(label.unwrap_or_default(), &example.sequence)],
         };
         let [open, close] = self.marks;
         for (side, sequence) in sides {
@@ -145,7 +147,7 @@ impl<'a> Painter<'a> {
             writeln!(out, "── {origin}{side}: {tokens} tokens, {open}{supervised} supervised{close}")?;
             writeln!(out, "{}\n", self.paint(sequence)?.trim_end_matches('\n'))?;
         }
-        if !example.columns.is_empty() {
+        if !example.columns.is_empty() && label.is_none() {
             writeln!(out, "for the rewards: {}\n", printable(&json!(example.columns).to_string()))?;
         }
         Ok(())
@@ -222,7 +224,7 @@ fn write_report(
         ("over-long", format!("{cut} cut to {} tokens, {dropped} left out", HumanCount(limit))),
         ("duplicates", count(&[WarningKind::Duplicate]).to_string()),
     ];
-    if config.method.task() == Task::Supervised {
+    if matches!(config.method.task(), Task::Supervised | Task::AnswersOrPrompts) {
         let (packs, state) =
             (dataset.pack_count() as u64, if config.data.packing { "" } else { " with --packing" });
         let fill = percent(summary.tokens, packs.saturating_mul(limit));

@@ -1,4 +1,4 @@
-//! DPO and GRPO: against TRL's results for the same options, and under faults.
+//! The methods beyond SFT: against TRL's results for the same options, and under faults.
 
 mod common;
 
@@ -27,10 +27,11 @@ fn assert_matches_trl(method: &str, more: &str) {
                 let (found, expected) = (found[name].as_f64().unwrap(), expected.as_f64().unwrap());
                 // GRPO's loss is a sum that nearly cancels.
                 let size = expected.abs().max(0.1);
-                let relative = if method == "dpo" { 1e-5 } else { 5e-6 };
+                let relative = if method.starts_with("grpo") { 5e-6 } else { 1e-5 };
                 let limit = match name.as_str() {
                     "grad_norm" => relative * expected,
                     "loss" => relative * size,
+                    "kl" if method == "kto" => 5e-6 * summed,
                     "kl" => 1e-4 * size,
                     "rewards/margins" | "rewards/chosen" => 5e-7 * summed,
                     _ => 5e-7 * size,
@@ -74,6 +75,30 @@ fn an_evaluation_takes_the_method_s_settings_from_the_adapter_but_no_command() {
 fn ten_dpo_steps_match_trl_however_they_are_split() {
     assert_matches_trl("dpo", "");
     assert_matches_trl("dpo", "--micro-batch-tokens 150");
+}
+
+#[test]
+fn ten_steps_of_simpo_kto_and_orpo_match_trl_however_they_are_split() {
+    for method in ["simpo", "kto", "orpo"] {
+        assert_matches_trl(method, "");
+        assert_matches_trl(method, "--micro-batch-tokens 150");
+    }
+}
+
+#[test]
+fn kto_and_orpo_learn_to_prefer_the_chosen_answers() {
+    for (method, metric) in [("kto", "rewards/margins"), ("orpo", "log_odds_chosen")] {
+        let (scratch, options) = (Scratch::new(), format!("{DPO} --method {method}"));
+        scratch.succeed(&format!("train {options} --lr 2e-3 --epochs 6 --output-dir @out"));
+        let [before, after] =
+            ["", "--adapter @out/adapter"].map(|it| scratch.json(&format!("eval {options} {it} --json")));
+        assert!(
+            after["loss"].as_f64() < before["loss"].as_f64()
+                && after[metric].as_f64() > before[metric].as_f64()
+        );
+        let pairs = scratch.json(&format!("eval {DPO} --adapter @out/adapter --json"));
+        assert!(pairs["rewards/accuracies"].as_f64().unwrap() > 0.7, "{method}: {pairs}");
+    }
 }
 
 #[test]
@@ -155,6 +180,12 @@ fn wrong_settings_are_refused_or_pointed_out() {
     for (options, code, cause) in [
         (format!("{DPO} --loss-type dapo"), 2, "dapo is not a loss of DPO"),
         (format!("{DPO} --beta 0"), 2, "--beta"),
+        (format!("{DPO} --loss-type sigmoid sft --loss-weights 1"), 2, "1 for 2 loss(es)"),
+        (format!("{DPO} --loss-type sft"), 2, "use --method sft"),
+        (format!("{DPO} --simpo-gamma 1"), 2, "unless a loss is simpo"),
+        (format!("{DPO} --method kto --loss-type sigmoid"), 2, "not a loss of KTO"),
+        (format!("{DPO} --method kto --batch-size 1"), 2, "at least 2"),
+        (format!("{GRPO} --loss-type grpo dapo"), 2, "give one"),
         (format!("{DPO} --loss-type ipo --label-smoothing 0.1"), 2, "--label-smoothing"),
         (format!("{GRPO} --num-generations 1"), 2, "--num-generations"),
         (format!("{GRPO} --temperature 0"), 2, "--temperature"),
@@ -168,6 +199,8 @@ fn wrong_settings_are_refused_or_pointed_out() {
     let (_, err) =
         scratch.succeed(&format!("train {DPO} --num-generations 3 --max-steps 1 --output-dir @out"));
     assert!(err.contains("--num-generations has no effect with --method dpo"), "{err}");
+    let (_, err) = scratch.succeed("train --model qwen3 --device cpu --method kto --dataset labelled.jsonl --max-steps 1 --output-dir @kto");
+    assert!(err.contains("--undesirable-weight 2.00"), "{err}");
 }
 
 #[cfg(unix)]

@@ -146,7 +146,7 @@ per_device_train_batch_size: 1
 "#,
     );
     let expected = json!({
-        "method": "dpo", "learning_rate": 1e-6, "quantization": "none", "sft_weight": 0.5, "eval_split": 2.0, "eval_steps": 2.0,
+        "method": "dpo", "learning_rate": 1e-6, "quantization": "none", "loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5], "eval_split": 2.0, "eval_steps": 2.0,
     });
     assert_runs(&scratch, recipe, "--sample-answers 0", expected);
     assert!(
@@ -156,9 +156,69 @@ per_device_train_batch_size: 1
     );
     let pairs = fs::read_to_string(fixtures().join("pairs.jsonl")).unwrap().lines().count();
     assert_eq!(examples(&scratch, "@recipe.yaml --eval-dataset pairs.jsonl").len(), pairs / 2);
+}
 
-    write(&scratch, "orpo.yaml", &format!("{recipe}output_dir: @small-orpo"));
-    scratch.fail("train @orpo.yaml", 2, "a recipe for orpo");
+#[test]
+fn each_tool_names_kto_orpo_and_simpo_in_its_own_way() {
+    let scratch = Scratch::new();
+    let mut judged = [chat("Tea?", "Please."), chat("Coffee?", "No.")];
+    judged.iter_mut().zip([true, false]).for_each(|(row, label)| row["good"] = label.into());
+    write_rows(&scratch, "judged.jsonl", judged);
+    write_rows(
+        &scratch,
+        "plain.jsonl",
+        [true, false].map(|label| json!({"prompt": "Tea?", "completion": label, "label": label})),
+    );
+    let catalogue = json!({
+        "judged": {"file_name": "judged.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages", "kto_tag": "good"}},
+        "pairs": {
+            "file_name": fixtures().join("pairs.jsonl"), "formatting": "sharegpt", "ranking": true,
+            "columns": {"messages": "prompt", "chosen": "chosen", "rejected": "rejected"},
+        },
+    });
+    fs::write(scratch.path("dataset_info.json"), catalogue.to_string()).unwrap();
+
+    let trl = "model_name_or_path: qwen3\nuse_peft: true\ndataset_name: pairs.jsonl";
+    let axolotl = "base_model: qwen3\nadapter: lora\nmicro_batch_size: 2";
+    let pairs = "datasets: [{path: pairs.jsonl, type: chat_template.default, field_messages: prompt}]";
+    let factory = "model_name_or_path: qwen3\nfinetuning_type: lora\ndataset_dir: @";
+    for (recipe, expected) in [
+        (
+            format!("{trl}\ndesirable_weight: 1.2"),
+            json!({"method": "kto", "desirable_weight": 1.2, "learning_rate": 1e-6}),
+        ),
+        (format!("{trl}\nbeta: 0.3\noutput_dir: small-orpo"), json!({"method": "orpo", "beta": 0.3})),
+        (
+            format!("{trl}\nloss_type: simpo\ncpo_alpha: 0"),
+            json!({"method": "dpo", "loss_type": "simpo", "sft_weight": 0.0}),
+        ),
+        (
+            format!("{trl}\nbeta: 0.3\noutput_dir: small-cpo"),
+            json!({"reference_free": true, "sft_weight": 1.0}),
+        ),
+        (format!("{axolotl}\n{pairs}\nrl: orpo\norpo_alpha: 0.2"), json!({"method": "orpo", "beta": 0.2})),
+        (
+            format!("{axolotl}\n{pairs}\nrl: simpo\nsimpo_gamma: 1"),
+            json!({"loss_type": "simpo", "simpo_gamma": 1.0, "sft_weight": 1.0}),
+        ),
+        (
+            format!(
+                "{axolotl}\ndatasets: [{{path: @plain.jsonl, type: chatml.ultra}}]\nrl: kto\nkto_undesirable_weight: 1.1"
+            ),
+            json!({"method": "kto", "undesirable_weight": 1.1}),
+        ),
+        (
+            format!("{factory}\nstage: kto\ndataset: judged\nkto_chosen_weight: 1.3"),
+            json!({"method": "kto", "desirable_weight": 1.3}),
+        ),
+        (format!("{factory}\nstage: dpo\ndataset: pairs\npref_loss: orpo"), json!({"method": "orpo"})),
+        (
+            format!("{factory}\nstage: dpo\ndataset: pairs\npref_loss: simpo"),
+            json!({"loss_type": "simpo", "sft_weight": 0.0}),
+        ),
+    ] {
+        assert_runs(&scratch, &recipe, "--max-steps 1", expected);
+    }
 }
 
 #[test]

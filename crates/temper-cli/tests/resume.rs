@@ -92,6 +92,15 @@ fn dpo_survives_kills() {
 }
 
 #[test]
+fn kto_and_orpo_survive_kills() {
+    assert_survives(
+        "--method kto --dataset pairs.jsonl --max-steps 14 --eval-split 3 --eval-steps 4 --sample-answers 0",
+        8,
+    );
+    assert_survives("--method orpo --dataset pairs.jsonl --adapter qwen3/adapter --max-steps 10", 8);
+}
+
+#[test]
 fn grpo_survives_kills_between_the_updates_of_one_rollout() {
     let options = "--method grpo --dataset prompts.jsonl --reward regex:^[a-m] --max-completion-length 6 --num-generations 4";
     assert_survives(&format!("{options} --beta 0.1 --num-iterations 3 --max-steps 12"), 12);

@@ -51,6 +51,10 @@ enum Part {
     Sft,
     Dpo,
     Grpo,
+    Kto,
+    Orpo,
+    /// From --model into SmolLM2-135M
+    Distill,
     /// New tokens a second for 1 and 16 sequences, beside llama.cpp
     Generation,
     /// The same at Qwen3-1.7B's shape
@@ -105,6 +109,9 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Sft => bench.sft(None),
             Part::Dpo => bench.dpo(),
             Part::Grpo => bench.grpo(),
+            Part::Kto => bench.kto(),
+            Part::Orpo => bench.orpo(),
+            Part::Distill => bench.distill(),
             Part::Generation => bench.generation(),
             Part::LargerGeneration => bench.generation_at_a_larger_shape(),
             Part::Hybrid => bench.sft(Some(Shape::Hybrid)),

@@ -38,7 +38,10 @@ impl Bench<'_> {
         let [ours, theirs] = runs.each_ref().map(|run| seconds_per_step(&run.steps));
         let [our_tokens, their_tokens] =
             runs.each_ref().map(|run| per_step(&run.steps, |step| step.num_tokens));
-        println!("      tokens a step: {our_tokens:.0}, and the peer {their_tokens:.0}");
+        // Not all of TRL's trainers count them.
+        let theirs_too =
+            if their_tokens > 0.0 { format!(", and the peer {their_tokens:.0}") } else { String::new() };
+        println!("      tokens a step: {our_tokens:.0}{theirs_too}");
         let (ratio, goal) = (theirs / ours, goals[usize::from(self.processor.has_bf16)]);
         self.verdict.check(
             ratio.is_finite() && ratio >= goal,
@@ -93,6 +96,18 @@ impl Bench<'_> {
     }
 
     pub(super) fn dpo(&mut self) -> Result<()> {
+        let runs = self.race_on_pairs("dpo")?;
+        self.judge("DPO, 4 pairs", &runs, [2.5, 3.5]);
+        Ok(())
+    }
+
+    pub(super) fn orpo(&mut self) -> Result<()> {
+        let runs = self.race_on_pairs("orpo")?;
+        self.judge("ORPO, 4 pairs", &runs, [2.0; 2]);
+        Ok(())
+    }
+
+    fn race_on_pairs(&self, method: &str) -> Result<[Training; 2]> {
         let turns = self.turns(4 * self.steps() + 1)?;
         let pair = |two: &[[Value; 2]]| json!({"prompt": [two[0][0]], "chosen": [two[0][1]], "rejected": [two[1][1]]});
         let pairs = write_lines(self.scratch, "pairs.jsonl", turns.windows(2).map(pair))?;
@@ -100,8 +115,35 @@ impl Bench<'_> {
             "--per-device-train-batch-size 4",
             "--per-device-train-batch-size 1 --gradient-accumulation-steps 4",
         ];
-        let runs = self.race(&self.model()?.with("--dataset", pairs).and("--method dpo"), splits)?;
-        self.judge("DPO, 4 pairs", &runs, [2.5, 3.5]);
+        self.race(&self.model()?.with("--dataset", pairs).with("--method", method), splits)
+    }
+
+    pub(super) fn kto(&mut self) -> Result<()> {
+        let turns = self.turns(4 * self.steps() + 1)?;
+        let row = |(index, two): (usize, &[[Value; 2]])| json!({"prompt": [two[0][0]], "completion": [two[index % 2][1]], "label": index % 2 == 0});
+        let rows = write_lines(self.scratch, "labelled.jsonl", turns.windows(2).enumerate().map(row))?;
+        // TRL refuses one at a time.
+        let splits = [
+            "--per-device-train-batch-size 4",
+            "--per-device-train-batch-size 2 --gradient-accumulation-steps 2",
+        ];
+        let runs = self.race(&self.model()?.with("--dataset", rows).and("--method kto"), splits)?;
+        self.judge("KTO, 4 answers", &runs, [2.0; 2]);
+        Ok(())
+    }
+
+    /// The model is the teacher.
+    pub(super) fn distill(&mut self) -> Result<()> {
+        let shared = (self.on_cpu().with("--model", self.python.model_folder(crate::MODEL)?))
+            .with("--teacher-model", self.python.model_folder(&self.args.model)?)
+            .with("--dataset", self.chats(4 * self.steps())?)
+            .and("--method distill --beta 0.5 --lmbda 0");
+        let splits = [
+            "--per-device-train-batch-size 4",
+            "--per-device-train-batch-size 1 --gradient-accumulation-steps 4",
+        ];
+        let runs = self.race(&shared, splits)?;
+        self.judge("distillation by JSD, 4 GSM8K chats", &runs, [2.0; 2]);
         Ok(())
     }
 

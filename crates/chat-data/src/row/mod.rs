@@ -2,6 +2,7 @@
 
 mod choices;
 mod fields;
+mod label;
 mod map_columns;
 mod reader;
 mod tokens;
@@ -21,7 +22,7 @@ use fields::Fields;
 use unread::{Kind, Lost};
 
 pub(crate) use map_columns::map_columns;
-pub(crate) use reader::read;
+pub(crate) use reader::{read, task_for};
 pub(crate) use tools::functions;
 pub(crate) use turns::read as read_turns;
 
@@ -71,6 +72,8 @@ pub(crate) struct Row {
     pub shape: String,
     /// What the rewards get.
     pub columns: Map<String, Value>,
+    /// Whether each of its answers is desirable, if the task asks.
+    pub labels: Vec<bool>,
 }
 
 /// What rows are read for.

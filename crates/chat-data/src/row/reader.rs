@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::choices::Choices;
 use super::fields::Fields;
 use super::unread::{self, Kind};
-use super::{Content, Context, Diagnostics, Exchange, Row, tokens, tools, turns};
+use super::{Content, Context, Diagnostics, Exchange, Row, label, tokens, tools, turns};
 use crate::cell::{self, holds_turns};
 use crate::field::{Field, is_among, same_name};
 use crate::message::{Chat, MASKED_BYTES, Message};
@@ -25,15 +25,28 @@ pub(crate) fn read(
     diagnostics: &mut Diagnostics,
 ) -> Result<Row, String> {
     let fields = Fields { row, overrides: context.options.columns.as_ref() };
-    let (shape, others, columns) = Default::default();
+    let (shape, others, columns, labels) = Default::default();
     let mut reader =
-        Reader { fields, context, diagnostics, shape, others, columns, choices: None, lead: None };
+        Reader { fields, context, diagnostics, shape, others, columns, labels, choices: None, lead: None };
     let content = reader.content(task)?;
     if !matches!(content, Content::Nothing) {
         reader.classify_unread(&content, task);
     }
     let shape: Vec<_> = reader.shape.iter().map(|name| name.trim()).collect();
-    Ok(Row { content, shape: shape.join("/").to_lowercase(), columns: reader.columns })
+    Ok(Row { content, shape: shape.join("/").to_lowercase(), columns: reader.columns, labels: reader.labels })
+}
+
+/// The task that `row` is read for, where `task` leaves that to each row.
+pub(crate) fn task_for(row: &Map<String, Value>, task: Task, context: Context) -> Task {
+    if task != Task::AnswersOrPrompts {
+        return task;
+    }
+    let fields = Fields { row, overrides: context.options.columns.as_ref() };
+    let has = |field| fields.get(field).is_some();
+    let is_bare = |row: Row| !row.columns.contains_key("answer");
+    let has_answer = [Field::Output, Field::Chosen, Field::Text, Field::InputIds].into_iter().any(has)
+        || !read(row, Task::Prompts, context, &mut Diagnostics::default()).is_ok_and(is_bare);
+    if has_answer { Task::Supervised } else { Task::Prompts }
 }
 
 struct Reader<'a> {
@@ -48,6 +61,7 @@ struct Reader<'a> {
     /// Those that were added to the question.
     choices: Option<Choices>,
     columns: Map<String, Value>,
+    labels: Vec<bool>,
 }
 
 impl<'a> Reader<'a> {
@@ -71,10 +85,11 @@ impl<'a> Reader<'a> {
     }
 
     fn content(&mut self, task: Task) -> Result<Content, String> {
-        if self
-            .fields
-            .get(Field::Label)
-            .is_some_and(|label| cell::text(label).is_ok_and(|label| same_name(&label, "false")))
+        if task != Task::Labelled
+            && self
+                .fields
+                .get(Field::Label)
+                .is_some_and(|label| cell::text(label).is_ok_and(|label| same_name(&label, "false")))
         {
             self.diagnostics.warnings.push(WarningKind::LabelFalse);
             return Ok(Content::Nothing);
@@ -110,7 +125,8 @@ impl<'a> Reader<'a> {
         }
         self.lead = lead;
         match task {
-            Task::Supervised => self.supervised(lead),
+            Task::Supervised | Task::AnswersOrPrompts => self.supervised(lead),
+            Task::Labelled => self.labelled(lead).map(Content::Exchange),
             Task::Preference => self.pair(lead).map(Content::Exchange),
             Task::Prompts => self.bare_prompt(lead).map(Content::Exchange),
         }
@@ -155,7 +171,8 @@ impl<'a> Reader<'a> {
         let mut sequence = tokens::read(self.fields, self.context.tokenizer, &mut self.shape)?;
         let start = sequence.answer_start();
         match task {
-            Task::Supervised => {}
+            Task::Supervised | Task::AnswersOrPrompts => {}
+            Task::Labelled => self.labels = vec![self.label()?],
             Task::Preference => {
                 return Err(
                     "a row of `input_ids` is no pair; give `prompt`, `chosen` and `rejected` as text".into(),
@@ -255,6 +272,35 @@ impl<'a> Reader<'a> {
             }
             _ => Ok(exchange),
         }
+    }
+
+    fn label(&mut self) -> Result<bool, String> {
+        let missing =
+            || self.missing("`label` that says whether the answer is good, and no rejected answer", "label");
+        let (name, value) = self.fields.column(Field::Label).ok_or_else(missing)?;
+        self.others.push(name);
+        label::read(name, value)
+    }
+
+    /// A prompt with one labelled answer, or with a pair. Of a chat, the answer is the last turn.
+    fn labelled(&mut self, lead: Option<Field>) -> Result<Exchange, String> {
+        let is_pair = self.has(Field::Rejected) || self.context.options.default_rejected.is_some();
+        if is_pair && !self.has(Field::Label) {
+            self.labels = vec![true, false];
+            return self.pair(lead);
+        } else if self.has(Field::Rejected) {
+            return Err(
+                "the row has both a label and a rejected answer; leave one out with --ignore-columns".into(),
+            );
+        }
+        self.labels = vec![self.label()?];
+        let mut prompt = lead.map(|lead| self.prompt(lead)).transpose()?;
+        let answer = match self.answer()? {
+            Some(answer) => Some(self.with_reasoning(answer, matches!(prompt, Some(Part::Turns(_))))),
+            None => prompt.as_mut().and_then(pop_answer).map(|turn| Part::Turns(vec![turn])),
+        };
+        let answer = answer.ok_or_else(|| self.missing("answer, output or completion", "answer"))?;
+        self.exchange(prompt, vec![answer])
     }
 
     /// The columns beside the prompt.

@@ -5,6 +5,7 @@ mod columns;
 mod files;
 mod formats;
 mod frames;
+mod labels;
 mod lengths;
 mod masks;
 mod mixtures;

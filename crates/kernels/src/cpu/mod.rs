@@ -5,6 +5,7 @@ mod adamw;
 mod attention;
 mod blend;
 mod delta;
+mod divergence;
 mod gemm;
 mod linear;
 mod log_probs;
@@ -20,8 +21,8 @@ pub use crate::rows::{NibbleSource, RowSource};
 pub use crate::simd::Isa;
 
 use crate::{
-    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Heads, Kernels, LogProbs, Moments, Norm,
-    PackedMoments, Projected, Projection, Rotary, Spans, Weight,
+    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Divergence, Divergences, Heads, Kernels, LogProbs,
+    Logits, Moments, Norm, PackedMoments, Projected, Projection, Rotary, Spans, Weight,
 };
 
 type Rows = Tensor<Cpu, 2>;
@@ -126,6 +127,16 @@ impl Kernels for Cpu {
     ) -> LogProbs<Self> {
         trace_span!("log_probs")
             .in_scope(|| log_probs::log_probs(hidden, head, targets, temperature, wants_gradient))
+    }
+
+    fn divergence(
+        student: &Logits<Self>,
+        teacher: &Logits<Self>,
+        settings: Divergence,
+        gradient_tokens: Option<&[u32]>,
+    ) -> Divergences<Self> {
+        trace_span!("divergence")
+            .in_scope(|| divergence::divergence(student, teacher, settings, gradient_tokens))
     }
 
     fn sum_of_squares(values: &Flat) -> Flat {

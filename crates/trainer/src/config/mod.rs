@@ -20,7 +20,9 @@ pub(crate) use engine::option_checks::{require, require_count, require_not_negat
 pub use engine::{DeviceChoice, DoctorConfig, Optimizer, OptimizerOptions, Precision, Sampling};
 pub use export::{ExportConfig, ExportFormat, GgufType, MergeBase};
 pub(crate) use method::built_in_rewards;
-pub use method::{DpoOptions, GrpoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards};
+pub use method::{
+    DpoOptions, GrpoOptions, KtoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards,
+};
 pub use model::{ModelOptions, Quantization};
 pub(crate) use monitor::Every;
 pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};
@@ -50,6 +52,7 @@ default_from_flags!(
     DpoOptions,
     EvaluationOptions,
     GrpoOptions,
+    KtoOptions,
     LoggingOptions,
     MethodOptions,
     EvalConfig,

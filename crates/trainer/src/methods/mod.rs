@@ -1,15 +1,20 @@
-//! The trait that a training method implements, and temper's own three.
+//! The trait that a training method implements, and temper's own.
 //!
 //! This is the one place that tells methods apart. To add one, implement the trait in a file of its own, give
 //! [`Method`] a variant, and name both in [`built_in`].
 
 mod dpo;
 mod grpo;
+mod kto;
 mod method;
+mod orpo;
+mod pairs;
+mod reference;
 mod rewards;
 pub(crate) mod score;
 mod sft;
 mod step;
+mod tally;
 mod workload;
 
 use chat_data::Task;
@@ -30,6 +35,8 @@ pub(crate) fn built_in<'a>(method: Method, rewards: OwnRewards<'a>) -> Result<Bo
         _ if !rewards.is_empty() => return Err(Error::Misuse("only GRPO uses rewards".into())),
         Method::Sft => Box::new(sft::Sft::default()),
         Method::Dpo => Box::new(dpo::Dpo::default()),
+        Method::Kto => Box::new(kto::Kto::default()),
+        Method::Orpo => Box::new(orpo::Orpo),
     })
 }
 

@@ -24,6 +24,8 @@ pub struct Workload {
     /// Whether it may call [`reference_log_probs`](crate::Trainer::reference_log_probs), which gives the policy as
     /// the run starts. A method that does not can spare the copy of a starting adapter.
     pub uses_reference: bool,
+    /// Whether each prompt is scored with another example's answer too, by the policy and by the reference.
+    pub mismatches_answers: bool,
 }
 
 impl Workload {
@@ -38,6 +40,7 @@ impl Workload {
             sampling: None,
             max_prompt_length: None,
             uses_reference: true,
+            mismatches_answers: false,
         }
     }
 

@@ -55,8 +55,10 @@ const USED: [&str; 25] = [
 ];
 
 /// Those that bear on it too, if the method reads them.
-const SHAPING: [&str; 9] = [
+const SHAPING: &[&str] = &[
     "beta",
+    "loss_type",
+    "reference_free",
     "num_generations",
     "max_prompt_length",
     "max_completion_length",
@@ -69,7 +71,7 @@ const SHAPING: [&str; 9] = [
 
 /// Times `--max-steps` steps of `--method`, on sequences of `--max-length` random tokens.
 ///
-/// DPO pays for its reference pass, as in a first epoch. GRPO samples every completion to its full length.
+/// DPO and KTO pay for their reference passes, as in a first epoch. GRPO samples every completion to its full length.
 ///
 /// The model may be just a `config.json`, or a folder with no weights, which are then random.
 /// With `--smoke` it takes only the first step, which shows the memory that is needed.
@@ -218,6 +220,8 @@ fn flops_per_token(engine: &Engine, workload: &Workload, shape: Shape) -> f64 {
     let training = (4 * frozen + 6 * trained + 6 * shape.length() * footprint.query_width) as f64;
     // The reference's pass, or generation, is one more forward pass. A shared prompt is computed once.
     let passes = if workload.uses_reference || workload.sampling.is_some() { 1.5 } else { 1.0 };
+    // Mismatched answers take the policy a forward pass, and the reference half of one.
+    let passes = passes + if workload.mismatches_answers { 0.75 } else { 0.0 };
     training * passes * shape.rows() as f64 / shape.tokens() as f64
 }
 

@@ -55,7 +55,7 @@ impl Shape {
                 answer,
             },
             None => {
-                let prompt = if answers > 1 { length / 2 } else { 0 };
+                let prompt = if answers > 1 || workload.mismatches_answers { length / 2 } else { 0 };
                 Self { groups: size, answers, prompt, answer: length - prompt }
             }
         }
@@ -126,10 +126,15 @@ impl<'a> Steps<'a> {
     /// Takes a step, and returns its seconds. The update runs on into the next step, as in training.
     pub fn take(&mut self) -> Result<f64> {
         let (start, shape) = (Instant::now(), Shape::of(self.config, &self.workload));
-        let objective: &dyn Objective = if shape.answers > 1 { &OnTheHost } else { &CrossEntropy };
+        let waits = shape.answers > 1 || self.workload.uses_reference;
+        let objective: &dyn Objective = if waits { &OnTheHost } else { &CrossEntropy };
         for _ in 0..self.config.gradient_accumulation_steps {
             let batch = self.batch(shape)?;
-            if self.workload.uses_reference {
+            if self.workload.mismatches_answers {
+                let both = self.batch(Shape { answers: 2 * shape.answers, ..shape })?;
+                self.engine.predict(Policy::Reference, &both)?;
+                self.engine.predict(Policy::Live, &batch)?;
+            } else if self.workload.uses_reference {
                 self.engine.predict(Policy::Reference, &batch)?;
             }
             self.engine.forward_backward(&batch, objective)?;

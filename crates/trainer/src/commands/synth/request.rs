@@ -51,7 +51,7 @@ impl SynthConfig {
         let teacher = &self.teacher;
         let mut options = synth::Options::new(teacher.task.clone().unwrap_or_default(), self.num_records);
         options.kind = match self.method.task() {
-            Task::Preference => Kind::Dpo,
+            Task::Preference | Task::Labelled => Kind::Dpo,
             Task::Prompts => Kind::Grpo,
             _ => Kind::Sft,
         };

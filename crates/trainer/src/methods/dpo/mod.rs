@@ -1,21 +1,31 @@
 //! Direct preference optimisation.
 
-mod pairs;
+mod pass;
 mod settings;
 
 use chat_data::Task;
-use objectives::Metrics;
 use serde_json::{Value, json};
 
-use super::{HeldOut, Step, StepOutcome, TrainingMethod, Workload};
+use super::pairs::{self, Pair};
+use super::tally::Tally;
+use super::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, reference};
 use crate::config::has_option;
-use crate::{DpoOptions, Evaluation, Event, Events, MethodOptions, Result, TrainConfig, Trainer};
-use pairs::{Known, prepare};
+use crate::{DpoOptions, Evaluation, Events, MethodOptions, Result, TrainConfig, Trainer};
+use pass::{Known, Reference};
 
 #[derive(Default)]
 pub(super) struct Dpo {
     training: Known,
     held_out: Known,
+}
+
+/// `is_trained` says whether the policy may differ from its reference.
+fn reference<'a>(options: &MethodOptions, is_trained: bool, known: &'a mut Known) -> Reference<'a> {
+    match settings::uses_reference(options) {
+        true if is_trained => Reference::Computed(known),
+        true => Reference::Policy,
+        false => Reference::Absent,
+    }
 }
 
 impl TrainingMethod for Dpo {
@@ -36,23 +46,24 @@ impl TrainingMethod for Dpo {
     }
 
     fn workload(&self, config: &TrainConfig) -> Workload {
-        Workload { sequences: 2, ..Workload::new(config) }
+        let uses_reference = settings::uses_reference(&config.objective);
+        Workload { sequences: 2, uses_reference, ..Workload::new(config) }
     }
 
     fn begin(&mut self, trainer: &mut Trainer, _: &TrainConfig, events: Events<'_>) -> Result<()> {
-        trainer.set_dropout(false);
-        if trainer.adapter().is_some_and(|adapter| adapter.config.dropout > 0.0) {
-            let notice = "dropout is off in DPO, so that the policy starts equal to its reference";
-            events(Event::Notice(notice.into()));
-        }
+        reference::turn_dropout_off(trainer, "DPO", events);
         Ok(())
     }
 
     fn accumulate(&mut self, trainer: &mut Trainer, step: &Step<'_>, _: Events<'_>) -> Result<StepOutcome> {
-        let (dpo, known) = (settings::objective(&step.config.objective)?, &mut self.training);
+        let options = &step.config.objective;
+        let (dpo, mut reference) =
+            (settings::objective(options)?, reference(options, step.done > 0, &mut self.training));
         for examples in &step.batches {
-            for pass in prepare(trainer, dpo, known, (step.dataset, examples), step.pass_tokens)? {
-                trainer.forward_backward(&pass.batch, &pass.objective())?;
+            for pass in
+                reference.prepare(trainer, dpo, &Pair::all(step.dataset, examples), step.pass_tokens)?
+            {
+                trainer.forward_backward(&pass.batch, &*pass.objective())?;
             }
         }
         Ok(StepOutcome::default())
@@ -64,22 +75,20 @@ impl TrainingMethod for Dpo {
         held_out: HeldOut<'_>,
         events: Events<'_>,
     ) -> Result<Evaluation> {
-        let (dpo, known) = (settings::objective(&held_out.config.objective)?, &mut self.held_out);
-        let (mut sum, mut tokens, mut metrics) = (0.0, 0, Metrics::default());
-        held_out.for_each_batch(events, |examples| {
-            for pass in prepare(trainer, dpo, known, (held_out.dataset, examples), held_out.pass_tokens)? {
-                sum += pass.measure(trainer, &mut metrics)?;
-                tokens += pass.batch.supervised_tokens();
+        let (options, is_trained) = (&held_out.config.objective, trainer.adapter().is_some());
+        let (dpo, mut reference) =
+            (settings::objective(options)?, reference(options, is_trained, &mut self.held_out));
+        Tally::evaluate(trainer, held_out, events, |examples, tally| {
+            let all = Pair::all(held_out.dataset, examples);
+            for pass in reference.prepare(trainer, dpo, &all, held_out.pass_tokens)? {
+                pairs::measure(&*pass.objective(), &trainer.log_probs(&pass.batch)?, 2, tally);
             }
             Ok(())
-        })?;
-        Ok(Evaluation::new(sum / held_out.dataset.len() as f64, tokens, held_out.dataset, metrics.means()))
+        })
     }
 
     fn metric_names(&self) -> Vec<String> {
-        let rewards = ["chosen", "rejected", "margins", "accuracies"].map(|name| format!("rewards/{name}"));
-        let logps = ["chosen", "rejected", "accuracies"].map(|name| format!("logps/{name}"));
-        rewards.into_iter().chain(logps).collect()
+        pairs::metric_names()
     }
 
     fn uses_option(&self, option: &str) -> bool {

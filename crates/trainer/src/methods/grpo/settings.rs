@@ -46,7 +46,7 @@ pub(super) fn resolve(config: &mut TrainConfig, events: Events<'_>) -> Result<()
     )?;
     options.sampling = sampling(options);
     options.beta.get_or_insert(0.0);
-    options.loss_type.get_or_insert(LossType::Dapo);
+    options.loss_type = vec![options.only_loss()?.unwrap_or(LossType::Dapo)];
     if config.smoke {
         let (prompt, completion) =
             (&mut options.grpo.max_prompt_length, &mut options.sampling.max_completion_length);
@@ -67,7 +67,7 @@ pub(super) fn resolve(config: &mut TrainConfig, events: Events<'_>) -> Result<()
 }
 
 pub(super) fn objective(options: &MethodOptions) -> Result<(Grpo, GrpoLoss)> {
-    let loss = match options.loss_type {
+    let loss = match options.only_loss()? {
         None | Some(LossType::Dapo) => GrpoLoss::Dapo,
         Some(LossType::Grpo) => GrpoLoss::Grpo,
         Some(LossType::DrGrpo) => GrpoLoss::DrGrpo,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::reading::{is_on, items, number, require_known, table, words};
 use super::transformers::OTHER_PARALLELISM;
-use super::trl::{FULL, WHOLE_MODULES, revision};
+use super::trl::{FULL, WHOLE_MODULES, cpo_defaults, revision};
 use super::{Dialect, Reading, word};
 
 const NEW_TOKENS: &str = "new tokens";
@@ -28,8 +28,11 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("peft_trainable_token_indices", Is("trainable-tokens")),
         ("chat_template_jinja", Is("chat-template")),
         ("default_system_message", Is("system-prompt")),
-        ("rl", Is("method")),
-        ("rl_beta dpo_beta", Is("beta")),
+        ("rl", With(method)),
+        ("rl_beta dpo_beta orpo_alpha", Is("beta")),
+        ("dpo_loss_weights", Is("loss-weights")),
+        ("kto_desirable_weight", Is("desirable-weight")),
+        ("kto_undesirable_weight", Is("undesirable-weight")),
         ("dpo_label_smoothing", Is("label-smoothing")),
         ("dpo_loss_type", Is("loss-type")),
         ("train_on_inputs", Switch("loss-on", "all", None)),
@@ -98,10 +101,10 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("gptq* fp8* qat model_quantization_config*", Lacks("that quantisation")),
         ("relora* jagged_restart_*", Lacks("ReLoRA")),
         ("loraplus_* lr_groups embedding_lr*", Lacks("several learning rates in one run")),
-        ("reward_model process_reward_model ebft kto_* orpo_* simpo_* cpo_*", Lacks("that method")),
+        ("reward_model process_reward_model ebft", Lacks("that method")),
         (
             "cosine_constant_lr_ratio curriculum_sampling dataset_exact_deduplication do_bench_eval \
-             dpo_loss_weights dpo_use_weighting eval_sequence_len fix_untrained_tokens lisa_* \
+             dpo_use_weighting eval_sequence_len fix_untrained_tokens lisa_* \
              llama4_linearized_experts lora_fan_in_fan_out lr_quadratic_warmup merge_lora min_sample_len \
              peft_layer* push_dataset_to_hub sample_packing_sequentially use_eaft",
             Lacks("this option of Axolotl's"),
@@ -126,6 +129,20 @@ fn finish(reading: &mut Reading) {
     if !is_given(reading, "adapter") {
         reading.key = "adapter".into();
         reading.lack(&format!("{FULL}, so set it to lora or qlora"));
+    }
+}
+
+/// Axolotl names two of DPO's losses as methods.
+fn method(reading: &mut Reading, name: &Value) {
+    match &*word(name) {
+        loss @ ("ipo" | "simpo") => {
+            reading.set("method", "dpo");
+            reading.imply("loss-type", loss);
+            if loss == "simpo" {
+                cpo_defaults(reading);
+            }
+        }
+        other => reading.set("method", other),
     }
 }
 
@@ -267,10 +284,11 @@ fn datasets(reading: &mut Reading, option: &str, list: &Value) {
              a `type` table's `format` can give the whole prompt",
         );
     }
-    reading.set_datasets(option, items(list).iter().map(dataset));
+    let is_labelled = reading.get("rl") == "kto";
+    reading.set_datasets(option, items(list).iter().map(|entry| dataset(entry, is_labelled)));
 }
 
-fn dataset(entry: &Value) -> Result<Value, String> {
+fn dataset(entry: &Value, is_labelled: bool) -> Result<Value, String> {
     require_known(
         entry,
         "path type name split data_files ds_type weight trust_remote_code field field_messages field_tools \
@@ -303,7 +321,7 @@ fn dataset(entry: &Value) -> Result<Value, String> {
         "split": entry["split"],
         "data_files": files,
         "weight": entry["weight"],
-        "columns": columns(entry)?,
+        "columns": labelled_columns(entry).filter(|_| is_labelled).map_or_else(|| columns(entry), Ok)?,
         "ignore_columns": ["*"],
     }))
 }
@@ -316,6 +334,20 @@ pub(super) fn require_usual(value: &Value, usual: &str) -> Result<(), String> {
         }
         None => Ok(()),
     }
+}
+
+/// KTO's types are a template's name and a prompt's column. The model's own template is used.
+fn labelled_columns(entry: &Value) -> Option<Value> {
+    let (template, shape) = entry["type"].as_str()?.split_once('.')?;
+    let prompt = match shape {
+        _ if !["chatml", "llama3"].contains(&template) => return None,
+        "argilla" => "instruction",
+        "intel" => "question",
+        "prompt_pairs" | "ultra" => "prompt",
+        "argilla_chat" => return Some(json!({"messages": "completion"})),
+        _ => return None,
+    };
+    Some(json!({"question": prompt, "answer": "completion"}))
 }
 
 /// What a dataset's `type` takes from a row. With none, rows are tokens already.
@@ -336,6 +368,9 @@ fn columns(entry: &Value) -> Result<Value, String> {
             "chosen": name(entry, "field_chosen", "chosen"),
             "rejected": name(entry, "field_rejected", "rejected"),
         }),
+        Some("chat_template.argilla" | "chat_template.argilla_chat") => {
+            json!({"chosen": "chosen", "rejected": "rejected"})
+        }
         Some(other) => return Err(format!("temper does not have the dataset type `{other}`")),
         None if kind.is_null() => Value::Null,
         None => {

@@ -23,7 +23,8 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("moe_aux_loss_coef", Is("router-aux-loss-coef")),
         ("early_stopping_steps", Is("early-stopping-patience")),
         ("pref_beta", Is("beta")),
-        ("pref_loss", Is("loss-type")),
+        ("kto_chosen_weight", Is("desirable-weight")),
+        ("kto_rejected_weight", Is("undesirable-weight")),
         ("pref_ftx", Is("sft-weight")),
         ("dpo_label_smoothing", Is("label-smoothing")),
         ("train_on_prompt", Switch("loss-on", "all", None)),
@@ -33,6 +34,7 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("pure_bf16", Switch("dtype", "bf16", None)),
         ("model_revision", With(revision)),
         ("stage", With(stage)),
+        ("pref_loss", With(loss)),
         ("quantization_bit", With(bits)),
         (
             "lora_target",
@@ -77,7 +79,7 @@ pub(super) const DIALECT: Dialect = Dialect {
             "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon",
             Lacks("optimisers other than AdamW"),
         ),
-        ("kto_* ppo_* reward_model* simpo_gamma pref_bco_weight", Lacks("that method")),
+        ("ppo_* reward_model* pref_bco_weight", Lacks("that method")),
         ("ref_model*", Lacks("a reference other than the starting model")),
         ("export_*", Lacks("an export in a recipe; use `temper export`")),
         (
@@ -102,9 +104,22 @@ fn finish(reading: &mut Reading) {
 fn stage(reading: &mut Reading, value: &Value) {
     match &*word(value) {
         "pt" => reading.default_to("packing", true),
-        method @ ("sft" | "dpo") => reading.set("method", method),
-        other => reading
-            .refuse_unless_set("method", &format!("temper does not have `{other}`; it has pt, sft and dpo")),
+        "dpo" if reading.get("pref_loss") == "orpo" => reading.set("method", "orpo"),
+        method @ ("sft" | "dpo" | "kto") => reading.set("method", method),
+        other => reading.refuse_unless_set(
+            "method",
+            &format!("temper does not have `{other}`; it has pt, sft, dpo and kto"),
+        ),
+    }
+}
+
+fn loss(reading: &mut Reading, name: &Value) {
+    if name == "orpo" {
+        reading.warn(
+            "as in TRL, ORPO's cross-entropy is a mean over the tokens of the prompts and the chosen answers",
+        );
+    } else {
+        reading.pass("loss-type", name);
     }
 }
 
@@ -208,7 +223,7 @@ fn columns(entry: &Value, is_raw_text: bool) -> Result<Map<String, Value>, Strin
         "sharegpt" | "openai" => vec![("messages", "messages")],
         other => return Err(format!("temper does not have the formatting `{other}`")),
     };
-    fields.extend([("system", "system"), ("tools", "tools")]);
+    fields.extend([("system", "system"), ("tools", "tools"), ("label", "kto_tag")]);
     if is_on(&entry["ranking"]) {
         fields.retain(|(field, _)| *field != "answer");
         fields.extend([("chosen", "chosen"), ("rejected", "rejected")]);

@@ -70,7 +70,7 @@ pub(super) const TABLE: Table = &[
     ("benchmarks callbacks push_to_hub_revision", Lacks("callbacks")),
     ("env", Lacks("variables in a recipe; set them in the shell")),
     (
-        "cast_lm_head_to_fp32 delta entropy_coef generation_kwargs ld_alpha loss_weights \
+        "cast_lm_head_to_fp32 delta entropy_coef generation_kwargs ld_alpha \
          max_tool_calling_iterations num_generations_eval off_policy_mask_threshold use_adaptive_entropy \
          use_weighting",
         Lacks("this option of TRL's"),
@@ -92,7 +92,9 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("dataset_mixture", With(mixture)),
         ("dataset_mixer", With(mixer)),
         // Read along with other keys.
-        ("dataset_splits dataset_test_split loss_weights", With(|_, _| {})),
+        ("dataset_splits dataset_test_split", With(|_, _| {})),
+        ("alpha", Lacks("AlphaPO's reward")),
+        ("generate_during_eval", Idle),
         (
             "top_k",
             With(|reading, count| {
@@ -104,15 +106,33 @@ pub(super) const DIALECT: Dialect = Dialect {
     finish,
 };
 
+/// Several trainers have a `beta`, and only the name of their script or of their output tells them from DPO.
+fn named_method(reading: &Reading) -> Option<&'static str> {
+    let output = word(&reading.get("output_dir")).to_lowercase();
+    let last = output.rsplit(|c: char| !c.is_alphanumeric()).find_map(|part| {
+        ["sft", "dpo", "grpo", "kto", "orpo", "cpo", "simpo"].into_iter().find(|name| *name == part)
+    });
+    last.filter(|_| reading.has("beta"))
+}
+
 /// TRL's command names the method, so a recipe shows it only by its keys.
 fn method(reading: &Reading) -> String {
     let has_any = |keys: &str| keys.split(' ').any(|key| reading.has(key));
     let loss = words(&reading.get("loss_type"));
     if reading.has("method") {
         word(&reading.get("method"))
+    } else if has_any("desirable_weight undesirable_weight")
+        || loss == ["kto"]
+        || loss == ["apo_zero_unpaired"]
+    {
+        "kto".into()
+    } else if let Some(name @ ("kto" | "orpo")) =
+        named_method(reading).filter(|_| !reading.has("reward_funcs"))
+    {
+        name.into()
     } else if has_any("reward_funcs reward reward_command num_generations max_completion_length") {
         "grpo".into()
-    } else if has_any("beta rpo_alpha label_smoothing")
+    } else if has_any("beta rpo_alpha cpo_alpha simpo_gamma label_smoothing")
         || loss.iter().any(|name| !["nll", "chunked_nll", "dft"].contains(&&**name))
     {
         "dpo".into()
@@ -123,21 +143,25 @@ fn method(reading: &Reading) -> String {
 
 fn finish(reading: &mut Reading) {
     reading.default_to("method", method(reading));
-    // These have a `beta` too, and only the name of their script or of their output tells them from DPO.
-    let output = word(&reading.get("output_dir")).to_lowercase();
-    let other = output
-        .split(|c: char| !c.is_alphanumeric())
-        .find(|part| ["orpo", "kto", "cpo", "simpo"].contains(part));
-    if let Some(other) = other.filter(|_| method(reading) == "dpo" && !reading.has("method")) {
+    let is_cpo =
+        reading.has("cpo_alpha") || reading.has("simpo_gamma") || reading.get("loss_type") == "simpo";
+    let named = named_method(reading).filter(|name| !reading.has("method") && *name != "dpo");
+    if let Some(name) = named.filter(|name| ["kto", "orpo", "cpo", "simpo"].contains(name)) {
         reading.key = "output_dir".into();
-        let cause =
-            format!("this seems to be a recipe for {other}, which temper lacks; for DPO, add --method dpo");
-        reading.refuse_unless_set("method", &cause);
+        reading.warn(&format!("this is taken for a recipe of {name}, by its name; `method` says otherwise"));
+    }
+    if method(reading) == "dpo" && (is_cpo || matches!(named, Some("cpo" | "simpo"))) {
+        if named == Some("simpo") {
+            reading.default_to("loss-type", "simpo");
+        }
+        cpo_defaults(reading);
     }
     for (option, value) in [
         ("sft:learning-rate", "2e-5"),
         ("sft:loss-on", "completion"),
         ("dpo:learning-rate", "1e-6"),
+        ("kto:learning-rate", "1e-6"),
+        ("orpo:learning-rate", "1e-6"),
         ("grpo:learning-rate", "1e-6"),
         ("grpo:max-completion-length", "512"),
     ] {
@@ -170,6 +194,12 @@ fn finish(reading: &mut Reading) {
              which usually needs ten times the learning rate",
         );
     }
+}
+
+/// Those of TRL's `CPOTrainer`, which is where it has SimPO.
+pub(super) fn cpo_defaults(reading: &mut Reading) {
+    reading.default_to("reference-free", true);
+    reading.default_to("sft-weight", 1);
 }
 
 /// `main` is the default, which recipes give for local folders too.
@@ -208,19 +238,10 @@ fn dataset_kwargs(reading: &mut Reading, value: &Value) {
     }
 }
 
-/// A list is DPO's loss, with perhaps a cross-entropy term.
+/// SFT's two names for the cross-entropy say nothing.
 fn loss(reading: &mut Reading, value: &Value) {
-    let (names, weights) = (words(value), reading.get("loss_weights"));
-    let weight = |index: usize| number(&weights[index]).unwrap_or(1.0);
-    match names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["nll" | "chunked_nll"] => {}
-        [name] if weight(0) == 1.0 => reading.set("loss-type", name),
-        [name, "sft"] if weight(0) == 1.0 => {
-            reading.set("loss-type", name);
-            reading.set("sft-weight", weight(1));
-        }
-        _ => reading
-            .refuse_unless_set("loss-type", "temper has one loss with a weight of 1, and then perhaps sft"),
+    if !matches!(&words(value).join(",")[..], "nll" | "chunked_nll") {
+        reading.pass("loss-type", value);
     }
 }
 
