@@ -3,6 +3,8 @@
 mod bench;
 mod conda;
 mod data;
+#[cfg(target_os = "linux")]
+mod devices;
 mod dist;
 mod examples;
 mod export;
@@ -52,6 +54,9 @@ enum Task {
     Bench(bench::Args),
     /// Runs the GPU kernels on lavapipe and on a simulated CUDA card, and looks for register spills.
     GpuCheck(gpu::check::Args),
+    /// Checks training on several processes: over MPI on the CPU, and on simulated cards.
+    #[cfg(target_os = "linux")]
+    Devices(devices::Args),
     /// Makes a folder that checks and measures temper on a GPU host with no Rust and no network.
     GpuBundle(gpu::bundle::Args),
     /// Checks that DPO, GRPO and 8-bit AdamW learn on a real model.
@@ -88,6 +93,8 @@ fn main() -> ExitCode {
         Task::Parity(args) => parity::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::GpuCheck(args) => gpu::check::run(&args),
+        #[cfg(target_os = "linux")]
+        Task::Devices(args) => devices::run(&args),
         Task::GpuBundle(args) => gpu::bundle::run(&args),
         Task::Families(args) => families::run(&args),
         Task::Methods(args) => methods::run(&args),

@@ -48,6 +48,21 @@ impl Options {
         options
     }
 
+    /// Leaves out an option and its one value.
+    pub fn without(&self, name: &str) -> Self {
+        let mut options = self.clone();
+        if let Some(index) = options.words.iter().position(|word| word == name) {
+            options.words.drain(index..index + 2);
+        }
+        options
+    }
+
+    /// Gives `command` the words, the folder and the environment.
+    pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        self.folder.iter().for_each(|folder| _ = command.current_dir(folder));
+        command.args(&self.words).envs(self.environment.clone())
+    }
+
     /// Adds an option whose value may hold spaces.
     pub fn with(&self, name: &str, value: impl AsRef<OsStr>) -> Self {
         let mut options = self.and(name);
@@ -117,11 +132,8 @@ impl Program<'_> {
             Self::Temper(path) => ("temper", Command::new(path)),
             Self::Peer(python) => ("peer.py", python.script("peer.py")),
         };
-        if let Some(folder) = &options.folder {
-            command.current_dir(folder);
-        }
         eprintln!("running {name} {subcommand}");
-        process::run(command.arg(subcommand).args(&options.words).envs(options.environment.clone()))
+        process::run(options.apply(command.arg(subcommand)))
     }
 }
 

@@ -53,6 +53,17 @@ impl Python {
         command
     }
 
+    /// A program that a package has installed.
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.interpreter.with_file_name(workspace::executable(name))
+    }
+
+    /// The folder of a package.
+    pub fn package(&self, name: &str) -> Result<PathBuf> {
+        let script = format!("import json, {name}; print(json.dumps({name}.__path__[0]))");
+        process::run(Command::new(&self.interpreter).args(["-c", &script]))?.json()
+    }
+
     /// The folder of a model, so that both programs read the same files and neither is timed downloading.
     pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
         if Path::new(name).is_dir() {

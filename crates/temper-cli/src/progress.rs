@@ -103,8 +103,8 @@ impl Progress {
 
     /// A line above the bar.
     pub fn line(&mut self, text: &str) {
-        // A closed standard error is no reason to stop a run.
-        let write = || drop(writeln!(io::stderr(), "{}", harmless(text)));
+        // A closed standard error is no reason to stop a run. One write keeps several processes' lines apart.
+        let write = || drop(io::stderr().write_all((harmless(text) + "\n").as_bytes()));
         match &self.bar {
             Some(bar) => bar.suspend(write),
             None => write(),

@@ -31,6 +31,12 @@ impl Counts {
         self.add("read_bytes", bytes);
     }
 
+    /// One of NCCL's, whose result has this many `bytes`.
+    pub fn collective(&mut self, bytes: usize) {
+        self.add("collectives", 1);
+        self.add("collective_bytes", bytes);
+    }
+
     pub fn replay(&mut self) {
         self.add("replays", 1);
     }

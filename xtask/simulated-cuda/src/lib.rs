@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda.so` that interprets PTX on the CPU, and for `libcublasLt.so` beside it.
+//! A stand-in for `libcuda.so` that interprets PTX on the CPU, and for cuBLASLt and NCCL beside it.
 //!
 //! With it, an unchanged `temper` runs its whole CUDA path: its runtime, NVRTC's real output, warps
 //! of 32, bf16, and tensor-core instructions as the PTX manual defines them. It refuses misaligned and
@@ -9,6 +9,7 @@
 //! | variable | meaning |
 //! |---|---|
 //! | `SIMULATED_CUDA_CAPABILITY` | 75, 80, 86 (the default), 89, 90, 100 or 120 |
+//! | `SIMULATED_CUDA_CARDS` | how many cards there are, of which a process may use one; 1 by default |
 //! | `SIMULATED_CUDA_DRIVER` | the driver's CUDA version, as `cuDriverGetVersion` gives it; 13040 by default |
 //! | `SIMULATED_CUDA_MIB` | the card's memory; 1,024 by default |
 //! | `SIMULATED_CUDA_TAKEN_MIB` | how much of it another program holds |
@@ -18,13 +19,14 @@
 //! | `SIMULATED_CUDA_INIT` | the status that `cuInit` returns |
 //! | `SIMULATED_CUDA_REVERSE` | if set, blocks and warps run from the last to the first |
 //! | `SIMULATED_CUDA_WRONG` | `first` or `all`: which of cuBLASLt's algorithms lose half of each sum |
-//! | `SIMULATED_CUDA_COUNTS` | a file that gets the launches, copies, waits and allocations of the profiler's range, or else of the whole process, as JSON |
+//! | `SIMULATED_CUDA_COUNTS` | a file that gets the launches, copies, waits and allocations of the profiler's range, or else of the whole process, on the first card, as JSON |
 
 mod blas;
 mod card;
 mod counts;
 mod driver;
 mod global;
+mod nccl;
 mod order;
 mod pinned;
 mod ptx;

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 pub struct Settings {
     pub capability: usize,
+    pub cards: usize,
     pub driver: usize,
     pub total_bytes: usize,
     pub taken_bytes: usize,
@@ -21,6 +22,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let number = |name, default| text(name).map_or(default, |it| it.parse().expect("a setting is a number"));
     Settings {
         capability: number("CAPABILITY", 86),
+        cards: number("CARDS", 1),
         driver: number("DRIVER", 13_040),
         total_bytes: number("MIB", 1024) << 20,
         taken_bytes: number("TAKEN_MIB", 0) << 20,

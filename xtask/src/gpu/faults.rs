@@ -48,7 +48,7 @@ pub fn cublaslt(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
     let report = rig.temper.run("doctor", &bare.and("--quick"))?.stdout;
     let line = report.lines().find(|line| line.contains("cuBLASLt")).unwrap_or_default();
     verdict.check(
-        none == 0 && line.starts_with("missing") && line.contains("pip install"),
+        none == 0 && line.starts_with("missing") && line.contains("correct or unset TEMPER_CUBLASLT"),
         format!("no cuBLASLt: burn serves, and `doctor` says: {line}"),
     );
     Ok(())

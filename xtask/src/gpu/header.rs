@@ -1,9 +1,10 @@
-//! Holds the runtime's declarations of cuBLASLt, and the stand-in's, to NVIDIA's header.
+//! Holds the runtime's declarations of cuBLASLt and NCCL, and the stand-ins', to NVIDIA's headers.
 //!
 //! Each constant, structure and function in their Rust source becomes assertions for the C++ compiler.
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
@@ -12,16 +13,39 @@ use super::rig::Rig;
 use crate::verdict::Verdict;
 use crate::{process, workspace};
 
-const SOURCES: [(&str, &[&str]); 2] = [
-    ("the runtime", &["crates/cuda-runtime/src/blas/sys.rs"]),
-    ("the stand-in", &["xtask/simulated-cuda/src/blas/sys.rs", "xtask/simulated-cuda/src/blas/entry.rs"]),
-];
+/// A header, and our declarations of it.
+struct Library {
+    header: &'static str,
+    /// What the names of its functions start with, and those of its constants.
+    prefixes: [&'static str; 2],
+    sources: [(&'static str, &'static [&'static str]); 2],
+    /// One of each kind, which must not pass.
+    mistakes: [(&'static str, &'static str); 3],
+}
 
-/// A mistake of each kind, which must not pass.
-const MISTAKES: [(&str, &str); 3] = [("= 68;", "= 69;"), ("[i32; 4]", "[i32; 6]"), (" i64", " i32")];
+const CUBLASLT: Library = Library {
+    header: "cublasLt.h",
+    prefixes: ["cublasLt", "CU"],
+    sources: [
+        ("the runtime", &["crates/cuda-runtime/src/blas/sys.rs"]),
+        ("the stand-in", &["xtask/simulated-cuda/src/blas/sys.rs", "xtask/simulated-cuda/src/blas/entry.rs"]),
+    ],
+    mistakes: [("= 68;", "= 69;"), ("[i32; 4]", "[i32; 6]"), (" i64", " i32")],
+};
 
-const PRELUDE: &str = "#include <cublasLt.h>
-#include <tuple>
+const NCCL: Library = Library {
+    header: "nccl.h",
+    prefixes: ["nccl", "nccl"],
+    sources: [
+        ("the runtime", &["crates/cuda-runtime/src/nccl/sys.rs"]),
+        ("the stand-in", &["xtask/simulated-cuda/src/nccl.rs"]),
+    ],
+    mistakes: [("= 7;", "= 8;"), ("[u8; 128]", "[u8; 64]"), (" usize,", " i32,")],
+};
+
+const INCLUDE: &str = "targets/x86_64-linux/include";
+
+const PRELUDE: &str = "#include <tuple>
 #include <type_traits>
 template <class R, class... A> std::tuple<R, A...> parts(R (*)(A...));
 #define PARTS(f) decltype(parts(&f))
@@ -31,39 +55,51 @@ constexpr bool alike = sizeof(A) == sizeof(B) && std::is_floating_point_v<A> == 
 ";
 
 pub fn check(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
-    for (owner, paths) in SOURCES {
-        let source = paths
-            .iter()
-            .map(|path| fs::read_to_string(workspace::path(path)))
-            .collect::<Result<String, _>>()?;
-        let count = compile(rig, &source).with_context(|| format!("{owner} departs from cublasLt.h"))?;
-        let caught =
-            MISTAKES.iter().all(|(right, wrong)| compile(rig, &source.replace(right, wrong)).is_err());
-        verdict.check(caught, format!("cublasLt.h: {count} assertions on {owner} hold, and mistakes do not"));
-    }
-    Ok(())
+    CUBLASLT.check(rig, &rig.inspection.join(INCLUDE), verdict)
 }
 
-/// Returns how many assertions hold.
-fn compile(rig: &Rig<'_>, source: &str) -> Result<usize> {
-    let (path, assertions) = (rig.folder()?.join("assertions.cpp"), assertions(source)?);
-    let lines: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
-    fs::write(&path, PRELUDE.to_owned() + &lines)?;
-    let mut compiler = Command::new("c++");
-    for prefix in [&rig.inspection, &rig.tools] {
-        compiler.arg("-isystem").arg(prefix.join("targets/x86_64-linux/include"));
+/// `folder` holds `nccl.h`.
+pub fn check_nccl(rig: &Rig<'_>, folder: &Path, verdict: &mut Verdict) -> Result<()> {
+    NCCL.check(rig, folder, verdict)
+}
+
+impl Library {
+    fn check(&self, rig: &Rig<'_>, folder: &Path, verdict: &mut Verdict) -> Result<()> {
+        let (header, compile) = (self.header, |source: &str| self.compile(rig, folder, source));
+        for (owner, paths) in self.sources {
+            let source = paths
+                .iter()
+                .map(|path| fs::read_to_string(workspace::path(path)))
+                .collect::<Result<String, _>>()?;
+            let count = compile(&source).with_context(|| format!("{owner} departs from {header}"))?;
+            let caught =
+                self.mistakes.iter().all(|(right, wrong)| compile(&source.replace(right, wrong)).is_err());
+            verdict
+                .check(caught, format!("{header}: {count} assertions on {owner} hold, and mistakes do not"));
+        }
+        Ok(())
     }
-    process::run(compiler.args(["-std=c++17", "-fsyntax-only"]).arg(path)).map(|_| assertions.len())
+
+    /// Returns how many assertions hold.
+    fn compile(&self, rig: &Rig<'_>, folder: &Path, source: &str) -> Result<usize> {
+        let (path, assertions) = (rig.folder()?.join("assertions.cpp"), assertions(source, self.prefixes)?);
+        let lines: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
+        fs::write(&path, format!("#include <{}>\n{PRELUDE}{lines}", self.header))?;
+        let mut compiler = Command::new("c++");
+        compiler.arg("-isystem").arg(folder).arg("-isystem").arg(rig.tools.join(INCLUDE));
+        process::run(compiler.args(["-std=c++17", "-fsyntax-only"]).arg(path)).map(|_| assertions.len())
+    }
 }
 
 /// The header's names of our structures. One with a name of its own gives the header's in its doc comment.
 type Structures<'a> = HashMap<&'a str, &'a str>;
 
-fn assertions(source: &str) -> Result<Vec<String>> {
+fn assertions(source: &str, [functions, constants]: [&str; 2]) -> Result<Vec<String>> {
     let (mut claims, mut structures) = (Vec::new(), Structures::new());
-    for constant in source.lines().filter_map(|line| line.strip_prefix("pub const CU")) {
+    for constant in source.lines().filter_map(|line| line.strip_prefix("pub const ")?.strip_prefix(constants))
+    {
         let (name, value) = constant.split_once(':').zip(constant.split_once('=')).context("a constant")?;
-        claims.push(format!("CU{} =={}", name.0, value.1.trim_end_matches(';')));
+        claims.push(format!("{constants}{} =={}", name.0, value.1.trim_end_matches(';')));
     }
     for (start, _) in source.match_indices("#[repr(C)]") {
         let (before, after) = source.split_at(start);
@@ -81,7 +117,7 @@ fn assertions(source: &str) -> Result<Vec<String>> {
         claims.push(format!("sizeof({theirs}) == {end}"));
     }
     // A function is defined, or listed for the runtime's macro, which makes it return a status.
-    for (start, _) in source.match_indices(" cublasLt") {
+    for (start, _) in source.match_indices(&format!(" {functions}")) {
         let (name, rest) = source[start + 1..].split_once('(').unwrap_or_default();
         let Some((parameters, rest)) =
             rest.split_once(')').filter(|_| name.chars().all(char::is_alphanumeric))
@@ -108,6 +144,7 @@ fn value_type(kind: &str, structures: &Structures<'_>) -> Result<String> {
         return Ok(format!("{}[{count}]", value_type(element, structures)?));
     }
     let known = match kind {
+        "u8" => "char",
         "i32" | "u32" => "int32_t",
         "i64" | "u64" | "usize" => "int64_t",
         "f32" => "float",

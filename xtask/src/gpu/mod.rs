@@ -15,5 +15,8 @@ mod spills;
 mod tally;
 mod tools;
 
-/// The program that both tasks need has every backend.
-const FEATURES: [&str; 2] = ["--features", "wgpu"];
+pub use header::check_nccl as check_nccl_header;
+pub use rig::{Rig, fixture};
+
+/// The program that these tasks need has every backend.
+pub const FEATURES: [&str; 2] = ["--features", "wgpu"];

@@ -41,6 +41,11 @@ impl<'a> Rig<'a> {
         Ok(Self { temper: Program::Temper(temper), tools, inspection, scratch, driver })
     }
 
+    /// The stand-in for NCCL, which is part of the driver's.
+    pub fn nccl(&self) -> PathBuf {
+        self.driver.join("libcuda.so")
+    }
+
     fn environment(&self) -> Options {
         let cache = env::var_os("TEMPER_KERNEL_CACHE")
             .map_or_else(|| self.scratch.path().join("cache"), PathBuf::from);

@@ -22,6 +22,9 @@ pub struct Tally {
     /// Waits with work still queued.
     pub throttles: u64,
     pub allocations: u64,
+    /// NCCL's calls, and the size of their results.
+    pub collectives: u64,
+    pub collective_bytes: u64,
     pub most_reserved_bytes: u64,
     pub pinned_bytes: u64,
 }

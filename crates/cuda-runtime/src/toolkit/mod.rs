@@ -194,6 +194,13 @@ mod tests {
     }
 
     #[test]
+    fn the_remedy_names_the_wheel_for_the_driver() {
+        let remedy = |driver| how_to_install(&["cublas"], "libcublas", driver, Version(8, 6));
+        assert!(remedy(Version(12, 8)).contains("`pip install nvidia-cublas-cu12`"));
+        assert!(remedy(Version(13, 0)).contains("`pip install 'nvidia-cublas==13.*'`"));
+    }
+
+    #[test]
     fn cublas_must_know_the_card() {
         let suits = |version, card| blas_suits(version, Version(13, 0), card);
         assert!(suits(Version(12, 4), Version(9, 0)) && suits(Version(13, 1), Version(12, 0)));

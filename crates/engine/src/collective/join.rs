@@ -82,8 +82,9 @@ fn connect(placement: &Placement, device: Device, patience: Duration) -> Result<
             link
         }
     };
-    let (flush, lender) = Default::default();
-    let peers = Peers { link, watch, collective, flush, lender, lost, last_busy: Instant::now().into() };
+    let (flush, lender, failure) = Default::default();
+    let peers =
+        Peers { link, watch, collective, flush, lender, lost, failure, last_busy: Instant::now().into() };
     let mut world = World { rank, size, local_rank, local_size: 1, peers: Some(peers) };
 
     let seats = world.gather(Seat::of(device))?;

@@ -88,6 +88,8 @@ pub(super) struct Peers {
     pub lender: Mutex<Option<Weak<dyn Lender>>>,
     /// Why nothing more can be exchanged.
     pub lost: Arc<OnceLock<String>>,
+    /// The failure that the last exchange has told everyone of.
+    pub failure: Mutex<Option<Failure>>,
     pub last_busy: Mutex<Instant>,
 }
 
@@ -158,6 +160,7 @@ impl Peers {
         let all = self.until(own, |all, _| all.iter().all(|message| matches!(message[0], VALUE | FAILED)))?;
         let failures = all.iter().filter(|message| message[0] == FAILED).map(|message| decode(message));
         let gravest = failures.collect::<Result<Vec<Failure>>>()?.into_iter().rev().max_by_key(|it| it.kind);
+        lock(&self.failure).clone_from(&gravest);
         gravest.map_or(Ok(all), |failure| Err(Error::Process(failure)))
     }
 }
@@ -218,14 +221,17 @@ impl World {
         Ok(self.gather(holds)?.contains(&true))
     }
 
-    /// Tells the others that this process has failed, and returns the gravest failure among all.
+    /// Tells the others that this process has failed, unless the last exchange ended in a failure already. Returns the
+    /// gravest among all.
     pub fn fail(&self, kind: FailureKind, cause: String) -> Result<Failure> {
         let own = Failure { rank: self.rank, kind, cause };
-        match self.peers.as_ref().map(|peers| peers.exchange(&encode(FAILED, &own)?)) {
-            Some(Err(Error::Process(gravest))) => Ok(gravest),
-            Some(Err(lost)) => Err(lost),
-            _ => Ok(own),
+        let Some(peers) = &self.peers else { return Ok(own) };
+        if lock(&peers.failure).is_none()
+            && let Err(lost @ Error::Lost(_)) = peers.exchange(&encode(FAILED, &own)?)
+        {
+            return Err(lost);
         }
+        Ok(lock(&peers.failure).clone().unwrap_or(own))
     }
 
     /// Waits for all processes at the end of a command, after which this one may exit.

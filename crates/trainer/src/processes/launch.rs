@@ -194,7 +194,8 @@ pub(super) fn run<T: DeserializeOwned>(
         alive.into_values().for_each(kill);
     }
     children.wait(GRACE);
-    if let Some(rank) = dead {
+    // One that has ended with an error has the better account, since the launcher then kills the rest.
+    if let Some(rank) = dead.filter(|_| ends.values().all(Result::is_ok)) {
         let cause = children.cause_of_death(rank);
         return Err(Error::Lost(format!(
             "process {rank} died{cause}; the same command goes on from the last checkpoint"

@@ -1,5 +1,6 @@
 //! What the card says of itself, its context, and the profiler's range.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::status::{CONTEXT, INVALID_VALUE, Out, SUCCESS};
@@ -32,6 +33,19 @@ fn attribute(attribute: i32) -> usize {
     }
 }
 
+static RETAINED: OnceLock<usize> = OnceLock::new();
+
+/// A context is its card's number plus one.
+fn retain(ordinal: usize) -> usize {
+    assert_eq!(*RETAINED.get_or_init(|| ordinal), ordinal, "a process uses one card");
+    ordinal + 1
+}
+
+/// The card whose context this thread has.
+pub fn current_card() -> Option<usize> {
+    CONTEXT.get().checked_sub(1)
+}
+
 /// Entry points that only write a value through their first argument.
 macro_rules! answers {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $value:expr;)*) => {$(
@@ -45,12 +59,13 @@ macro_rules! answers {
 
 answers! {
     cuDriverGetVersion() -> i32 = SETTINGS.driver as i32;
-    cuDeviceGetCount() -> i32 = 1;
+    cuDeviceGetCount() -> i32 = SETTINGS.cards as i32;
+    cuDeviceGetUuid_v2(ordinal: i32) -> [i32; 4] = [ordinal; 4];
     cuDeviceGet(ordinal: i32) -> i32 = ordinal;
     cuDeviceGetName() -> [u8; 15] = *b"simulated card\0";
     cuDeviceGetAttribute(wanted: i32) -> i32 = attribute(wanted) as i32;
     cuDeviceTotalMem_v2() -> usize = SETTINGS.total_bytes;
-    cuDevicePrimaryCtxRetain() -> usize = 1;
+    cuDevicePrimaryCtxRetain(ordinal: i32) -> usize = retain(ordinal as usize);
     cuDeviceGetDefaultMemPool() -> usize = 1;
     cuCtxGetCurrent() -> usize = CONTEXT.get();
 }
@@ -92,7 +107,8 @@ static REPORTED: AtomicBool = AtomicBool::new(false);
 #[unsafe(no_mangle)]
 extern "C" fn cuProfilerStop() -> i32 {
     REPORTED.store(true, Ordering::Relaxed);
-    let written = SETTINGS.counts.as_ref().map(|path| std::fs::write(path, card().counts.report()));
+    let path = SETTINGS.counts.as_ref().filter(|_| RETAINED.get() == Some(&0));
+    let written = path.map(|path| std::fs::write(path, card().counts.report()));
     written.transpose().map_or(INVALID_VALUE, |_| SUCCESS)
 }
 

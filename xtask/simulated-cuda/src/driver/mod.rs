@@ -13,3 +13,5 @@ mod status;
 mod stream;
 #[cfg(test)]
 pub mod tests;
+
+pub use device::current_card;
