@@ -72,6 +72,8 @@ pub(crate) trait Executor {
     fn config(&self) -> &ModelConfig;
     fn linear_layers(&self) -> &[LinearShape];
     fn weights(&self) -> WeightSummary;
+    /// The number of tokens, which an adapter may change.
+    fn vocabulary(&self, adapter: AdapterChoice) -> usize;
 
     fn adapter(&self) -> Option<AdapterInfo>;
     /// Each of these two replaces the adapter, and forgets its gradients and optimiser state.
@@ -213,6 +215,14 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         self.model.weights()
     }
 
+    fn vocabulary(&self, adapter: AdapterChoice) -> usize {
+        self.model.vocabulary(match adapter {
+            AdapterChoice::Live => self.adapter.as_ref(),
+            AdapterChoice::Base => None,
+            AdapterChoice::Added(index) => self.added.get(index),
+        })
+    }
+
     fn adapter(&self) -> Option<AdapterInfo> {
         let adapter = self.adapter.as_ref()?;
         Some(AdapterInfo {
@@ -231,13 +241,13 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
 
     fn load_adapter(&mut self, folder: &Path) -> Result<()> {
         self.model.forget_tables();
-        self.adapter = Some(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
+        self.adapter = Some(self.model.load_adapter(folder)?);
         self.training = None;
         Ok(())
     }
 
     fn add_adapter(&mut self, folder: &Path) -> Result<usize> {
-        self.added.push(Adapter::load(folder, self.model.linear_layers(), &self.model.device())?);
+        self.added.push(self.model.load_adapter(folder)?);
         Ok(self.added.len() - 1)
     }
 
@@ -260,9 +270,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
     }
 
     fn set_reference(&mut self, is_adapted: bool) {
-        // A product makes a real copy, which updates in place cannot reach.
-        let copy = |adapter: &Adapter<B>| adapter.with_factors(adapter.factors().clone() * 1.0);
-        self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(copy);
+        self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(Adapter::snapshot);
     }
 
     fn set_moment_storage(&mut self, storage: MomentStorage) {
@@ -284,6 +292,10 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
 
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
         let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
+        let (token, vocabulary) = (tokens.largest(), self.model.vocabulary(adapter.as_ref()));
+        if token as usize >= vocabulary {
+            return Err(Error::UnknownToken { token, vocabulary });
+        }
         Ok(self.model.predict(tokens, adapter.as_ref(), temperature).map(to_floats))
     }
 

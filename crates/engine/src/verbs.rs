@@ -210,7 +210,7 @@ impl Engine {
     }
 
     fn check_token(&self, token: u32) -> Result<()> {
-        let vocabulary = self.config().vocabulary;
+        let vocabulary = self.vocabulary(AdapterChoice::Live);
         if (token as usize) < vocabulary { Ok(()) } else { Err(Error::UnknownToken { token, vocabulary }) }
     }
 }
@@ -259,6 +259,11 @@ impl Engine {
     /// Its architecture and sizes.
     pub fn config(&self) -> &ModelConfig {
         self.executor.config()
+    }
+
+    /// The number of tokens that it has with `adapter`, which may add some.
+    pub fn vocabulary(&self, adapter: AdapterChoice) -> usize {
+        self.executor.vocabulary(adapter)
     }
 
     /// The layers that an adapter can go on.

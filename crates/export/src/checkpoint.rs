@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::TensorData;
+use burn::tensor::{DType, TensorData};
 use lora::KeyStyle;
+use models::Fp8Tensors;
 use nf4_quant::{Int8Matrix, Nf4Matrix};
 use tensor_file::{TensorFile, TensorInfo};
 
@@ -17,6 +18,10 @@ pub(crate) struct Checkpoint {
     shards: Vec<TensorFile>,
     /// Each one's shard, and what that says of it.
     tensors: BTreeMap<String, (usize, TensorInfo)>,
+    /// They are listed as bf16, and read as f32.
+    fp8: Fp8Tensors,
+    /// Norms' weights and biases that an adapter has trained, which are read in place of the stored ones.
+    pub replacements: BTreeMap<String, TensorData>,
 }
 
 /// What bitsandbytes stores beside the int8 weight `name`.
@@ -26,18 +31,22 @@ fn int8_parts(name: &str) -> [String; 2] {
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut checkpoint = Self { folder: folder.into(), shards: Vec::new(), tensors: BTreeMap::new() };
-        for (index, file) in models::shard_names(folder)?.iter().enumerate() {
-            let shard = TensorFile::open(&folder.join(file))?;
+        let shards =
+            models::shard_names(folder)?.into_iter().map(|file| TensorFile::open(&folder.join(file)));
+        let shards = shards.collect::<Result<Vec<_>, _>>()?;
+        let (fp8, (tensors, replacements)) = (Fp8Tensors::find(folder, &shards)?, Default::default());
+        let mut checkpoint = Self { folder: folder.into(), shards, tensors, fp8, replacements };
+        for (index, shard) in checkpoint.shards.iter().enumerate() {
             // Old checkpoints store rotary frequencies, which every reader works out again.
-            for name in shard.names().into_iter().filter(|name| !name.ends_with(".rotary_emb.inv_freq")) {
-                let outline =
-                    TensorInfo::new(&name, shard.dtype(&name)?, shard.shape(&name).unwrap_or_default());
+            let is_kept =
+                |name: &String| !name.ends_with(".rotary_emb.inv_freq") && !checkpoint.fp8.is_scale(name);
+            for name in shard.names().into_iter().filter(is_kept) {
+                let dtype = if checkpoint.fp8.has(&name) { DType::BF16 } else { shard.dtype(&name)? };
+                let outline = TensorInfo::new(&name, dtype, shard.shape(&name).unwrap_or_default());
                 if checkpoint.tensors.insert(KeyStyle::Text.spell(&name), (index, outline)).is_some() {
                     return Err(checkpoint.mismatch(&name, "is stored twice"));
                 }
             }
-            checkpoint.shards.push(shard);
         }
         Ok(checkpoint)
     }
@@ -87,18 +96,19 @@ impl Checkpoint {
     }
 
     pub fn read(&mut self, name: &str) -> Result<TensorData> {
+        if let Some(trained) = self.replacements.get(name) {
+            return Ok(trained.clone());
+        }
         let (shard, outline) = self.entry(name)?.clone();
-        Ok(self.shards[shard].read(&outline.name)?)
+        Ok(self.fp8.read(&mut self.shards, (shard, &outline.name), None)?)
     }
 
     /// The matrix `name` in whichever form it has, or matrix `copy` of it if it is a stack.
     pub fn read_matrix(&mut self, name: &str, copy: usize) -> Result<Form> {
         let ([scales, layout], (shard, outline)) = (int8_parts(name), self.entry(name)?.clone());
         let packed = if !self.is_packed(name) {
-            let (shard, is_stack) = (&mut self.shards[shard], outline.shape.len() == 3);
-            let data =
-                if is_stack { shard.read_slice(&outline.name, copy) } else { shard.read(&outline.name) };
-            return Ok(Form::floats(data?));
+            let index = (outline.shape.len() == 3).then_some(copy);
+            return Ok(Form::floats(self.fp8.read(&mut self.shards, (shard, &outline.name), index)?));
         } else if self.has(&scales) {
             let layout = if self.has(&layout) { Some(self.read(&layout)?) } else { None };
             Int8Matrix::from_bitsandbytes(&self.read(name)?, &self.read(&scales)?, layout.as_ref())

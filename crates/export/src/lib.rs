@@ -39,6 +39,7 @@ mod nf4;
 mod options;
 mod probe;
 mod staging;
+mod tables;
 mod transformers;
 mod weights;
 mod write;

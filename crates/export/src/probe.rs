@@ -108,6 +108,7 @@ impl Prober<'_> {
             layers.iter().position(|layer| layer.kind == LayerKind::Embedding).expect("a model has one");
         let embedded = version(table, &weights.matrix(table, 0)?, &probe.ids)?;
         let mut pass = Layerwise::new(self.folder, &probe.tokens, tensor(embedded, layers[table].dims[1]))?;
+        pass.replace_vectors(weights.checkpoint.replacements.clone());
         for block in 0..weights.config.model.layers {
             let mut matrices = Matrices::new();
             for (index, layer) in layers.iter().enumerate().filter(|(_, own)| own.layer == Some(block)) {

@@ -81,7 +81,10 @@ impl Weights {
                 export.model.display()
             )));
         }
-        let shapes: Vec<_> = layers.iter().map(MatrixSpec::linear_shape).collect();
+        // The tables come before the vectors, so that each of `layers` has the same index to the adapter.
+        let mut shapes = model.vectors_and_tables(is_tied);
+        shapes.rotate_right(2);
+        shapes.splice(0..0, layers.iter().map(MatrixSpec::linear_shape).filter(|shape| !shape.is_table()));
         let adapter = export.adapter.map(|folder| SavedAdapter::open(folder, &shapes)).transpose()?;
         if adapter.as_ref().is_some_and(SavedAdapter::adapts_vision) {
             warnings
@@ -103,6 +106,7 @@ impl Weights {
             changes: None,
         };
         weights.others = weights.check()?;
+        weights.follow_adapter(&shapes)?;
         weights.holds_merge = models::lies_on_nf4_grid(export.model)?;
         Ok(weights)
     }
@@ -177,6 +181,12 @@ impl Weights {
         self.adapter.as_ref()?.rank(layer)
     }
 
+    /// Whether the adapter changes a layer in any way.
+    pub fn is_changed(&self, layer: usize) -> bool {
+        let is_replaced = |adapter: &SavedAdapter| adapter.is_whole(layer) || adapter.has_saved_table(layer);
+        self.rank(layer).is_some() || self.adapter.as_ref().is_some_and(is_replaced)
+    }
+
     pub fn change(&mut self, layer: usize, copy: usize) -> Result<Option<Arc<Change>>> {
         let Some(adapter) = &mut self.adapter else { return Ok(None) };
         self.changes.take_if(|(last, _)| *last != layer);
@@ -192,7 +202,9 @@ impl Weights {
         let (names, [rows, columns]) = (self.parts(layer, copy), self.layers[layer].dims);
         let mut stored = Vec::new();
         for name in &names {
-            let (form, dims) = (self.checkpoint.read_matrix(name, copy)?, [rows / names.len(), columns]);
+            let is_table = self.layers[layer].linear_shape().is_table();
+            let form = if is_table { self.table(layer)? } else { self.checkpoint.read_matrix(name, copy)? };
+            let dims = [rows / names.len(), columns];
             if form.dims() != dims {
                 return Err(self
                     .checkpoint

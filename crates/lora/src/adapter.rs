@@ -5,33 +5,27 @@ use std::sync::Arc;
 
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
-use kernels::{Dropout, LowRank, Weight, floats, indices, to_floats};
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
+use kernels::{Dropout, LowRank, Weight, floats};
 
 use crate::layout::Layout;
 use crate::targets::kinds;
-use crate::{Error, KeyStyle, LayerKind, LinearShape, LoraConfig, TokenRows};
+use crate::{Error, KeyStyle, LinearShape, LoraConfig, TokenRows, start};
 
-/// Fills `A` as PEFT does: uniform within `1/√inputs`.
-pub(crate) fn initialise(a: &mut [f32], inputs: usize, rng: &mut ChaCha8Rng) {
-    let bound = 1.0 / (inputs as f32).sqrt();
-    a.fill_with(|| (2.0 * rng.random::<f32>() - 1.0) * bound);
-}
-
-/// The trainable factors of every adapted layer, as one f32 buffer. Clones share it.
+/// All that is trained in a model, as one f32 buffer. Clones share it.
 ///
 /// A layer is named by its index among the `layers` that the adapter was made for. Methods panic on any other.
 #[derive(Debug, Clone)]
 pub struct Adapter<B: Backend> {
     pub(crate) layout: Arc<Layout>,
     pub(crate) factors: Tensor<B, 1>,
+    /// Frozen tables that came with it and stand in for the model's, by their layers.
+    pub(crate) saved_tables: Vec<(usize, Tensor<B, 2>)>,
 }
 
 impl<B: Backend> Adapter<B> {
     /// A new adapter for a model with `layers`. It changes nothing until it is trained.
     ///
-    /// DoRA and trainable tokens start from the model's weights, and so need [`over`](Self::over).
+    /// DoRA, trainable tokens and whole modules start from the model's weights, and so need [`over`](Self::over).
     pub fn new(
         config: LoraConfig,
         layers: &[LinearShape],
@@ -41,7 +35,7 @@ impl<B: Backend> Adapter<B> {
         Self::over(config, layers, &[], seed, device)
     }
 
-    /// The same, given the frozen weight of each of `layers`, in order. Only DoRA and trainable tokens read them.
+    /// The same, given the frozen weight of each of `layers`, in order. Only those three read them.
     pub fn over(
         config: LoraConfig,
         layers: &[LinearShape],
@@ -49,36 +43,20 @@ impl<B: Backend> Adapter<B> {
         seed: u64,
         device: &B::Device,
     ) -> Result<Self, Error> {
+        let layout = Layout::new(config, layers)?;
+        layout.require_rows(layers, |_| false)?;
         let reads_weights =
-            config.decomposed || !config.embedding_tokens.is_empty() || !config.head_tokens.is_empty();
+            layout.config.decomposed || !layout.rows.is_empty() || layout.whole_layers().next().is_some();
         if reads_weights && weights.len() < layers.len() {
             return Err(Error::NeedsWeights);
         }
-        let layout = Layout::new(config, layers)?;
-        let (mut values, mut rng) = (vec![0.0; layout.length], ChaCha8Rng::seed_from_u64(seed));
-        for (layer, slot) in layout.slots.iter().enumerate() {
-            let Some(slot) = slot else { continue };
-            for copy in 0..slot.layer.copies() {
-                initialise(&mut values[slot.a(copy)], slot.layer.dims[1], &mut rng);
-            }
-            if layout.config.decomposed {
-                let lengths = weights[layer].decode(DType::F32).square().sum_dim(1).sqrt();
-                values[slot.magnitudes()].copy_from_slice(&to_floats(lengths));
-            }
-        }
-        for (_, rows) in &layout.tables {
-            let table = match &weights[rows.layer] {
-                Weight::Dense(table) => table.clone(),
-                packed => packed.decode(DType::F32),
-            };
-            values[rows.place.clone()]
-                .copy_from_slice(&to_floats(table.select(0, indices(&rows.tokens, device))));
-        }
+        let values = start::values(&layout, weights, seed);
         Ok(Self::from_values(layout, values, device))
     }
 
     pub(crate) fn from_values(layout: Layout, values: Vec<f32>, device: &B::Device) -> Self {
-        Self { factors: floats(values, [layout.length], DType::F32, device), layout: Arc::new(layout) }
+        let factors = floats(values, [layout.length], DType::F32, device);
+        Self { factors, layout: Arc::new(layout), saved_tables: Vec::new() }
     }
 
     /// Its settings.
@@ -105,12 +83,10 @@ impl<B: Backend> Adapter<B> {
 
     /// The kinds of layer that it adapts, such as `q_proj`.
     pub fn adapted_kinds(&self) -> Vec<String> {
-        kinds(
-            self.layout
-                .adapted()
-                .map(|slot| &slot.layer)
-                .chain(self.layout.tables.iter().map(|(layer, _)| layer)),
-        )
+        let layout = &self.layout;
+        let with_rows = layout.rows.iter().map(|rows| &layout.layers[rows.layer]);
+        let whole = layout.whole_layers().map(|(layer, _)| layer);
+        kinds(layout.adapted().map(|slot| &slot.layer).chain(with_rows).chain(whole))
     }
 
     /// The buffer.
@@ -126,12 +102,25 @@ impl<B: Backend> Adapter<B> {
     /// The same layout over other values, which may be on another backend, such as `Autodiff`.
     pub fn with_factors<Other: Backend>(&self, factors: Tensor<Other, 1>) -> Adapter<Other> {
         assert_eq!(factors.dims(), [self.layout.length], "the buffer's length");
-        Adapter { layout: self.layout.clone(), factors }
+        let moved = |(layer, table): &(usize, Tensor<B, 2>)| {
+            (*layer, Tensor::from_data(table.to_data(), (&factors.device(), table.dtype())))
+        };
+        Adapter {
+            layout: self.layout.clone(),
+            saved_tables: self.saved_tables.iter().map(moved).collect(),
+            factors,
+        }
+    }
+
+    /// A copy, which updates in place cannot reach.
+    pub fn snapshot(&self) -> Self {
+        Self { factors: self.factors.clone() * 1.0, ..self.clone() }
     }
 
     /// Where the factors of the model's `layer`th linear layer are, if it is adapted. It is an
     /// operand of [`kernels::ops::linear`], with [`factors`](Self::factors). Those of a stack of experts
-    /// follow the first one's, as [`kernels::ops::experts`] takes them.
+    /// follow the first one's, as [`kernels::ops::experts`] takes them. The embedding's are those of a head
+    /// with the same weight.
     pub fn low_rank(&self, layer: usize) -> Option<LowRank> {
         Some(self.layout.slots[layer].as_ref()?.low_rank)
     }
@@ -141,9 +130,27 @@ impl<B: Backend> Adapter<B> {
         Some(self.layout.slots[layer].as_ref()?.magnitudes()).filter(|place| !place.is_empty())
     }
 
-    /// The trained rows of the embedding or of the head, if there are any.
-    pub fn token_rows(&self, table: &LayerKind) -> Option<&TokenRows> {
-        self.layout.tables.iter().find(|(layer, _)| layer.kind == *table).map(|(_, rows)| rows)
+    /// The trained rows of that layer, if it is the embedding or the head and has any.
+    pub fn token_rows(&self, layer: usize) -> Option<&TokenRows> {
+        self.layout.token_rows(layer)
+    }
+
+    /// Where that layer's weight is in the buffer, row by row, if it is trained whole.
+    pub fn whole(&self, layer: usize) -> Option<Range<usize>> {
+        self.layout.wholes[layer].clone()
+    }
+
+    /// The same for a norm's weight or a bias, by its name in a checkpoint.
+    pub fn whole_vector(&self, name: &str) -> Option<Range<usize>> {
+        if self.config().modules_to_save.is_empty() {
+            return None;
+        }
+        self.layout.whole_layers().find(|(layer, _)| layer.name == name).map(|(_, place)| place.clone())
+    }
+
+    /// The frozen table that stands in for that layer's, if PEFT saved one that differs from the model's.
+    pub fn saved_table(&self, layer: usize) -> Option<&Tensor<B, 2>> {
+        self.saved_tables.iter().find(|(own, _)| *own == layer).map(|(_, table)| table)
     }
 
     /// The mask on that layer's input at one step of a run, if there is dropout.

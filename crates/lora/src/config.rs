@@ -6,6 +6,15 @@ use crate::{Error, KeyStyle, Targets};
 /// Far above any rank in use, and low enough that a slip of the keyboard is refused at once.
 const MAX_RANK: usize = 4096;
 
+/// A token that was added to a model's tokenizer.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NewToken {
+    /// Its number, which may lie past the model's rows.
+    pub id: u32,
+    /// The tokens that its text was before. Its rows start as the mean of theirs.
+    pub pieces: Vec<u32>,
+}
+
 /// An adapter's settings, with the meanings that PEFT gives them.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -33,6 +42,18 @@ pub struct LoraConfig {
     pub embedding_tokens: Vec<u32>,
     /// Tokens whose rows of the head are trained.
     pub head_tokens: Vec<u32>,
+    /// Modules that are trained whole, and get no factors, by the ends of their names.
+    pub modules_to_save: Vec<String>,
+    /// Layers that get no factors, although they are among the targets.
+    pub exclude_modules: Option<Targets>,
+    /// The only decoder layers that get factors, by their numbers. Empty means all.
+    pub layers_to_transform: Vec<usize>,
+    /// Where the head is tied, it and the embedding share their factors or their trained weight.
+    pub ensure_weight_tying: bool,
+    /// Tokens for which a new adapter gets trained rows, in the embedding and in the head.
+    pub new_tokens: Vec<NewToken>,
+    /// The rows of the embedding and the head, if the adapter changes their number.
+    pub vocabulary: Option<usize>,
     /// How its files name the layers.
     pub key_style: KeyStyle,
 }
@@ -58,6 +79,12 @@ impl LoraConfig {
             decomposed: false,
             embedding_tokens: Vec::new(),
             head_tokens: Vec::new(),
+            modules_to_save: Vec::new(),
+            exclude_modules: None,
+            layers_to_transform: Vec::new(),
+            ensure_weight_tying: false,
+            new_tokens: Vec::new(),
+            vocabulary: None,
             key_style: KeyStyle::Text,
         }
     }

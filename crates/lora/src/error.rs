@@ -20,6 +20,21 @@ pub enum Error {
     )]
     NoSuchParameter { target: String, available: Vec<String> },
 
+    #[error("temper can train no module named `{target}` whole; in this model it can train {}", .available.join(", "))]
+    NoSuchModule { target: String, available: Vec<String> },
+
+    #[error("no layer is left for LoRA: every target is excluded, trained whole, or in another layer")]
+    NoTargetLeft,
+
+    #[error(
+        "PEFT cannot train single tokens' rows where `{name}` has factors, or is trained whole apart from its tied \
+         twin; make both the embedding and the head modules to save, or leave both alone"
+    )]
+    RowsOfAdaptedTable { name: String },
+
+    #[error("`{name}` grows to {vocabulary} rows, but the adapter lacks some of the new ones")]
+    MissingRows { name: String, vocabulary: usize },
+
     #[error("`{name}` is {} fused; target all of them or none", .modules.join(" and "))]
     HalfFused { name: String, modules: Vec<String> },
 
@@ -30,7 +45,7 @@ pub enum Error {
     BareParameter { name: String, setting: &'static str },
 
     #[error(
-        "DoRA and trainable tokens start from the model's weights; make the adapter with `Adapter::over`"
+        "DoRA, trainable tokens and whole modules start from the model's weights; make the adapter with `Adapter::over`"
     )]
     NeedsWeights,
 
@@ -51,6 +66,9 @@ pub enum Error {
 
     #[error("{}: tensor `{name}` {fault}; was this adapter made for another model?", .path.display())]
     Mismatch { path: PathBuf, name: String, fault: String },
+
+    #[error("{}: tensor `{name}` belongs to a module that temper cannot train whole; merge the adapter with PEFT", .path.display())]
+    UnsupportedModule { path: PathBuf, name: String },
 
     #[error("{}: tensor `{name}` holds a NaN or an infinity", .path.display())]
     NotFinite { path: PathBuf, name: String },

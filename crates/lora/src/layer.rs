@@ -10,7 +10,7 @@ use nf4_quant::Nf4Linear;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 
-use crate::adapter::initialise;
+use crate::start::initialise;
 use crate::{Error, LoraConfig};
 
 /// `base(x) + alpha / rank · dropout(x)·Aᵀ·Bᵀ`, on any backend. [`LoraConfig::init`] makes one.
@@ -140,6 +140,8 @@ impl<B: Backend> LoraLinear<B> {
             ("rank pattern", !config.rank_patterns.is_empty()),
             ("alpha pattern", !config.alpha_patterns.is_empty()),
             ("list of target parameters", !config.target_parameters.is_empty()),
+            ("list of modules to save", !config.modules_to_save.is_empty()),
+            ("list of new tokens", !config.new_tokens.is_empty()),
             (
                 "list of trainable tokens",
                 !config.embedding_tokens.is_empty() || !config.head_tokens.is_empty(),

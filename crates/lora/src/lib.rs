@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod choice;
 mod config;
 mod error;
 mod layer;
@@ -34,13 +35,14 @@ mod loftq;
 mod merge;
 mod peft;
 mod shape;
+mod start;
 mod targets;
 
 pub use adapter::Adapter;
-pub use config::LoraConfig;
+pub use config::{LoraConfig, NewToken};
 pub use error::Error;
 pub use layer::{Base, LoraLinear, LoraLinearRecord};
-pub use layout::TokenRows;
+pub use layout::{Extent, TokenRows};
 pub use merge::Change;
 pub use peft::{SavedAdapter, load_peft, merge_peft, save_peft};
 pub use shape::{KeyStyle, LayerKind, LinearShape};

@@ -7,7 +7,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor};
 use kernels::{floats, to_floats};
 
-use crate::Adapter;
+use crate::{Adapter, LayerKind};
 
 /// A quantisation error's spectrum is nearly flat, so the best subspace is found slowly, but one
 /// within a few percent of its worth is found in this many rounds.
@@ -39,7 +39,9 @@ impl<B: Backend> Adapter<B> {
     ) -> Result<(), E> {
         let (device, mut values) = (self.factors.device(), to_floats(self.factors.clone()));
         for (layer, slot) in self.layout.slots.iter().enumerate() {
-            let Some(slot) = slot.as_ref().filter(|slot| !slot.layer.is_parameter()) else { continue };
+            let Some(slot) = slot.as_ref().filter(|slot| slot.layer.kind == LayerKind::Module) else {
+                continue;
+            };
             let error = error(layer)?;
             let ([outputs, inputs], rank) = (slot.layer.dims, slot.low_rank.rank);
             let project = |basis: &[f32]| {

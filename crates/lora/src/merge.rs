@@ -24,6 +24,12 @@ pub enum Change {
         /// `[tokens, inputs]`.
         values: Vec<f32>,
     },
+    /// All of it is replaced.
+    #[non_exhaustive]
+    Whole {
+        /// `[outputs, inputs]`.
+        values: Vec<f32>,
+    },
 }
 
 impl Change {
@@ -46,6 +52,7 @@ impl Change {
                     row.iter_mut().for_each(|value| *value *= gain);
                 }
             }
+            Self::Whole { values } => row.copy_from_slice(&values[index * inputs..][..inputs]),
             Self::Rows { tokens, values } => {
                 if let Some(place) = tokens.iter().position(|token| *token as usize == index) {
                     row.copy_from_slice(&values[place * inputs..][..inputs]);

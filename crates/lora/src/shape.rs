@@ -13,10 +13,14 @@ pub enum LayerKind {
         /// The modules that it once was, if PEFT still takes their names for it in this family.
         former_names: Vec<String>,
     },
-    /// The embedding, whose rows can be trained. A tied head follows it.
+    /// A norm's weight or a bias, under its tensor's name, as `[1, length]`. It is trained only with its whole module.
+    Vector,
+    /// The embedding, as `[tokens, width]`.
     Embedding,
-    /// A head that is not tied, whose rows can be trained.
+    /// A head with a weight of its own.
     Head,
+    /// A head whose frozen weight is the embedding's.
+    TiedHead,
 }
 
 /// A layer that an adapter could change.
@@ -53,6 +57,28 @@ impl LinearShape {
 
     pub(crate) fn is_parameter(&self) -> bool {
         matches!(self.kind, LayerKind::Parameter { .. })
+    }
+
+    /// Whether it is the embedding or the head.
+    pub fn is_table(&self) -> bool {
+        matches!(self.kind, LayerKind::Embedding | LayerKind::Head | LayerKind::TiedHead)
+    }
+
+    /// The name of its weight in a checkpoint.
+    pub(crate) fn tensor_name(&self) -> String {
+        match self.kind {
+            LayerKind::Parameter { .. } | LayerKind::Vector => self.name.clone(),
+            _ => format!("{}.weight", self.name),
+        }
+    }
+
+    /// The module that it is trained whole with. A stack of experts has none.
+    pub(crate) fn module(&self) -> Option<&str> {
+        match self.kind {
+            LayerKind::Parameter { .. } => self.name.strip_suffix(".weight"),
+            LayerKind::Vector => self.name.rsplit_once('.').map(|(module, _)| module),
+            _ => Some(&self.name),
+        }
     }
 }
 

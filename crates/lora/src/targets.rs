@@ -10,7 +10,7 @@ use crate::{Error, KeyStyle, LayerKind, LinearShape};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Targets {
-    /// Every linear layer but the head.
+    /// Every linear layer but the embedding and the head.
     AllLinear,
     /// Layers whose name is one of these, or ends with a dot and one of these.
     Names(Vec<String>),
@@ -40,15 +40,17 @@ pub(crate) fn is_named(full: &str, name: &str) -> bool {
 
 /// The names by which target modules can choose a layer.
 fn module_names(layer: &LinearShape) -> &[String] {
-    if layer.kind == LayerKind::Module { std::slice::from_ref(&layer.name) } else { layer.former_names() }
+    let is_module = layer.kind == LayerKind::Module || layer.is_table();
+    if is_module { std::slice::from_ref(&layer.name) } else { layer.former_names() }
 }
 
 /// The ends of the layers' names, each once: one part for a module, and two for a parameter.
 pub(crate) fn kinds<'a>(layers: impl IntoIterator<Item = &'a LinearShape>) -> Vec<String> {
     let mut kinds = Vec::new();
     for layer in layers {
-        let dot = layer.name.rmatch_indices('.').nth(usize::from(layer.is_parameter()));
-        let kind = &layer.name[dot.map_or(0, |(dot, _)| dot + 1)..];
+        let name = layer.module().filter(|_| !layer.is_parameter()).unwrap_or(&layer.name);
+        let dot = name.rmatch_indices('.').nth(usize::from(layer.is_parameter()));
+        let kind = &name[dot.map_or(0, |(dot, _)| dot + 1)..];
         if !kinds.iter().any(|known| known == kind) {
             kinds.push(kind.to_owned());
         }
@@ -84,6 +86,16 @@ impl Targets {
 
     /// Whether each of `layers` is chosen. Choosing none is an error.
     pub fn select(&self, layers: &[LinearShape]) -> Result<Vec<bool>, Error> {
+        let chosen = self.matches(layers)?;
+        if !chosen.contains(&true) {
+            let modules: Vec<_> =
+                layers.iter().flat_map(module_names).map(|name| LinearShape::new(name, [0; 2])).collect();
+            return Err(Error::NoSuchTarget { target: self.to_string(), available: kinds(&modules) });
+        }
+        Ok(chosen)
+    }
+
+    pub(crate) fn matches(&self, layers: &[LinearShape]) -> Result<Vec<bool>, Error> {
         let expression = if let Self::Pattern(pattern) = self { Some(compile(pattern, "")?) } else { None };
         let matches = |full: &&String| match (self, &expression) {
             (Self::Names(names), _) => names.iter().any(|name| is_named(full, name)),
@@ -98,12 +110,7 @@ impl Targets {
                     modules: module_names(layer).to_vec(),
                 });
             }
-            chosen.push(count > 0);
-        }
-        if !chosen.contains(&true) {
-            let modules: Vec<_> =
-                layers.iter().flat_map(module_names).map(|name| LinearShape::new(name, [0; 2])).collect();
-            return Err(Error::NoSuchTarget { target: self.to_string(), available: kinds(&modules) });
+            chosen.push(count > 0 && !(*self == Self::AllLinear && layer.is_table()));
         }
         Ok(chosen)
     }

@@ -127,7 +127,7 @@ fn every_setting_survives_saving_under_either_spelling() {
 fn a_setting_that_would_change_the_result_is_refused_by_name() {
     let settings = [
         ("bias", json!("all")),
-        ("modules_to_save", json!(["lm_head"])),
+        ("layer_replication", json!([[0, 1]])),
         ("init_lora_weights", json!("pissa")),
     ];
     for (key, value) in

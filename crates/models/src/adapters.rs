@@ -1,16 +1,73 @@
-//! New adapters, and what a model's weights say about how to start one.
+//! What an adapter can change in a model, and what its weights say about how to start one.
+
+use std::path::Path;
 
 use burn::tensor::{DType, Tensor};
 use kernels::Kernels;
-use lora::{Adapter, LoraConfig};
+use kernels::ops::Ops;
+use lora::{Adapter, LayerKind, LinearShape, LoraConfig};
 
 use crate::checkpoint::Checkpoint;
-use crate::{Error, Model, Quantization};
+use crate::description::{GgufValue, MatrixSpec};
+use crate::table::AdaptedTable;
+use crate::{Error, Model, ModelConfig, Quantization};
+
+impl ModelConfig {
+    /// The layers that follow the decoder's matrices in an adapter's list: the norms and the biases that it can
+    /// train, the embedding, and the head, which `is_tied` or not.
+    pub fn vectors_and_tables(&self, is_tied: bool) -> Vec<LinearShape> {
+        let residuals = self.decoder.iter().flat_map(|layer| [&layer.mixer_residual, &layer.mlp_residual]);
+        let norms = residuals.flat_map(|residual| residual.norms()).chain([&self.norm]);
+        let biases = self.matrices().filter(|matrix| !matrix.is_stack()).filter_map(MatrixSpec::bias);
+        let vectors = norms.map(|norm| norm.weight.clone()).chain(biases);
+        let shapes =
+            vectors.map(|own| LinearShape::new(own.name, [1, own.shape[0]]).with_kind(LayerKind::Vector));
+        let head =
+            self.head.linear_shape().with_kind(if is_tied { LayerKind::TiedHead } else { LayerKind::Head });
+        shapes.chain([self.embedding.linear_shape(), head]).collect()
+    }
+
+    /// Gives the embedding and the head `rows` rows.
+    pub fn resize_vocabulary(&mut self, rows: usize) {
+        (self.vocabulary, self.embedding.dims[0], self.head.dims[0]) = (rows, rows, rows);
+        for (_, size) in self.gguf.settings.iter_mut().filter(|(key, _)| *key == "vocab_size") {
+            *size = GgufValue::Size(rows);
+        }
+    }
+}
 
 impl<B: Kernels> Model<B> {
     /// A new adapter, which changes nothing until it is trained.
     pub fn new_adapter(&self, config: LoraConfig, seed: u64) -> Result<Adapter<B>, lora::Error> {
         Adapter::over(config, self.linear_layers(), &self.frozen, seed, &self.device())
+    }
+
+    /// The adapter that PEFT or temper saved in `folder`.
+    pub fn load_adapter(&self, folder: &Path) -> Result<Adapter<B>, lora::Error> {
+        Adapter::load_over(folder, self.linear_layers(), &self.frozen, self.dtype(), &self.device())
+    }
+
+    /// The number of tokens that it has with `adapter`, which may add some.
+    pub fn vocabulary<A: Ops>(&self, adapter: Option<&Adapter<A>>) -> usize {
+        adapter.and_then(|adapter| adapter.config().vocabulary).unwrap_or(self.config.vocabulary)
+    }
+
+    pub(crate) fn head_layer(&self) -> usize {
+        self.linear_layers().len() - 1
+    }
+
+    pub(crate) fn adapted_embedding<A: Ops<Plain = B>>(
+        &self,
+        adapter: Option<&Adapter<A>>,
+    ) -> Option<AdaptedTable<B>> {
+        AdaptedTable::new(adapter?, self.head_layer() - 1, self.config.embedding.dims)
+    }
+
+    pub(crate) fn adapted_head<A: Ops<Plain = B>>(
+        &self,
+        adapter: Option<&Adapter<A>>,
+    ) -> Option<AdaptedTable<B>> {
+        AdaptedTable::new(adapter?, self.head_layer(), self.config.head.dims)
     }
 
     /// LoftQ: makes a new `adapter` cancel as much of the quantisation's error as its rank allows.

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use burn::tensor::{Bytes, DType, Tensor, TensorData};
-use kernels::{DecodingPass, DeltaState, Kernels, Part, Replays, Span, ops};
-use lora::{Adapter, LayerKind};
+use kernels::{DecodingPass, DeltaState, Kernels, Replays, Span};
+use lora::Adapter;
 
 use crate::description::MixerConfig;
-use crate::layers::{LayerCache, RowLengths, Stream};
+use crate::layers::{Derived, LayerCache, Stream};
 use crate::{Model, Tokens};
 
 /// Rows of keys and values, one for each token, in every layer. The caller shares the rows out
@@ -24,8 +24,8 @@ pub struct Cache<B: Kernels> {
     rows: usize,
     /// The rows that each slot of the recurrent states stands for. A free slot has none.
     slots: Vec<Range<usize>>,
-    /// What DoRA works out once for each adapter, and the one in use.
-    row_lengths: BTreeMap<usize, RowLengths<B>>,
+    /// What is worked out once for each adapter, and the one in use.
+    derived: BTreeMap<usize, Derived<B>>,
     adapter: usize,
     replays: Replays,
 }
@@ -108,7 +108,7 @@ impl<B: Kernels> Model<B> {
             layers: layers.collect(),
             rows,
             slots: Vec::new(),
-            row_lengths: BTreeMap::new(),
+            derived: BTreeMap::new(),
             adapter: 0,
             replays: Replays::default(),
         }
@@ -139,7 +139,7 @@ impl<B: Kernels> Model<B> {
         let spans = tokens.spans.as_slice();
         assert!(spans.iter().all(|span| span.keys.end <= cache.rows), "a span lies outside the cache");
         let (slots, mut pass) = (cache.prepare(spans), self.pass(tokens, adapter, None));
-        pass.row_lengths = cache.row_lengths.entry(cache.adapter).or_insert(pass.row_lengths).clone();
+        pass.derived = cache.derived.entry(cache.adapter).or_insert(pass.derived).clone();
         let last_rows = spans.iter().map(|span| span.queries.end as u32 - 1);
         let read_rows: Vec<u32> = last_rows.chain(tokens.rows.iter().copied()).collect();
         let (embedded, Cache { layers, replays, rows, .. }) = (self.embed(tokens, adapter).sum(), cache);
@@ -159,11 +159,6 @@ impl<B: Kernels> Model<B> {
         // Recurrent states move between slots and buffers, which a replay would not follow.
         let is_replayable = slots.is_empty() && tokens.rows.is_empty();
         let hidden = if is_replayable { B::replayed(replays, &decoding, &mut run) } else { run() };
-        let logits =
-            ops::linear(hidden.clone(), vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
-        match self.trained_rows(adapter, LayerKind::Head) {
-            Some(trained) => trained.correct(logits, hidden),
-            None => logits,
-        }
+        self.logits(hidden, &pass)
     }
 }

@@ -9,6 +9,7 @@ use tensor_file::TensorFile;
 
 use crate::Error;
 use crate::architectures::auxiliary_modules;
+use crate::fp8::Fp8Tensors;
 use crate::json::Settings;
 
 /// Open shards, and the tensors in them that have not been taken yet.
@@ -17,6 +18,9 @@ pub(crate) struct Checkpoint {
     shards: Vec<TensorFile>,
     /// Each tensor's shard and stored name, by its name in the text model.
     untaken: BTreeMap<String, (usize, String)>,
+    /// Tensors that stand in for those of the same names.
+    pub replacements: BTreeMap<String, TensorData>,
+    fp8: Fp8Tensors,
     total: usize,
     is_quantized: bool,
     is_random: bool,
@@ -25,22 +29,26 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// Has no tensor, but makes up any floats that are asked of it.
     pub fn random(folder: &Path) -> Self {
-        let (shards, untaken) = (Vec::new(), BTreeMap::new());
-        Self { folder: folder.into(), shards, untaken, total: 0, is_quantized: false, is_random: true }
+        let (shards, untaken, replacements, fp8) = Default::default();
+        let (folder, total) = (folder.into(), 0);
+        Self { folder, shards, untaken, replacements, fp8, total, is_quantized: false, is_random: true }
     }
 
     /// Checks every shard's header and length, so that a cut one is found before any work is done.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let mut checkpoint = Self { is_random: false, ..Self::random(folder) };
         for file in shard_names(folder)? {
-            let shard = TensorFile::open(&folder.join(file))?;
-            for name in shard.names().into_iter().filter(|name| !is_unused(name)) {
-                let place = (checkpoint.shards.len(), name.clone());
-                if checkpoint.untaken.insert(KeyStyle::Text.spell(&name), place).is_some() {
+            checkpoint.shards.push(TensorFile::open(&folder.join(file))?);
+        }
+        checkpoint.fp8 = Fp8Tensors::find(folder, &checkpoint.shards)?;
+        for (index, shard) in checkpoint.shards.iter().enumerate() {
+            for name in
+                shard.names().into_iter().filter(|name| !is_unused(name) && !checkpoint.fp8.is_scale(name))
+            {
+                if checkpoint.untaken.insert(KeyStyle::Text.spell(&name), (index, name.clone())).is_some() {
                     return Err(checkpoint.mismatch(&name, "is in two shards"));
                 }
             }
-            checkpoint.shards.push(shard);
         }
         checkpoint.total = checkpoint.untaken.len();
         checkpoint.is_quantized =
@@ -67,7 +75,9 @@ impl Checkpoint {
 
     pub fn take(&mut self, name: &str) -> Result<TensorData, Error> {
         let (shard, stored) = self.untaken.remove(name).ok_or_else(|| self.mismatch(name, "is missing"))?;
-        Ok(self.shards[shard].read(&stored)?)
+        self.replacements
+            .remove(name)
+            .map_or_else(|| self.fp8.read(&mut self.shards, (shard, &stored), None), Ok)
     }
 
     /// Takes floats that must have `shape`.
@@ -96,8 +106,9 @@ impl Checkpoint {
         let (shard, stored) =
             self.untaken.get(name).cloned().ok_or_else(|| self.mismatch(name, "is missing"))?;
         let file = &self.shards[shard];
-        self.check_floats(name, file.dtype(&stored)?, file.shape(&stored).unwrap_or_default(), shape)?;
-        Ok(self.shards[shard].read_slice(&stored, index)?)
+        let dtype = if self.fp8.has(&stored) { DType::F32 } else { file.dtype(&stored)? };
+        self.check_floats(name, dtype, file.shape(&stored).unwrap_or_default(), shape)?;
+        self.fp8.read(&mut self.shards, (shard, &stored), Some(index))
     }
 
     fn check_floats(&self, name: &str, dtype: DType, found: &[usize], shape: &[usize]) -> Result<(), Error> {

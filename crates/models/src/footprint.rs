@@ -146,10 +146,11 @@ impl ModelConfig {
     fn count(&self, packed_bits: Option<PackedBits<'_>>) -> Footprint {
         let size = |matrix: &MatrixSpec| matrix.dims[0] * matrix.dims[1];
         let offloadable = if self.tied_head { 0 } else { size(&self.embedding) };
-        let mut footprint = Footprint { offloadable, ..Footprint::default() };
+        let linears =
+            self.matrices().map(MatrixSpec::linear_shape).chain(self.vectors_and_tables(self.tied_head));
+        let mut footprint = Footprint { linears: linears.collect(), offloadable, ..Footprint::default() };
         for matrix in self.matrices().chain([&self.embedding]).chain((!self.tied_head).then_some(&self.head))
         {
-            footprint.linears.push(matrix.linear_shape());
             let Some(packed_bits) = packed_bits else {
                 *if matrix.is_packable() { &mut footprint.packable } else { &mut footprint.dense } +=
                     matrix.copies() * size(matrix);

@@ -1,8 +1,9 @@
 //! A forward pass on the CPU that holds one decoder layer at a time, over matrices of the caller's.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{Cpu, indices};
 use lora::LayerKind;
 
@@ -29,6 +30,11 @@ impl<'a> Layerwise<'a> {
         Ok(Self { config, checkpoint, tokens, stream, layers_done: 0 })
     }
 
+    /// Uses `vectors` in place of the checkpoint's norms and biases of the same names.
+    pub fn replace_vectors(&mut self, vectors: BTreeMap<String, TensorData>) {
+        self.checkpoint.replacements = vectors;
+    }
+
     /// Takes the next layer. `on_input` gets the input of each group of linear modules, with their names.
     pub fn layer(
         mut self,
@@ -47,9 +53,9 @@ impl<'a> Layerwise<'a> {
                 on_input(&layers.iter().map(|layer| layer.name.as_str()).collect::<Vec<_>>(), input);
             }
         };
-        let row_lengths = linears.iter().map(|_| Default::default()).collect();
+        let derived = linears.iter().map(|_| Default::default()).collect();
         let rotary = rotary.at(&self.tokens.spans.positions(), &device);
-        let mut pass = Pass::frozen(self.tokens.spans.clone(), rotary, row_lengths);
+        let mut pass = Pass::frozen(self.tokens.spans.clone(), rotary, derived);
         pass.on_input = Some(&observe);
         let mixed = layer.mixer_forward(self.stream, &pass).0;
         (self.stream, self.checkpoint) = (layer.mlp_forward(mixed, &pass).0, checkpoint);

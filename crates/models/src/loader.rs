@@ -101,6 +101,8 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     pub linears: Vec<LinearShape>,
     /// Each one's weight, or the first of its stack.
     pub frozen: Vec<Weight<B>>,
+    /// Each norm's weight and each bias as it is stored, by its name.
+    pub vectors: BTreeMap<String, Tensor<B, 1>>,
     pub summary: WeightSummary,
     pub rotary: RotaryTables<B>,
     /// Matrices that stand in for the checkpoint's.
@@ -124,6 +126,7 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
             on_progress,
             linears,
             frozen,
+            vectors: BTreeMap::new(),
             summary,
             rotary,
             given,
@@ -149,6 +152,7 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     pub fn vector(&mut self, spec: &VectorSpec) -> Result<Tensor<B, 1>, Error> {
         let data = self.checkpoint.take_floats(&spec.name, &spec.shape)?;
         let stored = self.upload(data, DType::F32);
+        self.vectors.insert(spec.name.clone(), stored.clone());
         Ok(match spec.transform {
             Transform::Identity => stored,
             Transform::AddOne => stored + 1.0,
@@ -215,7 +219,7 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     }
 
     /// Lists a layer as one that adapters can change.
-    pub fn register(&mut self, spec: &MatrixSpec, weight: &Weight<B>) {
+    fn register(&mut self, spec: &MatrixSpec, weight: &Weight<B>) {
         self.linears.push(spec.linear_shape());
         self.frozen.push(weight.clone());
     }

@@ -4,20 +4,18 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor};
-use kernels::ops::{self, Ops};
+use kernels::ops::Ops;
 use kernels::{Kernels, Norm, Weight, indices};
 use lora::{Adapter, LayerKind, LinearShape};
 use nf4_quant::Nf4Backend;
 
 use crate::checkpoint::Checkpoint;
 use crate::embedding::{Embedding, HostTable};
-use crate::layers::{DecoderLayer, Pass, RowLengths, Stream, scaled};
+use crate::layers::{DecoderLayer, Derived, Pass, PassNorm, Stream, scaled, with_gradient};
 use crate::loader::Loader;
 use crate::rotary::RotaryTables;
 use crate::stored::Stored;
-use crate::token_rows::TrainedRows;
 use crate::{Error, LoadOptions, ModelConfig, Sharding, Tokens, TrainingPass, WeightSummary};
 
 /// A frozen causal language model on one device.
@@ -84,12 +82,16 @@ impl<B: Nf4Backend> Model<B> {
         loader.checkpoint.finish()?;
 
         let (table, is_tied) = (embedding.as_weight(), config.tied_head && own_head.is_none());
-        loader.register(&config.embedding, &table);
-        let head = own_head.unwrap_or(table);
-        if !is_tied {
-            loader.register(&config.head, &head);
+        let head = own_head.unwrap_or(table.clone());
+        let Loader { mut linears, mut frozen, vectors, summary, rotary, .. } = loader;
+        for layer in config.vectors_and_tables(is_tied) {
+            frozen.push(match layer.kind {
+                LayerKind::Vector => Weight::Dense(vectors[&layer.name].clone().unsqueeze()),
+                LayerKind::Embedding => table.clone(),
+                _ => head.clone(),
+            });
+            linears.push(layer);
         }
-        let Loader { linears, frozen, summary, rotary, .. } = loader;
         Ok(Self {
             config,
             embedding,
@@ -134,7 +136,7 @@ impl<B: Kernels> Model<B> {
         &self.config
     }
 
-    /// The layers that an adapter can target, with the embedding and the head last, for [`Adapter::load`].
+    /// The layers that an adapter can target, with the embedding and the head last.
     pub fn linear_layers(&self) -> &[LinearShape] {
         &self.linears
     }
@@ -168,16 +170,16 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<A>>,
         temperature: f32,
     ) -> Tensor<A, 1> {
-        let hidden = self.hidden(tokens, adapter);
-        let trained = self.trained_rows(adapter, LayerKind::Head);
-        let head = self.head_for(trained.as_ref());
-        let values = ops::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature);
-        let Some(trained) = trained.filter(|_| A::ad_enabled(&self.device())) else { return values };
-        // The values are whole already; this zero carries their gradient to the trained rows.
-        let found = A::plain(values.clone());
-        let tape = trained.head_tape(&head, A::plain(hidden), (&tokens.targets, found.clone()), temperature);
-        let zeros = found.zeros_like().unsqueeze_dim(1);
-        values + A::record([trained.rows], zeros, move |d_values| [tape.backward(d_values)]).squeeze_dim(1)
+        let pass = self.pass(tokens, adapter, None);
+        let (hidden, is_tracked) = (self.hidden(tokens, &pass), A::ad_enabled(&self.device()));
+        let (found, tape) =
+            self.head_log_probs(A::plain(hidden.clone()), (tokens, &pass), temperature, is_tracked);
+        let Some(tape) = tape else { return A::constant(found.values) };
+        let own = tape.clone();
+        let values = A::record([hidden], found.values.unsqueeze_dim(1), move |d_values| {
+            [own.hidden_gradient(d_values)]
+        });
+        with_gradient(values, adapter, move |d_values, all| tape.add_gradients(d_values, all)).squeeze_dim(1)
     }
 
     /// The same log-probabilities, and beside them that of each row's likeliest token.
@@ -187,14 +189,8 @@ impl<B: Kernels> Model<B> {
         adapter: Option<&Adapter<B>>,
         temperature: f32,
     ) -> [Tensor<B, 1>; 2] {
-        let head = self.head_for(self.trained_rows(adapter, LayerKind::Head).as_ref());
-        let found = B::log_probs(
-            self.hidden(tokens, adapter),
-            &head,
-            self.token_ids(&tokens.targets),
-            temperature,
-            false,
-        );
+        let pass = self.pass(tokens, adapter, None);
+        let (found, _) = self.head_log_probs(self.hidden(tokens, &pass), (tokens, &pass), temperature, false);
         [found.values, found.best]
     }
 
@@ -202,11 +198,10 @@ impl<B: Kernels> Model<B> {
     fn hidden<A: Ops<Plain = B, Device = B::Device>>(
         &self,
         tokens: &Tokens,
-        adapter: Option<&Adapter<A>>,
+        pass: &Pass<'_, A>,
     ) -> Tensor<A, 2> {
-        let pass = self.pass(tokens, adapter, None);
-        let mix = |index: usize, stream| self.layers[index].mixer_forward(stream, &pass).0;
-        self.hidden_at(&tokens.rows, self.embed(tokens, adapter), &pass, mix)
+        let mix = |index: usize, stream| self.layers[index].mixer_forward(stream, pass).0;
+        self.hidden_at(&tokens.rows, self.embed(tokens, pass.adapter), pass, mix)
     }
 
     /// Takes `stream` through all layers, whose first halves `mix` does, and returns the normed `rows`.
@@ -225,31 +220,30 @@ impl<B: Kernels> Model<B> {
             }
             stream = layer.mlp_without_tape(stream, pass, None);
         }
-        let [_, hidden] = stream.normalise(&self.norm);
+        let [_, hidden] = self.last_norm(pass).forward(stream, pass);
         hidden
     }
 
-    /// Whether the head is the embedding.
-    pub(crate) fn is_tied(&self) -> bool {
-        self.linears.last().is_some_and(|last| last.kind == LayerKind::Embedding)
+    pub(crate) fn last_norm<A: Ops<Plain = B>>(&self, pass: &Pass<'_, A>) -> PassNorm<B> {
+        PassNorm::new(&self.norm, &self.config.norm, self.config.logit_scale, pass)
     }
 
-    pub(crate) fn no_row_lengths(&self) -> RowLengths<B> {
+    pub(crate) fn nothing_derived(&self) -> Derived<B> {
         self.linears.iter().map(|_| Default::default()).collect()
     }
 
     /// A GPU would read past the table without a word, so this is checked on the host.
-    fn checked<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
+    pub(crate) fn checked<'a, A: Ops>(&self, ids: &'a [u32], adapter: Option<&Adapter<A>>) -> &'a [u32] {
         assert!(!ids.is_empty(), "the batch asks for nothing");
         assert!(
-            ids.iter().all(|id| (*id as usize) < self.config.vocabulary),
+            ids.iter().all(|id| (*id as usize) < self.vocabulary(adapter)),
             "a token is outside the vocabulary"
         );
         ids
     }
 
     pub(crate) fn token_ids(&self, ids: &[u32]) -> Tensor<B, 1, Int> {
-        indices(self.checked(ids), &self.device())
+        indices(self.checked::<B>(ids, None), &self.device())
     }
 
     pub(crate) fn embed<A: Ops<Plain = B>>(
@@ -257,40 +251,18 @@ impl<B: Kernels> Model<B> {
         tokens: &Tokens,
         adapter: Option<&Adapter<A>>,
     ) -> Stream<A> {
-        let embedded = A::constant(self.embedding.look_up(self.checked(&tokens.ids), self.dtype()));
-        let embedded = match self.trained_rows(adapter, LayerKind::Embedding) {
-            Some(trained) => trained.embed(embedded, &tokens.ids),
-            None => embedded,
+        let (ids, dtype) = (self.checked(&tokens.ids, adapter), self.dtype());
+        let embedded = match self.adapted_embedding(adapter) {
+            Some(table) => {
+                let embedded = A::constant(table.embed(&self.embedding, ids, dtype));
+                let (ids, padding) = (ids.to_vec(), self.config.padding_token);
+                with_gradient(embedded, adapter, move |d_own, all| {
+                    table.embed_backward((&ids, padding), d_own, all)
+                })
+            }
+            None => A::constant(self.embedding.look_up(ids, dtype)),
         };
         Stream::new(scaled(embedded, self.config.embedding_scale))
-    }
-
-    /// The rows that `adapter` has for the embedding or for the head, which may be the same.
-    pub(crate) fn trained_rows<'a, A: Backend>(
-        &self,
-        adapter: Option<&'a Adapter<A>>,
-        table: LayerKind,
-    ) -> Option<TrainedRows<'a, A>> {
-        let found = adapter?.token_rows(&if self.is_tied() { LayerKind::Embedding } else { table })?;
-        let rows = adapter?
-            .factors()
-            .clone()
-            .slice(found.place.clone())
-            .reshape([found.tokens.len(), self.config.hidden]);
-        Some(TrainedRows { tokens: &found.tokens, place: found.place.clone(), rows })
-    }
-
-    /// The head that `adapter` predicts with. If it has rows of its own, that is a copy.
-    pub(crate) fn head_for<A: Ops<Plain = B>>(&self, trained: Option<&TrainedRows<'_, A>>) -> Weight<B> {
-        let Some(trained) = trained else { return self.head.clone() };
-        let rows = A::plain(trained.rows.clone()).cast(self.dtype());
-        Weight::Dense(trained.tokens.iter().enumerate().fold(
-            self.head.decode(self.dtype()),
-            |head, (index, token)| {
-                let place = [*token as usize..*token as usize + 1, 0..self.config.hidden];
-                head.slice_assign(place, rows.clone().narrow(0, index, 1))
-            },
-        ))
     }
 
     pub(crate) fn pass<'a, A: Ops<Plain = B>>(
@@ -304,7 +276,7 @@ impl<B: Kernels> Model<B> {
             adapter,
             training,
             chunk_rows: self.options.mlp_chunk_tokens.map_or(usize::MAX, NonZeroUsize::get),
-            ..Pass::frozen(tokens.spans.clone(), rotary, self.no_row_lengths())
+            ..Pass::frozen(tokens.spans.clone(), rotary, self.nothing_derived())
         }
     }
 }

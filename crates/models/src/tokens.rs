@@ -30,6 +30,11 @@ impl Tokens {
         self.ids.len()
     }
 
+    /// The largest of its tokens and its targets.
+    pub fn largest(&self) -> u32 {
+        self.ids.iter().chain(&self.targets).copied().max().unwrap_or(0)
+    }
+
     /// The predictions that are wanted.
     pub fn predictions(&self) -> usize {
         self.rows.len()

@@ -1,12 +1,12 @@
 //! The forward pass that keeps a tape, and the backward pass that reads it.
 
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
-use kernels::{Balance, Kernels, Offloaded, Scalar, add_into, floats, indices};
+use kernels::{Balance, Kernels, Offloaded, Scalar, floats, indices};
 use lora::{Adapter, LayerKind};
 
+use crate::head::HeadTape;
 use crate::layers::{FeedForwardTape, MixerTape, Pass, Stream, scaled};
 use crate::noise::embedding_noise;
-use crate::token_rows::HeadTape;
 use crate::{Model, Tokens, TrainingPass};
 
 /// What [`Model::backward`] needs from [`Model::forward`].
@@ -19,10 +19,8 @@ pub struct Tape<'a, B: Kernels> {
     rows: Tensor<B, 1, Int>,
     /// Whether the last MLP saw only those rows.
     is_last_mlp_narrow: bool,
-    /// Each log-probability's gradient for its own normed state.
-    hidden_gradients: Tensor<B, 2>,
+    head: HeadTape<B>,
     ids: Vec<u32>,
-    head_rows: Option<HeadTape<B>>,
     balance: Option<Balance<B>>,
 }
 
@@ -49,12 +47,21 @@ impl<B: Kernels> Saved<B> {
 }
 
 impl<B: Kernels> Model<B> {
+    /// Whether the gradient must go through all of the first layer: for the embedding, or for a trained norm.
+    fn trains_from_start(&self, adapter: &Adapter<B>) -> bool {
+        let is_vector = |layer: &usize| self.linear_layers()[*layer].kind == LayerKind::Vector;
+        self.adapted_embedding(Some(adapter)).is_some_and(|table| table.is_trained())
+            || (0..self.head_layer()).filter(is_vector).any(|layer| adapter.whole(layer).is_some())
+    }
+
     /// The layers that no gradient needs to go through, because nothing in or below them is trained.
     fn untrained_layers(&self, adapter: &Adapter<B>) -> usize {
-        if adapter.token_rows(&LayerKind::Embedding).is_some() {
+        if self.trains_from_start(adapter) {
             return 0;
         }
-        let lowest = (0..self.linear_layers().len()).find(|layer| adapter.low_rank(*layer).is_some());
+        let is_trained =
+            |layer: &usize| adapter.low_rank(*layer).is_some() || adapter.whole(*layer).is_some();
+        let lowest = (0..self.linear_layers().len()).find(is_trained);
         let started = self.layers.partition_point(|layer| lowest.is_none_or(|at| layer.first_linear <= at));
         started - 1
     }
@@ -102,42 +109,21 @@ impl<B: Kernels> Model<B> {
             stream = output;
         }
         let stream = if is_last_mlp_narrow { stream } else { stream.select(&rows) };
-        let [last, hidden] = stream.normalise(&self.norm);
-        let (trained, temperature) =
-            (self.trained_rows(Some(adapter), LayerKind::Head), training.temperature);
-        let head = self.head_for(trained.as_ref());
-        let found = B::log_probs(hidden.clone(), &head, self.token_ids(&tokens.targets), temperature, true);
-        let hidden_gradients = found.d_hidden.expect("they were asked for");
-        let head_rows = trained
-            .map(|rows| rows.head_tape(&head, hidden, (&tokens.targets, found.values.clone()), temperature));
-        let ids = tokens.ids.clone();
-        (
-            found.values,
-            Tape { pass, layers, last, rows, is_last_mlp_narrow, hidden_gradients, ids, head_rows, balance },
-        )
+        let [last, hidden] = self.last_norm(&pass).forward(stream, &pass);
+        let (found, head) = self.head_log_probs(hidden, (tokens, &pass), training.temperature, true);
+        let (head, ids) = (head.expect("it was asked for"), tokens.ids.clone());
+        (found.values, Tape { pass, layers, last, rows, is_last_mlp_narrow, head, ids, balance })
     }
 
     /// Adds the adapter's gradient to `gradients`, which is as long as its buffer. `d_log_probs` is
     /// the loss's f32 gradient for each log-probability.
     pub fn backward(&self, tape: Tape<'_, B>, d_log_probs: Tensor<B, 1>, gradients: &mut Tensor<B, 1>) {
-        let Tape {
-            pass,
-            mut layers,
-            last,
-            rows,
-            is_last_mlp_narrow,
-            hidden_gradients,
-            ids,
-            head_rows,
-            balance,
-        } = tape;
-        let (d_log_probs, embedding) =
-            (d_log_probs.unsqueeze_dim(1), self.trained_rows(pass.adapter, LayerKind::Embedding));
-        if let Some(rows) = head_rows {
-            add_into(gradients, rows.place.clone(), rows.backward(d_log_probs.clone()));
-        }
-        let d_hidden = (hidden_gradients * d_log_probs).cast(self.dtype());
-        let d_last = B::rms_norm_backward(last, &self.norm, d_hidden, None);
+        let Tape { pass, mut layers, last, rows, is_last_mlp_narrow, head, ids, balance } = tape;
+        let d_log_probs = d_log_probs.unsqueeze_dim(1);
+        head.add_gradients(d_log_probs.clone(), gradients);
+        let d_last = self.last_norm(&pass).backward(last, head.hidden_gradient(d_log_probs), None, gradients);
+        drop(head);
+        let from_start = pass.adapter.is_some_and(|adapter| self.trains_from_start(adapter));
         let (device, dtype, balance) = (self.device(), self.dtype(), balance.as_ref());
         let spread = |d_rows: Tensor<B, 2>| {
             let zeros = Tensor::zeros([pass.spans.tokens(), self.config.hidden], (&device, DType::F32));
@@ -160,13 +146,14 @@ impl<B: Kernels> Model<B> {
             // The MLP's buffers are free again, and the copy has the mixer's time.
             layers.last_mut().and_then(Saved::offloaded).into_iter().for_each(Offloaded::prefetch);
             let d_mixed = if std::mem::take(&mut is_narrow) { spread(d_mixed) } else { d_mixed };
-            match layer.mixer_backward(tape, d_mixed, gradients, !layers.is_empty() || embedding.is_some()) {
+            match layer.mixer_backward(tape, d_mixed, gradients, !layers.is_empty() || from_start) {
                 Some(d_input) => d_stream = d_input,
                 None => return,
             }
         }
-        if let Some(rows) = embedding {
-            rows.embed_backward(&ids, scaled(d_stream, self.config.embedding_scale), gradients);
+        if let Some(table) = self.adapted_embedding(pass.adapter) {
+            let d_embedded = scaled(d_stream, self.config.embedding_scale);
+            table.embed_backward((&ids, self.config.padding_token), d_embedded, gradients);
         }
     }
 }

@@ -24,6 +24,15 @@ fn models_with(options: LoadOptions) -> impl Iterator<Item = (Model<Cpu>, Adapte
     let variants =
         [("qwen2", "dora"), ("qwen2", "tied-tokens"), ("llama", "tokens"), ("qwen3_5_moe", "experts")];
     let families = families.into_iter().map(|name| (name.clone(), format!("{name}/adapter")));
+    let on_more = [
+        ("llama", "factors"),
+        ("qwen2", "factors-tied"),
+        ("qwen2", "whole-parts"),
+        ("qwen2", "whole-tied"),
+        ("qwen3_moe", "whole-router"),
+        ("qwen2", "saved-rows"),
+    ];
+    let families = families.chain(on_more.map(|(name, own)| (name.into(), format!("adapters/{own}"))));
     families.chain(variants.map(|(name, variant)| (name.into(), format!("variants/{variant}")))).map(
         move |(name, adapter)| {
             println!("{adapter}");

@@ -117,6 +117,10 @@ pub(crate) fn run(
             match order {
                 Order::Submit { id, prompt, request, news } => match scheduler.submit(id, request) {
                     Ok(()) => drop(listeners.insert(id, (prompt, news))),
+                    // Another of the models has this token.
+                    Err(error @ engine::Error::UnknownToken { .. }) => {
+                        drop(news.send(Err(Refusal::invalid("prompt", error))))
+                    }
                     Err(error) => drop(news.send(Err(Refusal::internal(error)))),
                 },
                 Order::End { id, completion } => scheduler.end(id, completion),

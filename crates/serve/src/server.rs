@@ -54,7 +54,7 @@ impl Server {
             answer_length: options.max_completion_length,
             cache_tokens: scheduler.cache_tokens(),
             completions: scheduler.most_completions(),
-            vocabulary: engine.config().vocabulary,
+            vocabulary: models.iter().map(|model| engine.vocabulary(model.adapter)).max().unwrap_or(0),
         };
         on_event(Event::Notice(format!(
             "the KV cache holds {} tokens, and a prompt and its answer may have {}",

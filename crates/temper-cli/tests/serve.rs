@@ -3,6 +3,7 @@
 mod common;
 
 mod serve {
+    mod adapters;
     mod answers;
     mod limits;
 }

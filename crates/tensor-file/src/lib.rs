@@ -19,6 +19,7 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod fp8;
 mod json;
 mod pytorch;
 mod read;
@@ -31,6 +32,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::DType;
 use safetensors::Dtype;
 
+pub use fp8::Fp8;
 pub use json::read_json;
 pub use read::TensorFile;
 pub use stream::{TensorInfo, TensorWriter};

@@ -7,7 +7,7 @@ use safetensors::tensor::Metadata;
 
 use crate::bytes::read_bytes;
 use crate::pytorch::Archive;
-use crate::{Error, TYPES};
+use crate::{Error, Fp8, TYPES};
 
 /// The format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -86,9 +86,16 @@ impl TensorFile {
         }
     }
 
-    /// The type that a tensor is stored in.
+    /// What a tensor's bytes stand for, if it is in eight-bit floats.
+    pub fn fp8(&self, name: &str) -> Option<Fp8> {
+        let Header::Safetensors(header, _) = &self.header else { return None };
+        Fp8::of(header.info(name)?.dtype)
+    }
+
+    /// The type that a tensor is stored in. [Eight-bit floats](Self::fp8) are read as bytes.
     pub fn dtype(&self, name: &str) -> Result<DType, Error> {
         let stored = match &self.header {
+            _ if self.fp8(name).is_some() => return Ok(DType::U8),
             Header::Safetensors(header, _) => header.info(name).ok_or_else(|| self.missing(name))?.dtype,
             Header::Pickled(archive) => {
                 return archive

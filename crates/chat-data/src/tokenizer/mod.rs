@@ -2,6 +2,7 @@
 
 mod encoder;
 mod files;
+mod new_tokens;
 mod stream;
 
 use std::fmt;
@@ -19,6 +20,8 @@ use files::Files;
 
 pub(crate) use encoder::Token;
 pub use stream::TextStream;
+
+const NO_TEMPLATE: &str = "the model has no chat template, so chats use ChatML; --chat-template sets another";
 
 /// A model's tokenizer and chat template. It gives the ids that transformers gives.
 pub struct ChatTokenizer {
@@ -42,8 +45,11 @@ pub struct ChatTokenizer {
 impl ChatTokenizer {
     /// Loads `tokenizer.json`, its config and the chat template from a model's or an adapter's folder.
     pub fn load(folder: impl AsRef<Path>, options: &TemplateOptions) -> Result<Self> {
-        let folder = folder.as_ref();
-        let files = Files::read(folder)?;
+        Self::from_files(Files::read(folder.as_ref())?, folder.as_ref(), options)
+    }
+
+    /// Errors name `folder`.
+    fn from_files(files: Files, folder: &Path, options: &TemplateOptions) -> Result<Self> {
         let tokenizer = files.tokenizer(folder)?;
         let unusable = |error| DataError::file(folder, format!("the tokenizer is unusable: {error}"));
         let special = AddedTokens::new(&tokenizer, |token| token.special).map_err(unusable)?;
@@ -208,9 +214,7 @@ fn choose_template(files: &Files, options: &TemplateOptions, notices: &mut Vec<S
         })?,
         (None, Some(own)) => return Ok(own.clone()),
         (None, None) => {
-            notices.push(
-                "the model has no chat template, so chats use ChatML; --chat-template sets another".into(),
-            );
+            notices.push(NO_TEMPLATE.into());
             CHATML.to_owned()
         }
     };

@@ -12,7 +12,7 @@ use tensor_file::TensorFile;
 
 use super::faults;
 use crate::executor::{
-    AdapterInfo, Decoded, Decoder, Executor, GenerationPass, LossGradient, Policy, Totals,
+    AdapterChoice, AdapterInfo, Decoded, Decoder, Executor, GenerationPass, LossGradient, Policy, Totals,
 };
 use crate::optimizer::MomentStorage;
 use crate::{Error, Result, World};
@@ -117,6 +117,10 @@ impl Executor for Guarded {
 
     fn linear_layers(&self) -> &[LinearShape] {
         self.inner.linear_layers()
+    }
+
+    fn vocabulary(&self, adapter: AdapterChoice) -> usize {
+        self.inner.vocabulary(adapter)
     }
 
     fn weights(&self) -> WeightSummary {

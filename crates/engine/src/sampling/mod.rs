@@ -26,7 +26,7 @@ pub(crate) fn complete(
     sampling.validate()?;
     let request = |prompt: &Prompt| Request::new(prompt.clone(), sampling.clone(), stop_tokens.to_vec());
     let requests: Vec<_> = prompts.iter().map(request).collect();
-    requests.iter().try_for_each(|request| request.validate(executor.config().vocabulary))?;
+    requests.iter().try_for_each(|request| request.validate(executor.vocabulary(request.adapter)))?;
     let needs: Vec<_> = requests.iter().map(CacheSize::of).collect();
     let mut scheduler = Scheduler::new(executor, budget.size_for(executor, &needs)?)?;
     for (id, request) in (0..).zip(requests).filter(|(_, request)| request.prompt.count > 0) {

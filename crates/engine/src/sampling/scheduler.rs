@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// On the CPU a completion depends only on its own request: not on the others, nor on the cache's size.
 pub struct Scheduler<'a> {
     decoder: Box<dyn Decoder + 'a>,
-    vocabulary: usize,
+    executor: &'a dyn Executor,
     size: CacheSize,
     free_rows: FreeRows,
     free_states: usize,
@@ -29,7 +29,7 @@ impl<'a> Scheduler<'a> {
     pub(crate) fn new(executor: &'a dyn Executor, size: CacheSize) -> Result<Self> {
         Ok(Self {
             decoder: executor.decoder(size.rows).map_err(with_own_remedy)?,
-            vocabulary: executor.config().vocabulary,
+            executor,
             size,
             free_rows: FreeRows::new(size.rows),
             free_states: size.states,
@@ -55,7 +55,7 @@ impl<'a> Scheduler<'a> {
 
     /// Queues a request under an `id` of the caller's choice. It is refused if it could never run.
     pub fn submit(&mut self, id: u64, request: Request) -> Result<()> {
-        request.validate(self.vocabulary)?;
+        request.validate(self.executor.vocabulary(request.adapter))?;
         let need = CacheSize::of(&request);
         if need.rows > self.size.rows || need.states > self.size.states {
             let cause = "the cache cannot hold this prompt and its completions; raise this".into();

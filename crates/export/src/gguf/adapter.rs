@@ -22,8 +22,25 @@ pub(crate) fn write_adapter(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
     if adapter.config().decomposed {
         return Err(refusal("DoRA"));
     }
-    if weights.is_tied && !adapter.config().embedding_tokens.is_empty() {
+    let (config, model) = (adapter.config(), &weights.config.model);
+    let mut tables =
+        (0..weights.layers.len()).filter(|layer| weights.layers[*layer].linear_shape().is_table());
+    if !config.modules_to_save.is_empty() {
+        return Err(refusal("modules that are trained whole"));
+    }
+    if config.vocabulary.is_some() || job.export.adds_tokens()? {
+        return Err(refusal("new tokens"));
+    }
+    if weights.is_tied && !config.embedding_tokens.is_empty() {
         return Err(refusal("trained tokens of a tied head"));
+    }
+    let is_tied_in_base =
+        weights.is_tied || model.tied_head && !weights.checkpoint.has(&model.head.tensor_name());
+    if is_tied_in_base && tables.any(|layer| weights.rank(layer).is_some()) {
+        return Err(refusal("LoRA on a tied embedding or head"));
+    }
+    if weights.has_other_tables()? {
+        return Err(refusal("an embedding or a head that replaces the model's"));
     }
     let mut metadata = settings::general(&weights.config.model.gguf, "adapter", job.export.name)?;
     metadata.set("adapter.type", "lora");

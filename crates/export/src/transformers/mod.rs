@@ -88,19 +88,18 @@ impl Layout<'_> {
         for (index, layer) in weights.layers.iter().enumerate() {
             let mut names: Vec<_> = (0..layer.copies()).flat_map(|copy| weights.parts(index, copy)).collect();
             names.dedup();
-            let first = checkpoint.outline(&names[0])?;
             if !quantizes || layer.kind != LayerKind::Module {
                 self.steps.push(Step::Floats(index));
                 for name in &names {
-                    let stored = &checkpoint.outline(name)?.name;
+                    let stored = weights.stored_name(name)?;
                     self.groups.push(vec![TensorInfo::new(stored, self.dtype, &weights.part_shape(index))]);
                 }
-            } else if weights.rank(index).is_some()
+            } else if weights.is_changed(index)
                 || !checkpoint.has(&format!("{}{}", names[0], bitsandbytes::STATE))
-                || first.dtype != DType::U8
+                || checkpoint.outline(&names[0])?.dtype != DType::U8
             {
                 self.steps.push(Step::Nf4(index));
-                self.groups.push(bitsandbytes::outlines(&first.name, layer.dims));
+                self.groups.push(bitsandbytes::outlines(&weights.stored_name(&names[0])?, layer.dims));
             } else {
                 // It is NF4 already, and unchanged.
                 names.extend(checkpoint.companions(&names[0]));
@@ -140,16 +139,16 @@ impl Step {
         (dtype, encoding): (DType, Encoding),
         shards: &mut Shards,
     ) -> Result<()> {
-        let stored =
-            |weights: &Weights, name: &str| weights.checkpoint.outline(name).map(|own| own.name.clone());
         match self {
             &Self::Floats(layer) => {
                 for copy in 0..weights.layers[layer].copies() {
                     let (matrix, parts) = (weights.matrix(layer, copy)?, weights.parts(layer, copy));
                     let height = matrix.dims()[0] / parts.len();
                     for (index, name) in parts.iter().enumerate() {
-                        let (name, order) =
-                            (stored(weights, name)?, Order::of_rows(index * height..(index + 1) * height));
+                        let (name, order) = (
+                            weights.stored_name(name)?,
+                            Order::of_rows(index * height..(index + 1) * height),
+                        );
                         weights.count(
                             layer,
                             matrix.write(&order, encoding, &mut |bytes| shards.append(&name, bytes))?,
@@ -161,17 +160,17 @@ impl Step {
                 let matrix = weights.matrix(layer, 0)?;
                 weights.count(
                     layer,
-                    bitsandbytes::write(&matrix, &stored(weights, &matrix.name)?, dtype, shards)?,
+                    bitsandbytes::write(&matrix, &weights.stored_name(&matrix.name)?, dtype, shards)?,
                 );
             }
             Self::Decode(name) => {
                 let matrix = Matrix::plain(name, vec![weights.checkpoint.read_matrix(name, 0)?]);
-                let (name, order) = (stored(weights, name)?, Order::of_rows(0..matrix.dims()[0]));
+                let (name, order) = (weights.stored_name(name)?, Order::of_rows(0..matrix.dims()[0]));
                 matrix.write(&order, encoding, &mut |bytes| shards.append(&name, bytes))?;
             }
             Self::Carry(name, dtype) => {
                 let data = convert(name, weights.checkpoint.read(name)?, *dtype)?;
-                shards.append(&stored(weights, name)?, data.as_bytes())?;
+                shards.append(&weights.stored_name(name)?, data.as_bytes())?;
             }
         }
         Ok(())

@@ -81,11 +81,19 @@ fn config(job: &Job<'_>, dtype: &str) -> Value {
             match key.as_str() {
                 "dtype" | "torch_dtype" => *value = dtype.into(),
                 "tie_word_embeddings" if !job.weights.is_tied => *value = false.into(),
+                "vocab_size" => *value = job.weights.config.model.vocabulary.into(),
                 _ => {}
             }
         }
     };
     let mut config = job.weights.config.json.clone();
+    if job.weights.config.model.tied_head && !job.weights.is_tied {
+        // Some families tie unless they are told not to.
+        config["tie_word_embeddings"] = false.into();
+        if let Some(text) = config.get_mut("text_config").filter(|text| text.is_object()) {
+            text["tie_word_embeddings"] = false.into();
+        }
+    }
     revise(&mut config);
     for part in ["text_config", "vision_config"] {
         config.get_mut(part).map(revise);

@@ -147,7 +147,7 @@ pub fn save_peft<B: Backend>(
     let layout = Layout::new(config.expect("there is a layer").with_targets(targets), &shapes)?;
     std::fs::create_dir_all(folder).map_err(|cause| Error::Folder { folder: folder.into(), cause })?;
     // With a task, PEFT would ask the module for the methods of a transformers model.
-    write(&layout, &values, &settings::describe(&layout, base_model, None), folder)
+    write(&layout, &values, Vec::new(), &settings::describe(&layout, base_model, None), folder)
 }
 
 /// Gives every [`LoraLinear`](crate::LoraLinear) of `module` its factors, rank and alpha from PEFT's files

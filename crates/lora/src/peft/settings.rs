@@ -12,11 +12,10 @@ use crate::{Error, LayerKind, LoraConfig, Targets};
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 /// Settings that say nothing about what a saved adapter computes.
-const INERT: [&str; 15] = [
+const INERT: [&str; 14] = [
     "auto_mapping",
     "base_model_name_or_path",
     "corda_config",
-    "ensure_weight_tying",
     "eva_config",
     "inference_mode",
     "layers_pattern",
@@ -110,6 +109,10 @@ impl<'a> Settings<'a> {
         config.decomposed = self.take("use_dora")?.unwrap_or(false);
         config.target_parameters = self.take("target_parameters")?.unwrap_or_default();
         [config.embedding_tokens, config.head_tokens] = self.tokens()?;
+        config.modules_to_save = self.take("modules_to_save")?.unwrap_or_default();
+        config.ensure_weight_tying = self.take("ensure_weight_tying")?.unwrap_or(false);
+        // PEFT works these out again from that setting.
+        self.rest.retain(|key, _| !key.ends_with("modules_to_tie"));
         self.rest.remove("target_modules");
         let is_known = |key: &str| INERT.contains(&key) || NARROWING.contains(&key);
         match self.rest.iter().find(|(key, value)| !is_known(key) && !is_unset(value)) {
@@ -153,7 +156,10 @@ pub(super) fn describe(layout: &Layout, base_model: &str, task: Option<&str>) ->
     };
     let targets: Vec<String> = match &config.targets {
         Targets::AllLinear => kinds(modules()),
-        Targets::Names(names) => names.iter().flat_map(spell).collect(),
+        Targets::Names(names) => {
+            let is_used = |name: &&String| modules().any(|layer| is_named(&layer.name, name));
+            names.iter().filter(is_used).flat_map(spell).collect()
+        }
         Targets::Pattern(_) => modules().flat_map(|layer| config.key_style.spellings(&layer.name)).collect(),
     };
     let mut settings = json!({
@@ -176,10 +182,21 @@ pub(super) fn describe(layout: &Layout, base_model: &str, task: Option<&str>) ->
     if !config.target_parameters.is_empty() {
         settings["target_parameters"] = config.target_parameters.iter().flat_map(spell).collect();
     }
-    if !layout.tables.is_empty() {
-        let name = |kind: &LayerKind| TABLES[usize::from(*kind == LayerKind::Head)];
-        let tables = layout.tables.iter().map(|(layer, rows)| (name(&layer.kind), rows.tokens.clone()));
+    if !layout.rows.is_empty() {
+        let name = |layer: usize| TABLES[usize::from(layout.layers[layer].kind == LayerKind::Head)];
+        let tables = layout.rows.iter().map(|rows| (name(rows.layer), rows.tokens.clone()));
         settings["trainable_token_indices"] = tables.collect();
+    }
+    if !config.modules_to_save.is_empty() {
+        // A short name could also fit a module that was not trained, such as a vision tower's norm.
+        let spell = |module: &String| match TABLES.iter().find(|table| is_named(module, table)) {
+            Some(table) => vec![table.to_string()],
+            None => config.key_style.spellings(module),
+        };
+        settings["modules_to_save"] = config.modules_to_save.iter().flat_map(spell).collect();
+    }
+    if config.ensure_weight_tying {
+        settings["ensure_weight_tying"] = true.into();
     }
     settings
 }

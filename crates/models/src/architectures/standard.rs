@@ -34,6 +34,7 @@ pub(super) struct Decoder {
     vocabulary: usize,
     context: Option<usize>,
     stop_tokens: Vec<u32>,
+    padding_token: Option<u32>,
     tied_head: bool,
 }
 
@@ -78,6 +79,8 @@ impl Decoder {
             vocabulary: settings.size("vocab_size", None)?,
             context: settings.get("max_position_embeddings")?,
             stop_tokens: stop_tokens(settings)?,
+            // Some configs give -1 for none.
+            padding_token: settings.get("pad_token_id").unwrap_or_default(),
             rope: Rope::read(settings, size)?.into(),
             mlp_width: settings.size("intermediate_size", None)?,
             activation: Activation::Silu,
@@ -151,6 +154,7 @@ impl Decoder {
             layers: self.layers,
             context: self.context,
             stop_tokens: self.stop_tokens.clone(),
+            padding_token: self.padding_token,
             is_merged: false,
             embedding: table("model.embed_tokens", "token_embd", LayerKind::Embedding),
             embedding_scale: 1.0,

@@ -35,6 +35,8 @@ pub struct ModelConfig {
     pub context: Option<usize>,
     /// The tokens that end generation, from `config.json` and `generation_config.json`.
     pub stop_tokens: Vec<u32>,
+    /// The token whose row of the embedding gets no gradient.
+    pub padding_token: Option<u32>,
     /// Whether temper merged an adapter into these weights.
     pub is_merged: bool,
     /// The table of token embeddings.

@@ -2,6 +2,7 @@
 
 use super::tensors::MatrixSpec;
 use crate::Error;
+use crate::fp8::Fp8Config;
 use crate::json::Settings;
 
 /// A packed weight's size, with its share of the scales.
@@ -22,6 +23,10 @@ pub(crate) struct Packing {
 impl Packing {
     pub fn read(settings: &Settings) -> Result<Option<Self>, Error> {
         let Some(own) = settings.child("quantization_config")? else { return Ok(None) };
+        // FP8 is decoded as it is read, and is then floats like any others.
+        if Fp8Config::read(&own)?.is_some() {
+            return Ok(None);
+        }
         own.only("quant_method", "bitsandbytes".to_owned())?;
         let nf4_bits = if own.flag("bnb_4bit_use_double_quant")? { NESTED_NF4_BITS } else { PLAIN_NF4_BITS };
         let skipped: Vec<String> = own.get("llm_int8_skip_modules")?.unwrap_or_default();

@@ -103,12 +103,12 @@ impl<B: Kernels> DecoderLayer<B> {
         stream: Stream<A>,
         pass: &Pass<'_, A>,
     ) -> (Stream<A>, MixerTape<B>) {
-        let [input, normed] = self.mixer_residual.split(stream);
+        let [input, normed] = self.mixer_residual.split(stream, pass);
         let (mixed, mixer) = match &self.mixer {
             Mixer::Attention(attention) => tagged(attention.forward(normed, pass), Mixer::Attention),
             Mixer::Delta(delta) => tagged(delta.forward(normed, pass), Mixer::Delta),
         };
-        let (stream, residual) = self.mixer_residual.join(input, mixed);
+        let (stream, residual) = self.mixer_residual.join(input, mixed, pass);
         (stream, MixerTape { residual, mixer })
     }
 
@@ -120,7 +120,7 @@ impl<B: Kernels> DecoderLayer<B> {
         cache: &mut LayerCache<B>,
         slots: &[usize],
     ) -> Stream<B> {
-        let [input, normed] = self.mixer_residual.split(stream);
+        let [input, normed] = self.mixer_residual.split(stream, pass);
         let mixed = match (&self.mixer, cache) {
             (Mixer::Attention(attention), LayerCache::Keys(keys)) => {
                 attention.forward_cached(normed, pass, keys)
@@ -130,7 +130,7 @@ impl<B: Kernels> DecoderLayer<B> {
             }
             _ => panic!("the cache is another model's"),
         };
-        self.mixer_residual.join(input, mixed).0
+        self.mixer_residual.join(input, mixed, pass).0
     }
 
     /// The second half, which takes each token alone. So it can be given any of the rows.
@@ -139,12 +139,12 @@ impl<B: Kernels> DecoderLayer<B> {
         stream: Stream<A>,
         pass: &Pass<'_, A>,
     ) -> (Stream<A>, FeedForwardTape<B>) {
-        let [input, normed] = self.mlp_residual.split(stream);
+        let [input, normed] = self.mlp_residual.split(stream, pass);
         let (output, mlp) = match &self.mlp {
             FeedForward::Dense(mlp) => tagged(mlp.forward(normed, pass), FeedForward::Dense),
             FeedForward::Mixture(mixture) => tagged(mixture.forward(normed, pass), FeedForward::Mixture),
         };
-        let (stream, residual) = self.mlp_residual.join(input, output);
+        let (stream, residual) = self.mlp_residual.join(input, output, pass);
         (stream, FeedForwardTape { residual, mlp })
     }
 
@@ -166,17 +166,17 @@ impl<B: Kernels> DecoderLayer<B> {
     /// Adds to the adapter's gradients, and returns that of the stream before the MLP.
     pub fn mlp_backward(
         &self,
-        tape: FeedForwardTape<B>,
+        mut tape: FeedForwardTape<B>,
         d_output: Tensor<B, 2>,
         gradients: &mut Tensor<B, 1>,
         balance: Option<&Balance<B>>,
     ) -> Tensor<B, 2> {
-        let d_branch = self.mlp_residual.join_backward(tape.residual.output, d_output.clone());
+        let d_branch = tape.residual.join_backward(d_output.clone(), gradients);
         let d_normed = match tape.mlp {
             FeedForward::Dense(tape) => tape.backward(d_branch, gradients),
             FeedForward::Mixture(tape) => tape.backward(d_branch, gradients, balance),
         };
-        self.mlp_residual.split_backward(tape.residual.input, d_normed, d_output)
+        tape.residual.split_backward(d_normed, d_output, gradients)
     }
 
     /// The same for a `stream` whose tape was not kept. Each chunk's is made, used and dropped in turn.
@@ -191,9 +191,9 @@ impl<B: Kernels> DecoderLayer<B> {
             let pass = pass.starting_at(rows.start);
             let tape = match &self.mlp {
                 FeedForward::Dense(mlp) if !self.mlp_residual.needs_output() => {
-                    let [input, normed] = self.mlp_residual.split(chunk);
+                    let [input, normed] = self.mlp_residual.split(chunk, &pass);
                     let mlp = FeedForward::Dense(mlp.tape(normed, &pass));
-                    FeedForwardTape { residual: ResidualTape { input, output: None }, mlp }
+                    FeedForwardTape { residual: self.mlp_residual.tape(input, &pass), mlp }
                 }
                 _ => self.mlp_forward(chunk, &pass).1,
             };
@@ -205,12 +205,12 @@ impl<B: Kernels> DecoderLayer<B> {
     /// Adds to the adapter's gradients, and returns the input stream's if `wants_input` is set.
     pub fn mixer_backward(
         &self,
-        tape: MixerTape<B>,
+        mut tape: MixerTape<B>,
         d_output: Tensor<B, 2>,
         gradients: &mut Tensor<B, 1>,
         wants_input: bool,
     ) -> Option<Tensor<B, 2>> {
-        let d_branch = self.mixer_residual.join_backward(tape.residual.output, d_output.clone());
+        let d_branch = tape.residual.join_backward(d_output.clone(), gradients);
         let (projection, d_projected) = match tape.mixer {
             Mixer::Attention(tape) => tape.backward(d_branch, gradients),
             Mixer::Delta(tape) => tape.backward(d_branch, gradients),
@@ -220,6 +220,6 @@ impl<B: Kernels> DecoderLayer<B> {
             return None;
         }
         let d_normed = projection.backward(d_projected, gradients);
-        Some(self.mixer_residual.split_backward(tape.residual.input, d_normed, d_output))
+        Some(tape.residual.split_backward(d_normed, d_output, gradients))
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn forward<B: Kernels, A: Ops<Plain = B>>(
         return (output, DoraTape { outputs, product, scaling: None, dropped: None });
     };
     let (bare, mask) = (Part::new(part.weight, None), low_rank.dropout);
-    let lengths = pass.row_lengths[layer]
+    let lengths = pass.derived[layer]
         .get_or_init(|| row_lengths(&bare, squares, low_rank, A::plain(factors.clone()), dtype));
     let gains = factors.clone().slice(magnitudes.clone()).unsqueeze::<2>() / A::constant(lengths.clone());
 

@@ -7,6 +7,7 @@ use nf4_quant::Nf4Backend;
 
 use super::Pass;
 use super::dora::{self, DoraTape};
+use super::whole::{WholeLinear, with_gradient};
 use crate::Error;
 use crate::description::MatrixSpec;
 use crate::loader::Loader;
@@ -15,6 +16,8 @@ use crate::loader::Loader;
 #[derive(Debug)]
 pub(crate) struct Linear<B: Kernels> {
     parts: Vec<Part<B>>,
+    /// The name of each one's bias.
+    biases: Vec<Option<String>>,
     /// The first part's index among the model's linear layers.
     first: usize,
     /// The squared length of each row of each weight, found when DoRA first asks.
@@ -24,6 +27,8 @@ pub(crate) struct Linear<B: Kernels> {
 pub(crate) enum LinearTape<B: Kernels> {
     Fused(ops::LinearTape<B>),
     Decomposed(Vec<DoraTape<B>>),
+    /// Either of those, the parts that are trained whole, and their input.
+    Whole(Box<Self>, Vec<WholeLinear>, Tensor<B, 2>),
 }
 
 impl<B: Nf4Backend> Linear<B> {
@@ -33,7 +38,8 @@ impl<B: Nf4Backend> Linear<B> {
             let weight = loader.matrices(spec)?.remove(0);
             parts.push(Part::new(weight, spec.bias().map(|bias| loader.vector(&bias)).transpose()?));
         }
-        Ok(Self { parts, first, squares: OnceLock::new() })
+        let biases = specs.iter().map(|spec| spec.bias().map(|bias| bias.name)).collect();
+        Ok(Self { parts, biases, first, squares: OnceLock::new() })
     }
 }
 
@@ -50,9 +56,21 @@ impl<B: Kernels> Linear<B> {
         (self.first..).zip(&self.parts).map(adapted).collect()
     }
 
+    fn whole_parts<A: Ops<Plain = B>>(&self, pass: &Pass<'_, A>) -> Vec<WholeLinear> {
+        let mut end = 0;
+        let whole = |((layer, part), bias): ((usize, &Part<B>), &Option<String>)| {
+            let outputs = part.weight.dims()[0];
+            end += outputs;
+            WholeLinear::new(pass.adapter?, layer, bias.as_deref(), end - outputs..end)
+        };
+        (self.first..).zip(&self.parts).zip(&self.biases).filter_map(whole).collect()
+    }
+
     /// The tape alone, which spares the large product.
     pub fn tape(&self, x: Tensor<B, 2>, pass: &Pass<'_, B>) -> LinearTape<B> {
-        if pass.adapter.is_some_and(|adapter| adapter.config().decomposed) {
+        if pass.adapter.is_some_and(|adapter| adapter.config().decomposed)
+            || !self.whole_parts(pass).is_empty()
+        {
             return self.forward(x, pass).1;
         }
         let factors = pass.adapter.map(|adapter| adapter.factors().clone());
@@ -67,7 +85,24 @@ impl<B: Kernels> Linear<B> {
         if let Some(on_input) = pass.on_input {
             on_input(self.first..self.first + self.parts.len(), A::plain(x.clone()));
         }
-        let parts = self.adapted_parts(pass);
+        let (mut parts, whole) = (self.adapted_parts(pass), self.whole_parts(pass));
+        if whole.is_empty() {
+            return self.multiply(x, parts, pass);
+        }
+        whole.iter().for_each(|own| own.replace(&mut parts, self.first, pass, x.dtype()));
+        let (input, (output, tape)) = (A::plain(x.clone()), self.multiply(x, parts, pass));
+        let tape = LinearTape::Whole(Box::new(tape), whole.clone(), input.clone());
+        let backward =
+            move |d_output, all: &mut _| whole.iter().for_each(|own| own.backward(&input, &d_output, all));
+        (with_gradient(output, pass.adapter, backward), tape)
+    }
+
+    fn multiply<A: Ops<Plain = B>>(
+        &self,
+        x: Tensor<A, 2>,
+        parts: Vec<Part<B>>,
+        pass: &Pass<'_, A>,
+    ) -> (Tensor<A, 2>, LinearTape<B>) {
         let is_adapted = parts.iter().any(|part| part.low_rank.is_some());
         if let Some(adapter) = pass.adapter.filter(|adapter| is_adapted && adapter.config().decomposed) {
             let squares = self.squares.get_or_init(|| self.parts.iter().map(dora::row_squares).collect());
@@ -87,6 +122,10 @@ impl<B: Kernels> LinearTape<B> {
         match self {
             Self::Fused(tape) => tape.backward(d_output, gradients),
             Self::Decomposed(tapes) => dora::backward(tapes, d_output, gradients),
+            Self::Whole(tape, whole, x) => {
+                whole.iter().for_each(|own| own.backward(&x, &d_output, gradients));
+                tape.backward(d_output, gradients)
+            }
         }
     }
 
@@ -94,7 +133,7 @@ impl<B: Kernels> LinearTape<B> {
     pub fn backward_to_adapters(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) {
         match self {
             Self::Fused(tape) => tape.backward_to_adapters(d_output, gradients),
-            Self::Decomposed(tapes) => drop(dora::backward(tapes, d_output, gradients)),
+            other => drop(other.backward(d_output, gradients)),
         }
     }
 }

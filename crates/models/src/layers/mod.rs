@@ -14,8 +14,10 @@ mod mlp;
 mod pass;
 mod residual;
 mod stream;
+mod whole;
 
 pub(crate) use decoder::{DecoderLayer, FeedForwardTape, LayerCache, MixerTape};
 use linear::{Linear, LinearTape};
-pub(crate) use pass::{Pass, RowLengths};
+pub(crate) use pass::{Derived, Pass};
 pub(crate) use stream::{Stream, scaled};
+pub(crate) use whole::{PassNorm, trained_matrix, with_gradient};

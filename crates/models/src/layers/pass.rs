@@ -8,8 +8,9 @@ use lora::Adapter;
 
 use crate::TrainingPass;
 
-/// DoRA's row lengths for each linear layer, which hold for as long as the adapter is unchanged.
-pub(crate) type RowLengths<B> = Arc<[OnceLock<Tensor<B, 2>>]>;
+/// For each linear layer, what holds for as long as the adapter is unchanged: DoRA's row lengths, or a trained weight
+/// in the activations' type.
+pub(crate) type Derived<B> = Arc<[OnceLock<Tensor<B, 2>>]>;
 
 /// What every layer of one pass shares.
 #[derive(Clone)]
@@ -20,7 +21,7 @@ pub(crate) struct Pass<'a, A: Ops> {
     pub spans: Spans,
     /// The batch's rows of each of the model's rotary tables.
     pub rotary: Vec<Rotary<A::Plain>>,
-    pub row_lengths: RowLengths<A::Plain>,
+    pub derived: Derived<A::Plain>,
     /// The most rows that go through an MLP together, where its tape is not kept.
     pub chunk_rows: usize,
     /// Where the rows at hand start in the batch.
@@ -33,9 +34,9 @@ type OnInput<'a, B> = &'a dyn Fn(Range<usize>, Tensor<B, 2>);
 
 impl<A: Ops> Pass<'_, A> {
     /// A pass with no adapter, which takes all its rows together.
-    pub fn frozen(spans: Spans, rotary: Vec<Rotary<A::Plain>>, row_lengths: RowLengths<A::Plain>) -> Self {
+    pub fn frozen(spans: Spans, rotary: Vec<Rotary<A::Plain>>, derived: Derived<A::Plain>) -> Self {
         let (adapter, training, on_input) = (None, None, None);
-        Self { adapter, training, spans, rotary, row_lengths, chunk_rows: usize::MAX, first_row: 0, on_input }
+        Self { adapter, training, spans, rotary, derived, chunk_rows: usize::MAX, first_row: 0, on_input }
     }
 
     /// The pass as a chunk of its rows sees it.

@@ -62,8 +62,10 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Mem
         }
     };
     // With no tokenizer to ask, each word is taken for a token of its own.
-    let (workload, tokens) =
-        (method.workload(&config), (0..config.lora.trainable_tokens.len() as u32).collect());
-    let budget = Budget::new(&config, &workload, (&model, weights.as_deref()), tokens, device)?;
+    let (workload, mut lora) = (method.workload(&config), config.lora.config()?);
+    lora.embedding_tokens =
+        (0..(config.lora.trainable_tokens.len() + config.lora.add_tokens.len()) as u32).collect();
+    lora.head_tokens.clone_from(&lora.embedding_tokens);
+    let budget = Budget::new(&config, &workload, (&model, weights.as_deref()), &lora, device)?;
     Ok(MemoryPlan::new(&budget, Load::of(&config, &workload, None), None))
 }

@@ -31,6 +31,22 @@ pub struct LoraOptions {
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub lora_target_modules: Vec<String>,
 
+    /// Layers to leave alone although they are among those: names, or one regular expression
+    #[arg(long, alias = "exclude-modules", value_name = "NAME", num_args = 1..)]
+    pub lora_exclude_modules: Vec<String>,
+
+    /// The only decoder layers to adapt, counted from 0 [default: all]
+    #[arg(long, alias = "layers-to-transform", value_name = "LAYER", num_args = 1.., value_delimiter = ',')]
+    pub lora_layers_to_transform: Vec<usize>,
+
+    /// Modules to train whole: embed_tokens, lm_head, a layer's or the last norm, or linear layers
+    #[arg(long, alias = "modules-to-save", value_name = "NAME", num_args = 1.., value_delimiter = ',')]
+    pub lora_modules_to_save: Vec<String>,
+
+    /// Have a tied head and the embedding share what is trained in either [default: false]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub ensure_weight_tying: Option<bool>,
+
     /// Multiply by alpha / √rank instead (rsLoRA) [default: false]
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub use_rslora: Option<bool>,
@@ -58,6 +74,10 @@ pub struct LoraOptions {
     /// Tokens, as text or by number, whose rows of the embedding and the head are trained too
     #[arg(long, alias = "trainable-token-indices", value_name = "TOKEN", num_args = 1..)]
     pub trainable_tokens: Vec<String>,
+
+    /// Texts to add to the tokenizer as one token each. Their rows start from their old pieces', and are trained
+    #[arg(long, value_name = "TOKEN", num_args = 1..)]
+    pub add_tokens: Vec<String>,
 
     /// The class that the saved adapter names a multimodal model's layers for [default: both, for such a model]
     #[arg(long, value_enum)]
@@ -109,6 +129,15 @@ fn pattern_words<T: std::fmt::Display>(patterns: &[(String, T)]) -> Vec<String> 
     patterns.iter().map(|(pattern, number)| format!("{pattern}={number}")).collect()
 }
 
+fn target_words(targets: Targets) -> Vec<String> {
+    match targets {
+        Targets::Names(names) => names,
+        // In brackets, so that it cannot be taken for a name.
+        Targets::Pattern(pattern) => vec![format!("({pattern})")],
+        other => vec![other.to_string()],
+    }
+}
+
 impl LoraOptions {
     /// These options over the settings of `base`, all but the tokens, which need a tokenizer.
     pub(crate) fn over(&self, mut base: LoraConfig) -> Result<LoraConfig> {
@@ -125,6 +154,16 @@ impl LoraOptions {
         if !self.lora_target_parameters.is_empty() {
             base.target_parameters.clone_from(&self.lora_target_parameters);
         }
+        if !self.lora_exclude_modules.is_empty() {
+            base.exclude_modules = Some(Targets::from_words(&self.lora_exclude_modules));
+        }
+        if !self.lora_layers_to_transform.is_empty() {
+            base.layers_to_transform.clone_from(&self.lora_layers_to_transform);
+        }
+        if !self.lora_modules_to_save.is_empty() {
+            base.modules_to_save.clone_from(&self.lora_modules_to_save);
+        }
+        base.ensure_weight_tying = self.ensure_weight_tying.unwrap_or(base.ensure_weight_tying);
         base.key_style = match self.adapter_keys {
             Some(AdapterKeys::Text) => KeyStyle::Text,
             Some(AdapterKeys::Multimodal) => KeyStyle::Multimodal,
@@ -137,6 +176,11 @@ impl LoraOptions {
     /// The settings of a new adapter.
     pub(crate) fn config(&self) -> Result<LoraConfig> {
         self.over(LoraConfig::new(DEFAULT_RANK).with_alpha(DEFAULT_ALPHA))
+    }
+
+    /// Whether a new adapter computes what the bare model does.
+    pub(crate) fn starts_as_base(&self) -> bool {
+        self.init_lora_weights != Some(LoraInit::Loftq) && self.add_tokens.is_empty()
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -164,12 +208,12 @@ impl From<LoraConfig> for LoraOptions {
             lora_r: Some(config.rank),
             lora_alpha: Some(config.alpha),
             lora_dropout: Some(config.dropout),
-            lora_target_modules: match config.targets {
-                Targets::Names(names) => names,
-                // In brackets, so that it cannot be taken for a name.
-                Targets::Pattern(pattern) => vec![format!("({pattern})")],
-                other => vec![other.to_string()],
-            },
+            lora_target_modules: target_words(config.targets),
+            lora_exclude_modules: config.exclude_modules.map(target_words).unwrap_or_default(),
+            lora_layers_to_transform: config.layers_to_transform,
+            lora_modules_to_save: config.modules_to_save,
+            ensure_weight_tying: config.ensure_weight_tying.then_some(true),
+            add_tokens: Vec::new(),
             use_rslora: Some(config.rank_stabilized),
             use_dora: Some(config.decomposed),
             lora_target_parameters: config.target_parameters,

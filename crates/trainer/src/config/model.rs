@@ -54,6 +54,11 @@ pub struct ModelOptions {
     #[serde(skip)]
     pub(crate) is_sharded: bool,
 
+    /// A run's `--add-tokens`, which its tokenizer has from the start.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) new_tokens: Vec<String>,
+
     /// Where to compute: auto takes a GPU if there is one
     #[arg(long, value_name = "auto|cpu|cuda|cuda:N|wgpu", default_value_t)]
     pub device: DeviceChoice,

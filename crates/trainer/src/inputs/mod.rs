@@ -13,6 +13,7 @@ mod objective;
 mod record;
 mod rows;
 pub(crate) mod run_files;
+mod trained_tables;
 mod turn_end;
 
 pub(crate) use datasets::{Reader, UNLIMITED_TOKENS};
@@ -22,3 +23,4 @@ pub(crate) use model::ModelSource;
 pub(crate) use objective::ObjectiveSettings;
 pub(crate) use record::{Record, TurnEnd};
 pub(crate) use rows::RowSettings;
+pub(crate) use trained_tables::TrainedTables;

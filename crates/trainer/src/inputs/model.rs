@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use chat_data::ChatTokenizer;
 use hub::{HubOptions, Needs};
+use lora::{NewToken, SavedAdapter};
 use models::ModelConfig;
 
 use super::base::BaseCheck;
@@ -39,6 +40,10 @@ pub(crate) struct ModelSource<Config = ModelConfig> {
     /// How the adapter's base was held in training, if the adapter says.
     pub trained_quantization: Option<Quantization>,
     pub tokenizer: ChatTokenizer,
+    /// Those that this command adds to it.
+    pub new_tokens: Vec<NewToken>,
+    /// The rows that the adapter gives the embedding, if they are not the model's.
+    pub adapters_vocabulary: Option<usize>,
     pub quantization: Quantization,
     /// Whether that is a default which the weights, once they are here, may overrule.
     pub awaits_weights: bool,
@@ -92,6 +97,7 @@ impl<Config> ModelSource<Config> {
                 None => ChatTokenizer::load(&folder, &options.template)?,
             },
         };
+        let (tokenizer, new_tokens) = with_new_tokens(tokenizer, options)?;
         tokenizer.notices().iter().for_each(|notice| events(Event::Notice(notice.clone())));
         let inherited = record.as_ref().filter(|_| inherits);
         let rows =
@@ -122,11 +128,32 @@ impl<Config> ModelSource<Config> {
             hub,
             config,
             tokenizer,
+            new_tokens,
+            adapters_vocabulary: None,
             quantization,
             awaits_weights: false,
             system_prompt,
             turn_end,
         })
+    }
+}
+
+/// An adapter that has begun has no rows for more tokens, so its tokenizer must have them all.
+fn with_new_tokens(
+    tokenizer: ChatTokenizer,
+    options: &ModelOptions,
+) -> Result<(ChatTokenizer, Vec<NewToken>)> {
+    if options.new_tokens.is_empty() {
+        return Ok((tokenizer, Vec::new()));
+    }
+    let (grown, tokens) = tokenizer.with_tokens(&options.new_tokens)?;
+    match &options.adapter {
+        None => Ok((grown, tokens.into_iter().map(|(id, pieces)| NewToken { id, pieces }).collect())),
+        Some(_) if grown.added_tokens() == tokenizer.added_tokens() => Ok((tokenizer, Vec::new())),
+        Some(_) => Err(Error::option(
+            "add-tokens",
+            "--adapter has no rows for these; merge it with `temper export`, and train that model",
+        )),
     }
 }
 
@@ -141,6 +168,10 @@ impl ModelSource {
         events: Events<'_>,
     ) -> Result<Self> {
         let mut source = Self::open_with(options, pin, events, |folder| Ok(ModelConfig::load(folder)?))?;
+        // A fault in the adapter is left for its loader to name.
+        let saved = |folder: &PathBuf| SavedAdapter::open(folder, &source.config.footprint().linears).ok();
+        source.adapters_vocabulary =
+            options.adapter.as_ref().and_then(|folder| saved(folder)?.config().vocabulary);
         source.is_multimodal &= source.config.has_multimodal_class();
         if source.quantization == Quantization::Nf4 && source.trained_quantization.is_none() {
             // Weights that are not at hand are looked at once they have been downloaded.
@@ -231,7 +262,8 @@ impl ModelSource {
     }
 
     pub fn check_token(&self, token: u32) -> Result<()> {
-        let vocabulary = self.config.vocabulary;
+        let rows = self.adapters_vocabulary.unwrap_or(self.config.vocabulary);
+        let vocabulary = self.new_tokens.iter().map(|new| new.id as usize + 1).fold(rows, usize::max);
         if (token as usize) < vocabulary { Ok(()) } else { Err(Error::UnknownToken { token, vocabulary }) }
     }
 }

@@ -69,6 +69,7 @@ pub(crate) fn with_defaults(
         return Err(Error::Misuse(format!("the workload of {} has a count of 0", method.name())));
     }
     config.data.max_length = workload.max_prompt_length.unwrap_or(config.data.max_length);
+    config.model.new_tokens.clone_from(&config.lora.add_tokens);
     if config.model.adapter.is_none() {
         let (lora, options) = (config.lora.config()?, &mut config.lora);
         (options.lora_r, options.lora_alpha) = (Some(lora.rank), Some(lora.alpha));

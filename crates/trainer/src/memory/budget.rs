@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use engine::{Device, MomentStorage, World};
+use lora::LoraConfig;
 use models::{Footprint, ModelConfig};
-use tensor_file::TensorFile;
 
 use super::adapter::AdapterSize;
 use super::load::Load;
@@ -68,34 +68,28 @@ pub(crate) struct Budget<'a> {
 impl<'a> Budget<'a> {
     /// For a run whose data has been read. `None` stands for a GPU that is not there.
     pub fn of_job(job: &'a Job, source: &'a ModelSource, device: Option<Device>) -> Result<Self> {
-        let tokens =
-            if job.config.model.adapter.is_none() { job.foreseen_tokens(source)? } else { Vec::new() };
+        let lora = if job.config.model.adapter.is_none() {
+            job.foreseen_adapter(source)?
+        } else {
+            LoraConfig::default()
+        };
         let weights = source.weights_at_hand();
-        Self::new(&job.config, &job.workload, (&source.config, weights.as_deref()), tokens, device)
+        Self::new(&job.config, &job.workload, (&source.config, weights.as_deref()), &lora, device)
     }
 
-    /// `weights` is the model's folder, if they are at hand. A new adapter trains the rows of `tokens` too.
+    /// `weights` is the model's folder, if they are at hand. `lora` is for a run with no adapter yet.
     pub fn new(
         config: &'a TrainConfig,
         workload: &'a Workload,
         (model, weights): (&'a ModelConfig, Option<&Path>),
-        tokens: Vec<u32>,
+        lora: &LoraConfig,
         device: Option<Device>,
     ) -> Result<Self> {
         let (footprint, asked) = (model.checkpoint_footprint(weights), config.model.dtype);
-        let stored = config.model.adapter.as_ref().map(|folder| {
-            ["safetensors", "bin"]
-                .iter()
-                .find_map(|kind| TensorFile::open(&folder.join(format!("adapter_model.{kind}"))).ok())
-        });
-        let adapter = match stored {
-            // A fault in it is left for its loader to name.
-            Some(file) => file.as_ref().map(AdapterSize::of_stored).unwrap_or_default(),
-            None => {
-                let mut lora = config.lora.config()?;
-                (lora.embedding_tokens, lora.head_tokens) = (tokens.clone(), tokens);
-                AdapterSize::of_new(&lora, &footprint, model.router().map_or(1, |router| router.active))?
-            }
+        let active = model.router().map_or(1, |router| router.active);
+        let adapter = match &config.model.adapter {
+            Some(folder) => AdapterSize::of_stored(folder, &footprint, active)?,
+            None => AdapterSize::of_new(lora, &footprint, active)?,
         };
         // The processes on a machine share its memory, unless each has a card.
         let on_machine = config.parallel.nproc_per_node.unwrap_or(1).max(World::joined().local_size());
@@ -166,6 +160,7 @@ impl<'a> Budget<'a> {
         let (value, parameters) = (self.precision.dtype().size() as f64, self.adapter.parameters as f64);
         // The head's gradients and their scaled copy are f32.
         let training = self.pass_values(tokens, recomputed) as f64 * value + (8 * tokens * hidden) as f64;
+        let training = training + self.adapter.copied as f64 * value + self.adapter.scratch_bytes as f64;
         let (quantization, dtype) = (config.model.quantization.unwrap_or_default(), self.precision.dtype());
         let offloaded =
             if config.model.offload_embeddings && self.is_gpu { footprint.offloadable } else { 0 };
@@ -207,7 +202,8 @@ impl<'a> Budget<'a> {
             // The program, a tokenizer's tables, and the gaps that glibc leaves.
             40.0 * MIB + 500.0 * self.model.vocabulary as f64 + 0.03 * activations
         };
-        let has_reference = self.workload.uses_reference && config.model.adapter.is_some();
+        let has_reference =
+            self.workload.uses_reference && (config.model.adapter.is_some() || !config.lora.starts_as_base());
         let moments = match storage {
             MomentStorage::Full => 8.0,
             MomentStorage::Packed => 2.016,
@@ -215,7 +211,8 @@ impl<'a> Budget<'a> {
         };
         MemoryParts {
             weights,
-            adapter: (parameters * if has_reference { 12.0 } else { 8.0 }) as u64,
+            adapter: (parameters * if has_reference { 12.0 } else { 8.0 }
+                + self.adapter.frozen as f64 * value) as u64,
             optimizer: (parameters * moments) as u64,
             activations: activations as u64,
             overhead: overhead as u64,

@@ -3,43 +3,39 @@
 use chat_data::SpecialTokens;
 use lora::{KeyStyle, LoraConfig, Targets};
 
+use crate::inputs::TrainedTables;
 use crate::job::Job;
 use crate::{Error, Event, Events, LoraInit, Result, TrainConfig, Trainer};
 
 pub(super) fn prepare(trainer: &mut Trainer, job: &Job, events: Events<'_>) -> Result<()> {
     let config = &job.config;
-    let tokens = job.named_tokens(trainer.tokenizer())?;
     if let Some(folder) = &config.model.adapter {
         trainer.load_adapter(folder, config.seed)?;
     }
     let own = config.model.adapter.as_ref().and(trainer.engine.adapter()).map(|adapter| adapter.config);
-    let mut asked = own.clone().map_or_else(|| config.lora.config(), |own| config.lora.over(own))?;
-    if !tokens.is_empty() {
-        (asked.embedding_tokens, asked.head_tokens) = (tokens.clone(), tokens);
-    }
+    let mut asked = job.asked_adapter(&trainer.source, own.clone())?;
     if config.lora.adapter_keys.is_none() && trainer.source.is_multimodal {
         asked.key_style = KeyStyle::Both;
     }
     if asked.key_style != KeyStyle::Text && !trainer.source.config.has_multimodal_class() {
         return Err(Error::option("adapter-keys", "this architecture has no multimodal class; use text"));
     }
-    let trained = &own.as_ref().unwrap_or(&asked).embedding_tokens;
-    let needed = job.turn_end(&trainer.source, &untrained_tokens(trainer), trained, own.is_some());
+    let tables = TrainedTables::of(own.as_ref().unwrap_or(&asked), trainer.engine.linear_layers())?;
+    let needed = job.turn_end(&trainer.source, &untrained_tokens(trainer), &tables, own.is_some());
     let turn_end = own.as_ref().and(trainer.source.turn_end.clone()).or(needed);
     trainer.source.turn_end.clone_from(&turn_end);
     match own {
         Some(own) => go_on(trainer, config, &own, &asked, events)?,
         None => {
-            let tokens = unlearnable_tokens(trainer, job, &asked);
-            train_rows(trainer, &mut asked, &tokens, events)?;
+            let tokens = unlearnable_tokens(trainer, job, &tables);
+            announce_rows(trainer, &tokens, events)?;
+            tables.add_rows(&mut asked, &tokens);
             start(trainer, config, asked, events)?;
         }
     }
     trainer.source.turn_end = turn_end;
     // The reference is the policy as it starts, which is the bare model only for a plain new adapter.
-    if job.workload.uses_reference
-        && (config.model.adapter.is_some() || config.lora.init_lora_weights == Some(LoraInit::Loftq))
-    {
+    if job.workload.uses_reference && (config.model.adapter.is_some() || !config.lora.starts_as_base()) {
         trainer.fix_reference();
     }
     Ok(())
@@ -57,6 +53,21 @@ fn start(trainer: &mut Trainer, config: &TrainConfig, lora: LoraConfig, events: 
             unmatched.join(" or ")
         )));
     }
+    let made = trainer.engine.adapter().expect("it has just been made").config;
+    if lora.ensure_weight_tying && !made.ensure_weight_tying {
+        let cause = "this needs a model with a tied head, and embed_tokens or lm_head among the target modules or \
+                     the modules to save";
+        return Err(Error::option("ensure-weight-tying", cause));
+    }
+    if !lora.new_tokens.is_empty() {
+        let ids: Vec<u32> = lora.new_tokens.iter().map(|token| token.id).collect();
+        let growth = made.vocabulary.map(|rows| format!("; the embedding and the head grow to {rows} rows"));
+        events(Event::Notice(format!(
+            "added tokens: {}{}",
+            quoted(trainer, &ids)?,
+            growth.unwrap_or_default()
+        )));
+    }
     Ok(())
 }
 
@@ -67,7 +78,16 @@ fn go_on(
     asked: &LoraConfig,
     events: Events<'_>,
 ) -> Result<()> {
-    let chosen = |targets: &Targets| targets.select(trainer.engine.linear_layers());
+    let layers = trainer.engine.linear_layers();
+    let chosen = |targets: &Targets| targets.select(layers);
+    // Whether one of the options that choose layers would choose others.
+    let changes_layers = |apply: &dyn Fn(&mut LoraConfig)| {
+        let mut other = own.clone();
+        apply(&mut other);
+        let [own, other] =
+            [own, &other].map(|lora| lora.extent(layers).ok().map(|it| (it.ranks, it.is_whole)));
+        own != other
+    };
     let differences = [
         ("lora-r", asked.rank != own.rank),
         ("lora-alpha", asked.alpha != own.alpha),
@@ -77,6 +97,19 @@ fn go_on(
         ("lora-alpha-pattern", asked.alpha_patterns != own.alpha_patterns),
         ("lora-target-parameters", asked.target_parameters != own.target_parameters),
         ("trainable-tokens", asked.embedding_tokens != own.embedding_tokens),
+        (
+            "lora-modules-to-save",
+            changes_layers(&|lora| lora.modules_to_save.clone_from(&asked.modules_to_save)),
+        ),
+        (
+            "lora-exclude-modules",
+            changes_layers(&|lora| lora.exclude_modules.clone_from(&asked.exclude_modules)),
+        ),
+        (
+            "lora-layers-to-transform",
+            changes_layers(&|lora| lora.layers_to_transform.clone_from(&asked.layers_to_transform)),
+        ),
+        ("ensure-weight-tying", asked.ensure_weight_tying != own.ensure_weight_tying),
         ("init-lora-weights", config.lora.init_lora_weights.is_some()),
         (
             "lora-target-modules",
@@ -101,16 +134,13 @@ fn untrained_tokens(trainer: &Trainer) -> Vec<u32> {
     trainer.engine.untrained_tokens(&trainer.tokenizer().added_tokens())
 }
 
-fn unlearnable_tokens(trainer: &Trainer, job: &Job, lora: &LoraConfig) -> Vec<u32> {
+fn unlearnable_tokens(trainer: &Trainer, job: &Job, tables: &TrainedTables) -> Vec<u32> {
     let (untrained, turn_end) = (untrained_tokens(trainer), trainer.source.turn_end.as_ref());
-    job.unlearnable_tokens(trainer.tokenizer(), &untrained, &lora.embedding_tokens, turn_end)
+    job.unlearnable_tokens(trainer.tokenizer(), &untrained, tables, turn_end)
 }
 
-/// Adds the rows of `tokens` to a new adapter.
-fn train_rows(trainer: &Trainer, lora: &mut LoraConfig, tokens: &[u32], events: Events<'_>) -> Result<()> {
+fn announce_rows(trainer: &Trainer, tokens: &[u32], events: Events<'_>) -> Result<()> {
     if !tokens.is_empty() {
-        lora.embedding_tokens.extend(tokens);
-        lora.head_tokens.extend(tokens);
         events(Event::Notice(format!(
             "the answers hold {}, which the model was never trained on, so the rows of those tokens are \
              trained too; vLLM loads such an adapter only after `temper export` has merged it",
@@ -130,7 +160,8 @@ pub(super) fn check_start(trainer: &Trainer, job: &Job, events: Events<'_>) -> R
         )));
     }
     let adapter = trainer.engine.adapter().expect("the run has an adapter");
-    let tokens = &unlearnable_tokens(trainer, job, &adapter.config);
+    let tables = TrainedTables::of(&adapter.config, trainer.engine.linear_layers())?;
+    let tokens = &unlearnable_tokens(trainer, job, &tables);
     if tokens.is_empty() {
         return Ok(());
     }

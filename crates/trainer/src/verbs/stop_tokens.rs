@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::Trainer;
 use crate::Result;
+use crate::inputs::TrainedTables;
 use crate::stored::read_json;
 
 impl Trainer {
@@ -23,9 +24,10 @@ impl Trainer {
             write("generation_config.json", json!({"eos_token_id": stops}))?;
         }
         // A marker whose row was trained is what ends this model's turns, whatever ended its base's.
-        let trained =
-            self.engine.adapter().map(|adapter| adapter.config.embedding_tokens).unwrap_or_default();
-        if let Some(marker) = markers.iter().find(|token| trained.contains(token) && !own.contains(token)) {
+        let tables =
+            self.engine.adapter().map(|own| TrainedTables::of(&own.config, self.engine.linear_layers()));
+        let trained = tables.transpose()?.map(|tables| tables.with_own_rows(markers)).unwrap_or_default();
+        if let Some(marker) = trained.iter().find(|token| !own.contains(token)) {
             let mut settings = read_json(&folder.join("tokenizer_config.json"))?;
             settings["eos_token"] = self.tokenizer().decode(&[*marker], SpecialTokens::Keep)?.into();
             write("tokenizer_config.json", settings)?;
