@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::{Scratch, fixtures, read_json};
+use crate::common::{Scratch, assert_near, fixtures, read_json};
 use crate::{Server, TEXT};
 
 #[test]
@@ -23,15 +23,14 @@ fn each_predicts_as_in_peft_and_has_only_its_own_tokens() {
             let prompt = [next["ids"].as_array().unwrap().clone(), vec![json!(token)]].concat();
             let request =
                 json!({"model": name, "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0});
-            let (status, answer) = server.post(TEXT, &request);
-            assert_eq!(status, 200, "{answer}");
+            let answer = server.ask(TEXT, &request);
             let found = &answer["choices"][0]["logprobs"]["token_logprobs"][prompt.len() - 1];
-            crate::common::assert_near(found, expected, 1e-5);
+            assert_near(found, expected, 1e-5);
         }
     }
     for name in ["qwen2", "whole-parts"] {
         let (status, answer) =
             server.post(TEXT, &json!({"model": name, "prompt": [5, 301], "max_tokens": 1}));
-        assert!(status == 400 && answer.to_string().contains("no token 301"), "{answer}");
+        assert!(status == 400 && answer.contains("no token 301"), "{answer}");
     }
 }
