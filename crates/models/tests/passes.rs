@@ -271,7 +271,8 @@ fn a_cached_sequence_is_the_same_whatever_shares_its_batch_or_had_its_rows() {
         assert_eq!(read(crowded, &[(&[8], 60..62, 0..60), (&[4], 65..67, 0..60)]), expected);
 
         let whole = Tokens::new([&prompt[..], &[2, 8]].concat(), Spans::from_lengths([62]));
-        let whole = whole.predicting(vec![61; 300], (0..300).collect());
+        let count = model.vocabulary(Some(&adapter));
+        let whole = whole.predicting(vec![61; count], (0..count as u32).collect());
         assert_close(&expected, &to_floats(model.log_probs(&whole, Some(&adapter), 1.0)));
     }
 }

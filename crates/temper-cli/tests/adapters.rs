@@ -278,7 +278,8 @@ fn the_reference_is_the_model_as_it_starts() {
         let steps = scratch.lines("dpo/metrics.jsonl");
         assert_near(&steps[0]["loss"], &json!(std::f64::consts::LN_2), 1e-5);
         assert!((steps[2]["loss"].as_f64().unwrap() - std::f64::consts::LN_2).abs() > 1e-3, "{choice}");
-        let grpo = "--method grpo --reward numeric --beta 0.1 --max-completion-length 4 --num-generations 2";
+        let grpo =
+            "--method grpo --reward regex:^[a-m] --beta 0.1 --max-completion-length 4 --num-generations 2";
         scratch.succeed(&format!("{} {grpo} --output-dir @grpo", shared.replace("chats", "prompts")));
         assert!(scratch.lines("grpo/metrics.jsonl")[0]["kl"].as_f64().unwrap().abs() < 1e-6, "{choice}");
     }
