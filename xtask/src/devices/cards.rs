@@ -69,7 +69,7 @@ pub fn parity(setting: &Setting<'_>, rig: &Rig<'_>, verdict: &mut Verdict) -> Re
     ];
     for (how, launcher, case, more) in launchers {
         let ((name, model, data, options), out) = (CASES[case], setting.folder()?);
-        let (options, cards) = (short(model, data, options), two(rig, &rig.unchecked_card(90))?);
+        let (options, cards) = (short(model, data, options), two(rig, &rig.unchecked_card(86))?);
         let on_cards = cards.then(&options).and(more).with("--output-dir", &out);
         let (messages, counts) =
             rig.count(&on_cards, |it| Running::start(&launcher, setting.temper, it)?.succeed())?;
@@ -87,7 +87,7 @@ pub fn parity(setting: &Setting<'_>, rig: &Rig<'_>, verdict: &mut Verdict) -> Re
 }
 
 pub fn faults(setting: &Setting<'_>, rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
-    let cards = two(rig, &rig.unchecked_card(90))?.and("--dtype f32");
+    let cards = two(rig, &rig.unchecked_card(86))?.and("--dtype f32");
 
     // The second card has far less memory than the plan is told.
     let options = short("qwen3", "chats", "")

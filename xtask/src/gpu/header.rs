@@ -52,6 +52,9 @@ template <class R, class... A> std::tuple<R, A...> parts(R (*)(A...));
 #define PART(f, i) std::tuple_element_t<i, PARTS(f)>
 template <class A, class B>
 constexpr bool alike = sizeof(A) == sizeof(B) && std::is_floating_point_v<A> == std::is_floating_point_v<B>;
+template <class P, class T, class E = std::remove_pointer_t<P>>
+constexpr bool points_to = std::is_convertible_v<T *, P> ||
+    std::is_pointer_v<P> && alike<std::conditional_t<std::is_enum_v<E>, E, char[3]>, T>;
 ";
 
 pub fn check(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
@@ -161,7 +164,7 @@ fn passes_as(kind: &str, theirs: &str, structures: &Structures<'_>) -> Result<St
     }
     let target = kind.trim_end_matches('>').rsplit([' ', '&', '<']).next().unwrap_or_default();
     Ok(match value_type(target, structures) {
-        Ok(target) if target != "int64_t" => format!("std::is_convertible_v<{target} *, {theirs}>"),
+        Ok(target) if target != "int64_t" => format!("points_to<{theirs}, {target}>"),
         _ => format!("std::is_pointer_v<{theirs}>"),
     })
 }
