@@ -97,7 +97,7 @@ pub fn faults(setting: &Setting<'_>, rig: &Rig<'_>, verdict: &mut Verdict) -> Re
     let told =
         cards.then(&options).and("--memory 8GiB --max-retries 3 --shard-weights").with("--output-dir", &out);
     let [first, second] =
-        as_slurm_does(setting, &told, |rank, it| it.env("SIMULATED_CUDA_MIB", ["1024", "12"][rank]))?;
+        as_slurm_does(setting, &told, |rank, it| it.env("SIMULATED_CUDA_MIB", ["1024", "10"][rank]))?;
     let (messages, _) = (first.succeed()?, second.succeed()?);
     let is_retried =
         messages.contains("process 1: the GPU is out of memory") && messages.contains("trying again");
