@@ -49,7 +49,8 @@ RUNS = {
     "kto": (
         f"num_tokens kl {PAIR_METRICS}",
         [
-            f"{KTO} --model llama --lora-r 4 --gradient-accumulation-steps 2",
+            # TRL logs a mean of the batches' means, so here each batch has as many of each label.
+            f"{KTO} --model llama --lora-r 4 --gradient-accumulation-steps 2 --per-device-train-batch-size 3",
             f"{KTO} {TRAINED} --beta 0.2 --desirable-weight 1.5 --undesirable-weight 0.7",
             f"{KTO} {TRAINED} --loss-type apo_zero_unpaired",
         ],

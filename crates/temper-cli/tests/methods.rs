@@ -31,9 +31,9 @@ fn assert_matches_trl(method: &str, more: &str) {
                 let limit = match name.as_str() {
                     "grad_norm" => relative * expected,
                     "loss" => relative * size,
-                    "kl" if method == "kto" => 5e-6 * summed,
+                    "kl" if method == "kto" => 5e-7 * summed,
                     "kl" => 1e-4 * size,
-                    "rewards/margins" | "rewards/chosen" => 5e-7 * summed,
+                    "rewards/margins" | "rewards/chosen" | "log_odds_ratio" | "log_odds_chosen" => 5e-7 * summed,
                     _ => 5e-7 * size,
                 };
                 assert!(
@@ -87,7 +87,7 @@ fn ten_steps_of_simpo_kto_and_orpo_match_trl_however_they_are_split() {
 
 #[test]
 fn kto_and_orpo_learn_to_prefer_the_chosen_answers() {
-    for (method, metric) in [("kto", "rewards/margins"), ("orpo", "log_odds_chosen")] {
+    for (method, metric) in [("kto", "rewards/margins"), ("orpo --beta 3", "log_odds_chosen")] {
         let (scratch, options) = (Scratch::new(), format!("{DPO} --method {method}"));
         scratch.succeed(&format!("train {options} --lr 2e-3 --epochs 6 --output-dir @out"));
         let [before, after] =
