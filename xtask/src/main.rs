@@ -1,6 +1,7 @@
 //! Development tasks. They drive the release `temper` program through its command line, as a user would.
 
 mod bench;
+mod calculator;
 mod conda;
 mod data;
 #[cfg(target_os = "linux")]
@@ -61,6 +62,8 @@ enum Task {
     GpuBundle(gpu::bundle::Args),
     /// Checks that DPO, GRPO and 8-bit AdamW learn on a real model.
     Methods(methods::Args),
+    /// Checks that GRPO teaches a real model to use a tool.
+    Calculator(calculator::Args),
     /// Compares temper's tokens, masks and preparation time with those of transformers and TRL.
     Data(data::Args),
     /// Checks published configs, every kind of adapter in PEFT, LoftQ, and the memory that loading takes.
@@ -98,6 +101,7 @@ fn main() -> ExitCode {
         Task::GpuBundle(args) => gpu::bundle::run(&args),
         Task::Families(args) => families::run(&args),
         Task::Methods(args) => methods::run(&args),
+        Task::Calculator(args) => calculator::run(&args),
         Task::Data(args) => data::run(&args),
         Task::Plan(args) => plan::run(&args),
         Task::Synth(args) => synth::run(&args),

@@ -1,5 +1,6 @@
 //! A conversation that comes from a client and not from a file, read as a dataset's row is.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::encode::Encoder;
@@ -8,7 +9,7 @@ use crate::row::{self, Context, Diagnostics, Exchange};
 use crate::{ChatTokenizer, DataError, DataOptions, Result};
 
 /// A chat for the model to answer, in OpenAI's form.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Conversation {
     /// The turns, each with a `role`, and a `content` or `tool_calls`.

@@ -12,7 +12,7 @@ use crate::error::{excerpt, printable};
 use crate::plan::{self, BatchPlan, Order};
 use crate::store::{Entry, Store, Tally};
 use crate::warning::MAX_NAMED_ROWS;
-use crate::{DataError, DataOptions, Example, NamedRow, Origin, Result, Warning, WarningKind};
+use crate::{DataError, DataOptions, Example, NamedRow, Origin, PromptRow, Result, Warning, WarningKind};
 
 /// What a dataset holds, and what happened to its rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -114,8 +114,9 @@ impl Dataset {
     pub fn example(&self, index: usize) -> Example {
         let entry = self.entry(index);
         let (sequence, rejected) = self.store.sequences(&entry);
-        let (id, columns) = self.store.extras(&entry);
-        Example { sequence, rejected, columns, origin: self.origin(entry.file, entry.line, id) }
+        let (id, mut columns) = self.store.extras(&entry);
+        let prompt = PromptRow::take(&mut columns);
+        Example { sequence, rejected, columns, prompt, origin: self.origin(entry.file, entry.line, id) }
     }
 
     /// Every example, in the order of the files.

@@ -1,8 +1,10 @@
 //! What a dataset hands out.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value};
 
-use crate::Origin;
+use crate::{Origin, PromptRow};
 
 /// Tokens, and which of them the model learns to produce.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +18,12 @@ impl Sequence {
     pub fn new(tokens: Vec<u32>, prompt_len: usize) -> Self {
         let supervised = (0..tokens.len()).map(|position| position >= prompt_len).collect();
         Self { tokens, supervised }
+    }
+
+    /// The same, with the tokens at `positions` left out of the loss.
+    pub fn masking(mut self, positions: Range<usize>) -> Self {
+        self.supervised.iter_mut().take(positions.end).skip(positions.start).for_each(|flag| *flag = false);
+        self
     }
 
     /// The token ids.
@@ -75,6 +83,8 @@ pub struct Example {
     pub rejected: Option<Sequence>,
     /// The other columns of a bare prompt's row, for the rewards; or a labelled answer's [`label`](Self::label).
     pub columns: Map<String, Value>,
+    /// What a bare prompt's tokens were made from.
+    pub prompt: PromptRow,
     /// The row that it came from.
     pub origin: Origin,
 }

@@ -15,7 +15,8 @@ use crate::store::{Record, TalliedRow, Tally, Writer};
 use crate::template::is_past_limit;
 use crate::warning::MAX_NAMED_ROWS;
 use crate::{
-    ChatTokenizer, DataError, DataOptions, LossOn, Origin, Result, Sequence, Task, WarningKind, truncate,
+    ChatTokenizer, DataError, DataOptions, LossOn, Origin, PromptRow, Result, Sequence, Task, WarningKind,
+    truncate,
 };
 
 /// Rows are held in memory until there are this many of them, or of their bytes.
@@ -242,7 +243,10 @@ impl Preparer<'_> {
                 .ok()
                 .and_then(|row| row.content.prompt_hash()),
         };
-        let row = row.map_err(RowError::Invalid)?;
+        let mut row = row.map_err(RowError::Invalid)?;
+        if task == Task::Prompts {
+            PromptRow::store(&mut row, &columns);
+        }
         if !outcome.diagnostics.lost.is_empty() {
             return Ok(Vec::new());
         }

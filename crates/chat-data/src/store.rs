@@ -18,7 +18,7 @@ use crate::example::LABEL;
 use crate::{Sequence, WarningKind};
 
 /// Raise this when the layout changes, or when the same row and options would give other tokens.
-pub(crate) const FORMAT_VERSION: u64 = 7;
+pub(crate) const FORMAT_VERSION: u64 = 8;
 const MAGIC: [u8; 8] = *b"chatdata";
 const SUPERVISED: u32 = 1 << 31;
 

@@ -12,7 +12,7 @@ use tensor_file::TensorFile;
 use crate::executor::{AdapterChoice, AdapterInfo, Executor, LossGradient, Policy};
 use crate::optimizer::{LossScale, MomentStorage, OptimizerOptions, Pending, PendingBatch, Sums};
 use crate::option_checks::{require, require_count, require_not_negative};
-use crate::sampling::{self, CacheBudget, CacheSize, Generated, Prompt, Sampling, Scheduler};
+use crate::sampling::{self, CacheBudget, CacheSize, Generated, Prompt, Request, Sampling, Scheduler};
 use crate::{Batch, Device, Error, Event, Purpose, Result, World};
 
 /// The shortest opening that examples share, on a CPU and on a GPU, where attention's tiles are wider.
@@ -165,6 +165,11 @@ impl Engine {
     ) -> Result<Vec<Vec<Generated>>> {
         let budget = self.cache_budget(sampling.cache_memory);
         sampling::complete((&*self.executor, budget), prompts, sampling, stop_tokens, on_token)
+    }
+
+    /// A batch that has each of `requests` under its index, with a cache as [`sample`](Self::sample) would make.
+    pub fn schedule(&self, requests: Vec<Request>, cache_memory: Option<usize>) -> Result<Scheduler<'_>> {
+        sampling::schedule(&*self.executor, self.cache_budget(cache_memory), requests)
     }
 
     /// A batch for requests that come over time. Its cache is as `cache_memory` says in [`Sampling`], but no larger

@@ -35,14 +35,16 @@ mod logistic;
 mod loss;
 mod orpo;
 pub mod rewards;
+mod rloo;
 mod sft;
 #[cfg(feature = "burn")]
 pub mod tensors;
 
-pub use advantage::{RewardScale, advantages, mean_and_deviation};
+pub use advantage::{RewardScale, advantages, leave_one_out_advantages, mean_and_deviation};
 pub use dpo::{Dpo, DpoLoss};
 pub use grpo::{Grpo, GrpoLoss, Scored};
 pub use kto::{Kto, KtoBatch, Labelled};
 pub use loss::{Loss, Metrics, Objective, total_log_prob};
 pub use orpo::Orpo;
+pub use rloo::Rloo;
 pub use sft::CrossEntropy;

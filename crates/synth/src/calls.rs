@@ -43,6 +43,8 @@ pub(crate) struct Calls<'a, T> {
     shown: HashSet<String>,
     /// Why no more calls are made. Those that are open are paid for, and still count.
     pub halt: Option<StopReason>,
+    /// What the user is told to do if the teacher is down.
+    pub advice: &'static str,
 }
 
 pub(crate) enum StopReason {
@@ -67,6 +69,7 @@ impl<'a, T> Calls<'a, T> {
             has_had_reply: false,
             shown: HashSet::new(),
             halt: None,
+            advice: Dropped::Unanswered.advice(),
         }
     }
 
@@ -137,7 +140,7 @@ impl<'a, T> Calls<'a, T> {
             Failure::Busy(cause, pause) => {
                 let now = Instant::now();
                 if self.paused_until <= now && pause.as_secs() >= 5 {
-                    events(Event::Notice(format!("waiting {} s, as the teacher asks", pause.as_secs())));
+                    events(Event::Notice(format!("waiting {} s, as the server asks", pause.as_secs())));
                 }
                 self.paused_until = self.paused_until.max(now + pause);
                 return self.retry(call, cause, events);
@@ -161,7 +164,7 @@ impl<'a, T> Calls<'a, T> {
         }
         self.unanswered += 1;
         if self.unanswered >= MAX_UNANSWERED || !self.has_had_reply {
-            let (tries, advice) = (self.options.retries + 1, Dropped::Unanswered.advice());
+            let (tries, advice) = (self.options.retries + 1, self.advice);
             self.halt = Some(StopReason::Fault(format!("{cause}, on the last of {tries} tries; {advice}")));
         }
         Some((call.owner, Err((Dropped::Unanswered, cause))))

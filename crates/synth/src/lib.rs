@@ -31,6 +31,7 @@
 mod calls;
 mod endpoint;
 mod error;
+mod judge;
 mod options;
 mod pipeline;
 mod recipe;
@@ -39,8 +40,9 @@ mod similar;
 mod store;
 mod teacher;
 
-pub use endpoint::{Address, Endpoint};
+pub use endpoint::{Address, Endpoint, Role};
 pub use error::{Error, Result};
+pub use judge::{Case, Judge};
 pub use options::{Kind, Options};
 pub use pipeline::{generate, inspect};
 pub use report::{Dropped, Event, Report};

@@ -91,6 +91,9 @@ pub enum Error {
     #[error("{0}")]
     Lost(String),
 
+    #[error("a tool or the environment failed: {cause}")]
+    Environment { cause: RewardError },
+
     /// A call that the library's rules do not allow.
     #[error("{0}")]
     Misuse(String),
@@ -164,7 +167,7 @@ impl Error {
     pub(crate) fn kind(&self) -> FailureKind {
         match self {
             Self::Process(failure) => failure.kind,
-            Self::Reward { .. } => FailureKind::BeforeStep,
+            Self::Reward { .. } | Self::Environment { .. } => FailureKind::BeforeStep,
             Self::Device(_) | Self::Tensors(tensor_file::Error::Write { .. }) => FailureKind::Passing,
             Self::OutOfMemory { .. } => FailureKind::OutOfMemory,
             _ if self.is_usage() => FailureKind::Usage,

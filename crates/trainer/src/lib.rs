@@ -22,6 +22,7 @@
 //! methods are written on. Neither level shows a burn type: the backend is chosen at run time. Nothing here prints;
 //! what happens arrives as [`Event`]s.
 
+mod bridge;
 mod commands;
 mod config;
 mod error;
@@ -49,7 +50,7 @@ pub use evaluation::{Evaluation, Scores};
 pub use event::{Event, Events, Phase, RunPlan, StepLog};
 pub use lora::{LoraConfig, Targets};
 pub use memory::{Communication, MemoryParts, MemoryPlan};
-pub use methods::{HeldOut, Step, StepOutcome, TrainingMethod, Workload, passes};
+pub use methods::{Environment, HeldOut, Step, StepOutcome, ToolError, TrainingMethod, Workload, passes};
 pub use objectives::{self, CrossEntropy, Loss, Objective};
 pub use processes::is_main_process;
 pub use run::{Base, Report, Run};

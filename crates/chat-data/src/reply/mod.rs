@@ -1,6 +1,8 @@
 //! What a model wrote, taken apart as it comes into reasoning, content and tool calls.
 
 mod calls;
+mod results;
+mod stop;
 
 use std::sync::Arc;
 
@@ -9,6 +11,8 @@ use serde_json::Value;
 use crate::{ChatTokenizer, DataError, Result, SpecialTokens};
 use calls::CallFormat;
 pub use calls::ToolCall;
+pub use results::Reply;
+pub use stop::StopStrings;
 
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
@@ -173,7 +177,7 @@ impl ReplyParser {
 }
 
 /// The length of `text` without any end of it that more text could make into `marker`.
-pub fn before_partial(text: &str, marker: &str) -> usize {
+fn before_partial(text: &str, marker: &str) -> usize {
     let mut starts = text.len().saturating_sub(marker.len())..text.len();
     starts.find(|start| text.get(*start..).is_some_and(|end| marker.starts_with(end))).unwrap_or(text.len())
 }

@@ -37,13 +37,22 @@ pub(super) struct Group {
 
 struct Unfinished {
     index: usize,
-    length: usize,
-    newest: u32,
+    /// What it has drawn and been given, and how many of those are in the cache.
+    tokens: Vec<u32>,
+    read: usize,
+    is_paused: bool,
     rng: ChaCha8Rng,
-    /// Its place among this pass's draws, unless its prompt is still being read.
-    draw: Option<usize>,
-    /// Its place among this pass's whole rows, if it lists the likeliest tokens.
-    whole: Option<usize>,
+    /// How this pass gives its next token, unless there is still more to read.
+    next: Option<Next>,
+}
+
+/// `whole` is a place among the pass's whole rows.
+#[derive(Clone, Copy)]
+enum Next {
+    /// A place among the pass's draws. It has a whole row if it lists the likeliest tokens.
+    OnDevice { draw: usize, whole: Option<usize> },
+    /// No kernel applies a penalty.
+    OnHost { uniform: f64, whole: usize },
 }
 
 /// A pass that groups are being added to.
@@ -90,9 +99,37 @@ impl PassBuilder {
 
 impl Unfinished {
     fn draw_from(&mut self, span: usize, request: &Request, pass: &mut PassBuilder) {
-        self.draw = Some(pass.draws.len());
-        pass.draws.push(Draw { row: span, sampler: request.sampling.sampler(), uniform: self.rng.random() });
-        self.whole = (request.top_log_probs > 0).then(|| pass.read_whole(span));
+        let uniform = self.rng.random();
+        self.next = Some(if request.sampling.has_penalty() {
+            Next::OnHost { uniform, whole: pass.read_whole(span) }
+        } else {
+            pass.draws.push(Draw { row: span, sampler: request.sampling.sampler(), uniform });
+            let whole = (request.top_log_probs > 0).then(|| pass.read_whole(span));
+            Next::OnDevice { draw: pass.draws.len() - 1, whole }
+        });
+    }
+
+    /// `None` if a logit is not finite.
+    fn token<'a>(
+        &self,
+        next: Next,
+        Request { prompt, sampling, top_log_probs, .. }: &Request,
+        decoded: &Decoded,
+        logits: impl Fn(usize) -> &'a [f32],
+    ) -> Option<Token> {
+        let (id, whole) = match next {
+            Next::OnDevice { draw, whole: None } => {
+                let drawn = decoded.drawn[draw]?;
+                return Some(Token { id: drawn.token, log_prob: drawn.log_prob, top: Vec::new() });
+            }
+            Next::OnDevice { draw, whole: Some(whole) } => (decoded.drawn[draw]?.token, whole),
+            Next::OnHost { uniform, whole } => {
+                let penalized = sampling.penalized(logits(whole), prompt.tokens.iter().chain(&self.tokens));
+                (sampling.sampler().draw(&penalized, uniform)?, whole)
+            }
+        };
+        let temperature = sampling.temperature.filter(|temperature| *temperature > 0.0).unwrap_or(1.0);
+        Token::among(id, logits(whole), temperature, *top_log_probs)
     }
 }
 
@@ -101,7 +138,7 @@ impl Group {
         let completion = |index| {
             let mut rng = ChaCha8Rng::seed_from_u64(request.prompt.seed);
             rng.set_stream(index as u64);
-            Unfinished { index, length: 0, newest: 0, rng, draw: None, whole: None }
+            Unfinished { index, tokens: Vec::new(), read: 0, is_paused: false, rng, next: None }
         };
         let (unfinished, is_scored) =
             ((0..request.prompt.count).map(completion).collect(), !request.scores_prompt);
@@ -121,16 +158,38 @@ impl Group {
         self.unfinished.retain(|unfinished| unfinished.index != completion);
     }
 
-    /// Adds the prompt's next piece if there is room, or else each unfinished completion's newest token.
+    /// Whether all that is left of it waits for its caller.
+    pub fn is_paused(&self) -> bool {
+        self.is_scored && self.unfinished.iter().all(|completion| completion.is_paused)
+    }
+
+    /// Lets a paused completion go on after `tokens`. Returns whether there is one, with room for them and one more.
+    pub fn extend(&mut self, completion: usize, tokens: &[u32]) -> bool {
+        let longest = self.request.sampling.max_completion_length;
+        let found = self.unfinished.iter_mut().find(|own| {
+            own.index == completion && own.is_paused && own.tokens.len() + tokens.len() < longest
+        });
+        let Some(paused) = found else { return false };
+        paused.tokens.extend(tokens);
+        paused.is_paused = false;
+        true
+    }
+
+    /// Adds the prompt's next piece if there is room, or else what is new in each running completion.
     pub fn join(&mut self, pass: &mut PassBuilder) {
         let Self { request, unfinished, .. } = self;
         let (prompt, start) = (&request.prompt.tokens, self.rows.start);
         let prefix = start..start + prompt.len();
         if self.read == prompt.len() {
-            for completion in unfinished {
+            for completion in unfinished.iter_mut().filter(|completion| !completion.is_paused) {
                 let own = prefix.end + completion.index * request.sampling.max_completion_length;
-                let span = pass.push(&[completion.newest], own..own + completion.length, prefix.clone());
-                completion.draw_from(span, request, pass);
+                let room = READ_TOKENS.saturating_sub(pass.ids.len()).max(1);
+                let piece = completion.read..completion.tokens.len().min(completion.read + room);
+                completion.read = piece.end;
+                let span = pass.push(&completion.tokens[piece], own..own + completion.read, prefix.clone());
+                if completion.read == completion.tokens.len() {
+                    completion.draw_from(span, request, pass);
+                }
             }
         } else if pass.ids.len() < READ_TOKENS && (self.is_scored || pass.scored_rows.len() < SCORED_TOKENS) {
             let most = if self.is_scored { READ_TOKENS } else { SCORED_TOKENS };
@@ -158,7 +217,7 @@ impl Group {
     }
 
     fn try_advance(&mut self, pass: &GenerationPass, decoded: &Decoded) -> Option<Vec<Progress>> {
-        let Request { prompt, sampling, stop_tokens, top_log_probs: top, .. } = &self.request;
+        let Request { prompt, sampling, stop_tokens, top_log_probs: top, pauses, .. } = &self.request;
         let width = decoded.whole_rows.len() / pass.whole_rows.len().max(1);
         let logits = |place: usize| &decoded.whole_rows[place * width..][..width];
         let mut progress = Vec::new();
@@ -171,29 +230,29 @@ impl Group {
             progress.extend(self.is_scored.then(|| Progress::Scored(std::mem::take(&mut self.scores))));
         }
 
-        let temperature = sampling.temperature.filter(|temperature| *temperature > 0.0).unwrap_or(1.0);
-        for mut completion in std::mem::take(&mut self.unfinished) {
-            let mut finish = None;
-            if let Some(draw) = completion.draw.take() {
-                let drawn = decoded.drawn[draw]?;
-                let token = match completion.whole {
-                    Some(place) => Token::among(
-                        drawn.token,
-                        logits(pass.tokens.predictions() + place),
-                        temperature,
-                        *top,
-                    )?,
-                    None => Token { id: drawn.token, log_prob: drawn.log_prob, top: Vec::new() },
-                };
-                (completion.newest, completion.length) = (token.id, completion.length + 1);
-                let is_full = completion.length == sampling.max_completion_length;
-                finish = stop_tokens
+        let of_span = |place: usize| logits(pass.tokens.predictions() + place);
+        let token = |completion: &Unfinished| match completion.next {
+            Some(next) => completion.token(next, &self.request, decoded, of_span).map(Some),
+            None => Some(None),
+        };
+        let tokens: Option<Vec<_>> = match sampling.has_penalty() {
+            true => self.unfinished.par_iter().map(token).collect(),
+            false => self.unfinished.iter().map(token).collect(),
+        };
+        for (mut completion, token) in std::mem::take(&mut self.unfinished).into_iter().zip(tokens?) {
+            let mut is_over = false;
+            if let Some(token) = token {
+                completion.tokens.push(token.id);
+                let is_full = completion.tokens.len() == sampling.max_completion_length;
+                let finish = stop_tokens
                     .contains(&token.id)
                     .then_some(Finish::Stop)
                     .or(is_full.then_some(Finish::Length));
+                (completion.next, completion.is_paused) = (None, *pauses && finish == Some(Finish::Stop));
+                is_over = finish.is_some() && !completion.is_paused;
                 progress.push(Progress::Drew { completion: completion.index, token, finish });
             }
-            self.unfinished.extend(finish.is_none().then_some(completion));
+            self.unfinished.extend((!is_over).then_some(completion));
         }
         Some(progress)
     }

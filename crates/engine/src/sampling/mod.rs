@@ -15,6 +15,21 @@ pub use options::Sampling;
 pub use request::{Finish, Generated, Progress, Prompt, Request, Token};
 pub use scheduler::Scheduler;
 
+/// A scheduler that has each of `requests` under its index, and as much of a cache as they need and `budget` allows.
+pub(crate) fn schedule<'a>(
+    executor: &'a dyn Executor,
+    budget: CacheBudget,
+    requests: Vec<Request>,
+) -> Result<Scheduler<'a>> {
+    requests.iter().try_for_each(|request| request.validate(executor.vocabulary(request.adapter)))?;
+    let needs: Vec<_> = requests.iter().map(CacheSize::of).collect();
+    let mut scheduler = Scheduler::new(executor, budget.size_for(executor, &needs)?)?;
+    for (id, request) in (0..).zip(requests).filter(|(_, request)| request.prompt.count > 0) {
+        scheduler.submit(id, request)?;
+    }
+    Ok(scheduler)
+}
+
 /// Runs a scheduler until each of `prompts` is complete.
 pub(crate) fn complete(
     (executor, budget): (&dyn Executor, CacheBudget),
@@ -24,14 +39,12 @@ pub(crate) fn complete(
     on_token: &mut dyn FnMut(usize, usize, u32),
 ) -> Result<Vec<Vec<Generated>>> {
     sampling.validate()?;
-    let request = |prompt: &Prompt| Request::new(prompt.clone(), sampling.clone(), stop_tokens.to_vec());
-    let requests: Vec<_> = prompts.iter().map(request).collect();
-    requests.iter().try_for_each(|request| request.validate(executor.vocabulary(request.adapter)))?;
-    let needs: Vec<_> = requests.iter().map(CacheSize::of).collect();
-    let mut scheduler = Scheduler::new(executor, budget.size_for(executor, &needs)?)?;
-    for (id, request) in (0..).zip(requests).filter(|(_, request)| request.prompt.count > 0) {
-        scheduler.submit(id, request)?;
+    if !sampling.stop_strings.is_empty() {
+        let cause = "an engine has no tokenizer; sample with a `Trainer`".into();
+        return Err(Error::Option { option: "stop-strings", cause });
     }
+    let request = |prompt: &Prompt| Request::new(prompt.clone(), sampling.clone(), stop_tokens.to_vec());
+    let mut scheduler = schedule(executor, budget, prompts.iter().map(request).collect())?;
 
     let unbegun = Generated { tokens: Vec::new(), log_probs: Vec::new(), finish: Finish::Length };
     let mut groups: Vec<_> = prompts.iter().map(|prompt| vec![unbegun.clone(); prompt.count]).collect();

@@ -12,6 +12,8 @@ const DEFAULT: Sampling = Sampling {
     top_k: 0,
     top_p: 1.0,
     min_p: 0.0,
+    repetition_penalty: 1.0,
+    stop_strings: Vec::new(),
     cache_memory: None,
 };
 
@@ -41,6 +43,14 @@ pub struct Sampling {
     #[arg(long, value_name = "SHARE", default_value_t = DEFAULT.min_p)]
     pub min_p: f32,
 
+    /// Above 1, makes the tokens of the prompt and of the completion so far less likely, before any filter
+    #[arg(long, value_name = "FACTOR", default_value_t = DEFAULT.repetition_penalty)]
+    pub repetition_penalty: f32,
+
+    /// End a completion with the token that completes one of these texts
+    #[arg(long, value_name = "TEXT", num_args = 1..)]
+    pub stop_strings: Vec<String>,
+
     /// The most memory for the KV cache; prompts wait their turn beyond it [default: what a GPU has free, less a
     /// pass's activations; on the CPU a quarter of what is free]
     #[arg(long, value_name = "MIB")]
@@ -64,6 +74,20 @@ impl Sampling {
         kernels::Sampler { temperature: temperature.unwrap_or(0.0), top_k, top_p, min_p }
     }
 
+    pub(super) fn has_penalty(&self) -> bool {
+        self.repetition_penalty != 1.0
+    }
+
+    /// `logits` with the penalty on each token of `seen`, once however often it is there.
+    pub(super) fn penalized<'a>(&self, logits: &[f32], seen: impl Iterator<Item = &'a u32>) -> Vec<f32> {
+        let (mut penalized, factor) = (logits.to_vec(), self.repetition_penalty);
+        for token in seen.map(|token| *token as usize) {
+            penalized[token] =
+                if logits[token] < 0.0 { logits[token] * factor } else { logits[token] / factor };
+        }
+        penalized
+    }
+
     /// Refuses values that make no sense.
     pub fn validate(&self) -> Result<()> {
         require_count("max-completion-length", self.max_completion_length)?;
@@ -77,6 +101,9 @@ impl Sampling {
         )?;
         require(self.top_p > 0.0 && self.top_p <= 1.0, "top-p", self.top_p, "above 0 and at most 1")?;
         require((0.0..=1.0).contains(&self.min_p), "min-p", self.min_p, "from 0 to 1")?;
+        let penalty = self.repetition_penalty;
+        require((0.01..=100.0).contains(&penalty), "repetition-penalty", penalty, "from 0.01 to 100")?;
+        require(!self.stop_strings.iter().any(String::is_empty), "stop-strings", "empty", "some text")?;
         let filters = self.top_k > 1 || self.top_p < 1.0 || self.min_p > 0.0;
         require(
             temperature > 0.0 || !filters,
@@ -120,6 +147,12 @@ mod tests {
         assert_shares(Sampling { top_p: 0.75, top_k: 3, ..at(1.0) }, [0.0, 4.0, 0.0, 3.0]);
         assert_shares(Sampling { top_p: 1e-9, ..at(1.0) }, [0.0, 1.0, 0.0, 0.0]);
         assert_shares(Sampling { min_p: 0.6, ..at(1.0) }, [0.0, 4.0, 0.0, 3.0]);
+    }
+
+    #[test]
+    fn a_penalty_lowers_each_seen_token_once_whatever_its_sign() {
+        let sampling = Sampling { repetition_penalty: 2.0, ..Sampling::default() };
+        assert_eq!(sampling.penalized(&[3.0, -3.0, 1.0], [0, 1, 0].iter()), [1.5, -6.0, 1.0]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! What generation is asked for, and what it gives.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Sampling;
 use crate::executor::AdapterChoice;
@@ -36,7 +36,8 @@ impl Prompt {
 pub struct Request {
     /// What to continue, and how many times.
     pub prompt: Prompt,
-    /// How. Its `cache_memory` is not read, since the scheduler has its cache already.
+    /// How. The scheduler has its cache already and knows no text, so it does not read `cache_memory` or
+    /// `stop_strings`.
     pub sampling: Sampling,
     /// The tokens that end a completion.
     pub stop_tokens: Vec<u32>,
@@ -46,6 +47,9 @@ pub struct Request {
     pub top_log_probs: usize,
     /// Whether the prompt's own tokens are [scored](Progress::Scored).
     pub scores_prompt: bool,
+    /// Whether a completion keeps its place in the cache after a stop token, until the caller
+    /// [extends](super::Scheduler::extend) or [ends](super::Scheduler::end) it.
+    pub pauses: bool,
 }
 
 impl Request {
@@ -58,6 +62,7 @@ impl Request {
             adapter: AdapterChoice::Live,
             top_log_probs: 0,
             scores_prompt: false,
+            pauses: false,
         }
     }
 
@@ -90,7 +95,8 @@ pub enum Progress {
     NotFinite,
 }
 
-/// A token in its place. Log-probabilities are at the request's temperature (1 if that is 0), before any filter.
+/// A token in its place. Log-probabilities are at the request's temperature (1 if that is 0), before any penalty
+/// or filter.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
@@ -137,11 +143,11 @@ pub struct Generated {
 }
 
 /// Why a completion ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model wrote a stop token.
+    /// The model wrote a stop token or a stop string.
     Stop,
     /// It reached the longest length allowed.
     Length,

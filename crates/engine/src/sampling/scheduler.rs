@@ -53,6 +53,12 @@ impl<'a> Scheduler<'a> {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
+    /// Whether a [`step`](Self::step) would take any request further. It would not while all are paused.
+    pub fn has_work(&mut self) -> bool {
+        self.admit();
+        !self.running.iter().all(Group::is_paused)
+    }
+
     /// Queues a request under an `id` of the caller's choice. It is refused if it could never run.
     pub fn submit(&mut self, id: u64, request: Request) -> Result<()> {
         request.validate(self.executor.vocabulary(request.adapter))?;
@@ -77,12 +83,27 @@ impl<'a> Scheduler<'a> {
         self.remove(Group::is_finished);
     }
 
+    /// Lets a [paused](Request::pauses) completion go on after `tokens`, which count towards its length. Only they
+    /// and its stop token are read, since the rest is in the cache.
+    pub fn extend(&mut self, id: u64, completion: usize, tokens: &[u32]) -> Result<()> {
+        if let Some(group) = self.running.iter_mut().find(|group| group.id == id) {
+            let vocabulary = self.executor.vocabulary(group.request.adapter);
+            if let Some(&token) = tokens.iter().find(|token| **token as usize >= vocabulary) {
+                return Err(Error::UnknownToken { token, vocabulary });
+            } else if group.extend(completion, tokens) {
+                return Ok(());
+            }
+        }
+        Err(Error::Misuse("that completion is not paused, or has no room to go on after these tokens".into()))
+    }
+
     /// Lets waiting requests in, and takes each running one a token or a piece of its prompt further, in one pass
     /// for each adapter. An error is the device's, and no request can go on after it.
     pub fn step(&mut self) -> Result<Vec<(u64, Progress)>> {
         self.admit();
         let mut progress = Vec::new();
-        for adapter in self.running.iter().map(|group| group.request.adapter).collect::<BTreeSet<_>>() {
+        let awake = self.running.iter().filter(|group| !group.is_paused());
+        for adapter in awake.map(|group| group.request.adapter).collect::<BTreeSet<_>>() {
             let mut groups: Vec<_> =
                 self.running.iter_mut().filter(|group| group.request.adapter == adapter).collect();
             let mut pass = PassBuilder::default();

@@ -10,7 +10,7 @@ use super::numeric::{Answer, is_mathematical};
 use super::text::{final_answer, format_score, is_json, word_f1};
 use super::{Attempt, Reward, RewardError};
 
-/// A reward from 0 to 1, parsed from its name. The reference is the row's `answer`, `output` or `solution`.
+/// A reward from 0 to 1, parsed from its name. Those that compare do so with the row's [`reference()`].
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum BuiltIn {
@@ -68,16 +68,20 @@ impl FromStr for BuiltIn {
     }
 }
 
-fn reference(columns: &Map<String, Value>) -> Result<Cow<'_, str>, RewardError> {
+/// The columns that may hold a row's reference, best first, in any letter case.
+pub const REFERENCE_COLUMNS: [&str; 8] =
+    ["answer", "output", "solution", "ground_truth", "final_answer", "target", "reference", "gold"];
+
+/// The right answer that a row gives: the first of the [`REFERENCE_COLUMNS`] that is not empty.
+pub fn reference(columns: &Map<String, Value>) -> Result<Cow<'_, str>, RewardError> {
     let text = |name| match columns.iter().find(|(column, _)| column.eq_ignore_ascii_case(name))?.1 {
         Value::Null => None,
         Value::String(text) => (!text.trim().is_empty()).then(|| text.into()),
         other => Some(other.to_string().into()),
     };
-    Ok(text("answer")
-        .or_else(|| text("output"))
-        .or_else(|| text("solution"))
-        .ok_or("the row has no `answer`, `output` or `solution` to compare with")?)
+    Ok(REFERENCE_COLUMNS.into_iter().find_map(text).ok_or(
+        "the row has no `answer`, `output` or `solution` to compare with; --columns answer=COLUMN names another",
+    )?)
 }
 
 impl BuiltIn {

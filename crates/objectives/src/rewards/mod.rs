@@ -16,7 +16,7 @@ mod value;
 
 use serde_json::{Map, Value};
 
-pub use built_in::BuiltIn;
+pub use built_in::{BuiltIn, REFERENCE_COLUMNS, reference};
 
 /// Why a reward could not be given.
 pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
@@ -27,7 +27,7 @@ pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
 pub struct Attempt<'a> {
     /// The prompt as the model saw it, through its chat template.
     pub prompt: &'a str,
-    /// What the model wrote, without special tokens.
+    /// What the model wrote, without special tokens. With tools, its last turn.
     pub completion: &'a str,
     /// The other columns of the prompt's row.
     pub columns: &'a Map<String, Value>,

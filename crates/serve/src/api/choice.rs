@@ -1,6 +1,6 @@
 //! One completion, from its tokens to its text.
 
-use chat_data::{ReplyParser, ReplyPart, Result, SpecialTokens, TextStream, before_partial};
+use chat_data::{ReplyParser, ReplyPart, Result, SpecialTokens, StopStrings, TextStream};
 use engine::{Finish, Token};
 
 use super::job::{Endpoint, Job};
@@ -14,8 +14,7 @@ pub(super) struct Choice<'a> {
     prompt: &'a [u32],
     /// `None` before the first token and after the last.
     stream: Option<TextStream<'a>>,
-    /// Text that may be the start of a stop string.
-    held: String,
+    stops: StopStrings<'a>,
     parser: Option<ReplyParser>,
     /// The characters before the next token, the prompt's among them.
     offset: usize,
@@ -33,7 +32,7 @@ impl<'a> Choice<'a> {
             job,
             prompt,
             stream: None,
-            held: String::new(),
+            stops: StopStrings::new(&job.stop_strings),
             parser: job.parser.clone(),
             offset: 0,
             calls: 0,
@@ -90,14 +89,8 @@ impl<'a> Choice<'a> {
             text += &stream.finish()?;
         }
         self.offset += text.chars().count();
-        self.held += &text;
-
-        let stops = &self.job.stop_strings;
-        let stop = stops.iter().filter_map(|stop| self.held.find(stop)).min();
-        let certain =
-            stops.iter().filter(|_| finish.is_none()).map(|stop| before_partial(&self.held, stop)).min();
-        let text: String = self.held.drain(..stop.or(certain).unwrap_or(self.held.len())).collect();
-        let has_ended = stop.is_some() || finish.is_some();
+        let (text, has_stopped) = self.stops.push(&text, finish.is_some());
+        let has_ended = has_stopped || finish.is_some();
         match &mut self.parser {
             None => self.gain.content += &text,
             Some(parser) => {
@@ -107,7 +100,7 @@ impl<'a> Choice<'a> {
             }
         }
         if self.has_all_calls() || has_ended {
-            let is_cut = finish == Some(Finish::Length) && stop.is_none() && !self.has_all_calls();
+            let is_cut = finish == Some(Finish::Length) && !has_stopped && !self.has_all_calls();
             let reason = if self.calls > 0 { FinishReason::ToolCalls } else { FinishReason::Stop };
             self.finish(if is_cut { FinishReason::Length } else { reason });
         }

@@ -162,6 +162,7 @@ fn sampling(params: &mut Params) -> Result<Sampling, Refusal> {
     // Clients of vLLM turn it off with -1.
     let top_k = params.within("top_k", -1..=i32::MAX)?.unwrap_or(0).max(0);
     let mut sampling = Sampling::default();
+    sampling.repetition_penalty = params.within("repetition_penalty", 0.01..=100.0)?.unwrap_or(1.0);
     if temperature >= 1e-4 {
         (sampling.temperature, sampling.top_k) = (Some(temperature), top_k as usize);
         (sampling.top_p, sampling.min_p) = (top_p.max(f32::MIN_POSITIVE), min_p);

@@ -19,7 +19,7 @@ pub(super) struct Params(Map<String, Value>);
 fn neutral(name: &str) -> Option<Value> {
     Some(match name {
         "frequency_penalty" | "presence_penalty" => json!(0),
-        "repetition_penalty" | "best_of" => json!(1),
+        "best_of" => json!(1),
         "logit_bias" => json!({}),
         "response_format" => json!({"type": "text"}),
         "modalities" => json!(["text"]),

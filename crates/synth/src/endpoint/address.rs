@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use ureq::http::Uri;
 
+use super::Role;
 use crate::{Error, Result};
 
 /// The base URL of an OpenAI-compatible API, such as `http://127.0.0.1:8080/v1`.
@@ -34,17 +35,17 @@ pub(super) struct Parts {
 impl Address {
     /// Refuses what is not an HTTP or HTTPS URL, without quoting it.
     pub fn validate(&self) -> Result<()> {
-        self.parts().map(drop)
+        self.parts(Role::TEACHER).map(drop)
     }
 
     /// Whether what is sent there crosses a network unencrypted.
     pub fn is_exposed(&self) -> bool {
-        self.parts().is_ok_and(|parts| parts.url.starts_with("http:") && !parts.is_loopback)
+        split(self.0.trim()).is_some_and(|parts| parts.url.starts_with("http:") && !parts.is_loopback)
     }
 
-    pub(super) fn parts(&self) -> Result<Parts> {
+    pub(super) fn parts(&self, role: Role) -> Result<Parts> {
         let cause = "it must be a URL such as http://127.0.0.1:8080/v1, with any / ? # or @ in its login percent-encoded";
-        split(self.0.trim()).ok_or_else(|| Error::option("teacher-url", cause))
+        split(self.0.trim()).ok_or_else(|| Error::option(role.url, cause))
     }
 }
 
@@ -86,7 +87,7 @@ fn split(text: &str) -> Option<Parts> {
 
 impl fmt::Display for Address {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.parts().as_ref().map_or("(not a URL)", |parts| &parts.base))
+        formatter.write_str(self.parts(Role::TEACHER).as_ref().map_or("(not a URL)", |parts| &parts.base))
     }
 }
 

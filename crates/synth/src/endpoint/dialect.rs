@@ -66,7 +66,7 @@ impl Dialect {
             Some("the endpoint wants max_completion_tokens for max_tokens, and gets that")
         } else if !old.lacks_temperature && names(&["temperature"]) {
             self.lacks_temperature = true;
-            Some("the endpoint refuses the temperature, so --teacher-temperature has no effect")
+            Some("the endpoint refuses the temperature, and gets none")
         } else if !old.lacks_seed && names(&["seed"]) {
             self.lacks_seed = true;
             Some("the endpoint takes no seed")

@@ -2,7 +2,9 @@
 
 mod address;
 mod dialect;
+mod role;
 
+use std::env::{self, VarError};
 use std::io::ErrorKind;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
@@ -15,6 +17,7 @@ use ureq::Agent;
 use ureq::http::Response;
 
 pub use address::Address;
+pub use role::Role;
 
 use crate::error::excerpt;
 use crate::{Error, Failure, Outcome, Reply, Request, Result, Stage, Teacher};
@@ -37,6 +40,8 @@ struct FinishedCall {
 ///
 /// Redirects are not followed, so credentials go to the given address alone.
 pub struct Endpoint {
+    role: Role,
+    has_key: bool,
     address: Address,
     url: String,
     authorization: Option<String>,
@@ -57,13 +62,20 @@ pub struct Endpoint {
 impl Endpoint {
     /// The server at `address`. `timeout` bounds each call, from connecting to the reply's last byte.
     pub fn new(address: &Address, timeout: Duration) -> Result<Self> {
-        let address::Parts { url, login, mut secrets, is_loopback, .. } = address.parts()?;
+        Self::in_role(Role::TEACHER, address, timeout)
+    }
+
+    /// The same, for another use than teaching.
+    pub fn in_role(role: Role, address: &Address, timeout: Duration) -> Result<Self> {
+        let address::Parts { url, login, mut secrets, is_loopback, .. } = address.parts(role)?;
         let config = agent_config()
             .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback))
             .timeout_global(Some(timeout.min(MAX_TIMEOUT)));
         let login = login.map(|login| STANDARD.encode(login));
         secrets.extend(login.clone());
         Ok(Self {
+            role,
+            has_key: false,
             address: address.clone(),
             unnamed: format!("unnamed-{:08x}", xxhash_rust::xxh3::xxh3_64(url.as_bytes()) >> 32),
             url,
@@ -84,16 +96,30 @@ impl Endpoint {
     pub fn with_key(mut self, key: &str) -> Result<Self> {
         let key = key.trim();
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Error::option("teacher-key-env", "the key must be one word of ASCII characters"));
+            return Err(Error::option(self.role.key_option, "the key must be one word of ASCII characters"));
         }
         if self.authorization.replace(format!("Bearer {key}")).is_some() {
             return Err(Error::option(
-                "teacher-url",
+                self.role.url,
                 "it has a login, and there is an API key too; give one",
             ));
         }
         self.secrets.push(key.into());
-        Ok(self)
+        Ok(Self { has_key: true, ..self })
+    }
+
+    /// Sends the key that the environment has in `variable`. Without one, that in the role's own, if it is set.
+    pub fn with_key_from(self, variable: Option<&str>) -> Result<Self> {
+        match env::var(variable.unwrap_or(self.role.key_variable)) {
+            Ok(key) if !key.trim().is_empty() => self.with_key(&key),
+            Ok(_) | Err(VarError::NotPresent) if variable.is_none() => Ok(self),
+            _ => Err(Error::option(self.role.key_option, "the variable holds no key; export it first")),
+        }
+    }
+
+    /// Whether a key would cross a network unencrypted.
+    pub fn exposes_key(&self) -> bool {
+        self.has_key && self.address.is_exposed()
     }
 
     /// Names the model. A server with only one may need no name.
@@ -146,14 +172,17 @@ impl Endpoint {
         {
             return Err(Failure::Adapted(change.into()));
         }
-        let fatal = |remedy: &str| Failure::Fatal(format!("{cause}; {remedy}"));
+        let Role { url, model, key_option, key_variable } = self.role;
+        let fatal = |remedy: String| Failure::Fatal(format!("{cause}; {remedy}"));
         Err(match (status, retry_after(response.headers())) {
             (200..=299, _) => Failure::Transient(format!("{cause}, which is not a chat completion")),
-            (300..=399, _) => fatal("redirects are not followed, so give the final address as --teacher-url"),
-            (401 | 403, _) => {
-                fatal("put a valid key in TEACHER_API_KEY, or name its variable with --teacher-key-env")
+            (300..=399, _) => {
+                fatal(format!("redirects are not followed, so give the final address as --{url}"))
             }
-            (404 | 405, _) => fatal("check --teacher-url, which usually ends in /v1, and --teacher-model"),
+            (401 | 403, _) => {
+                fatal(format!("put a valid key in {key_variable}, or name its variable with --{key_option}"))
+            }
+            (404 | 405, _) => fatal(format!("check --{url}, which usually ends in /v1, and {model}")),
             // A conflict passes too, and so does a request's being too early.
             _ if !is_transient(status) && !matches!(status, 409 | 425) => Failure::Refused(cause),
             (_, Some(pause)) => Failure::Busy(cause, pause),
@@ -202,7 +231,9 @@ impl Endpoint {
             _ if tls_error(&error).is_some() => {
                 Failure::Fatal(format!("{cause}; check its certificate, and that it speaks HTTPS"))
             }
-            _ if is_absent => Failure::Fatal(format!("{cause}; start the server, or check --teacher-url")),
+            _ if is_absent => {
+                Failure::Fatal(format!("{cause}; start the server, or check --{}", self.role.url))
+            }
             _ => Failure::Transient(cause),
         }
     }

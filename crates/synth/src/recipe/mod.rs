@@ -4,8 +4,8 @@
 //! request, and it is run again from its start once that is answered. So it keeps no state, and
 //! stored replies resume it.
 
-mod parse;
-mod prompts;
+pub(crate) mod parse;
+pub(crate) mod prompts;
 
 use serde_json::json;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
@@ -17,7 +17,7 @@ use prompts::Prompt;
 pub(crate) use prompts::TOPICS_IN_A_PLAN;
 
 /// How often a question is asked while its replies cannot be used.
-const ATTEMPTS: usize = 2;
+pub(crate) const ATTEMPTS: usize = 2;
 const JUDGE_TEMPERATURE: f32 = 0.2;
 const DIFFICULTIES: [&str; 3] = ["easy", "medium", "hard"];
 const FLAWS: [&str; 3] = [

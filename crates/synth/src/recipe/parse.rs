@@ -219,7 +219,7 @@ pub(super) fn reasoned_answer(reply: &Reply) -> Option<Answer> {
 }
 
 /// The score and its reason. A score on another scale is no score.
-pub(super) fn verdict(reply: &Reply) -> Option<(u8, String)> {
+pub(crate) fn verdict(reply: &Reply) -> Option<(u8, String)> {
     const NUMBER: &str = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?";
     static BARE: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("^{NUMBER}$")));
     static LABELLED: LazyLock<Regex> = LazyLock::new(|| {

@@ -60,7 +60,7 @@ fn evaluate_among(
 
     let batch_size = config.per_device_eval_batch_size;
     let held_out = HeldOut { config: &run, dataset: &dataset, batch_size, pass_tokens: PASS_TOKENS };
-    let limits = &run.objective.sampling;
+    let limits = &run.objective;
     let samples = method.workload(&run).sampling.is_some() || !config.score.is_empty();
     let purpose = Purpose { trains: false, samples };
     let load = |source: ModelSource, options: &ModelOptions, events: Events<'_>| {

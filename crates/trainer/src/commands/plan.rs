@@ -36,7 +36,7 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Mem
     let mut method = config.method.implementation();
     let config = with_defaults(&config, &*method, events)?;
     // A plan starts none of the user's programs, and so cannot know their rewards' names.
-    if config.objective.grpo.reward_command.is_empty() {
+    if config.objective.grpo.reward_command.is_empty() && !config.objective.grpo.needs_python() {
         methods::start(&mut *method, &config, events)?;
         methods::check_metric(&config, &*method)?;
     }

@@ -1,10 +1,9 @@
 //! The choice of a method, and the methods' settings. What they mean is in `methods`.
 
 use clap::{ArgAction, Args, ValueEnum};
-use objectives::rewards::BuiltIn;
 use serde::{Deserialize, Serialize};
 
-use super::Sampling;
+use super::{GrpoOptions, Sampling};
 use crate::{Error, Result};
 
 /// What is learnt, and from what.
@@ -48,6 +47,7 @@ pub enum LossType {
     Grpo,
     DrGrpo,
     Bnpo,
+    Rloo,
     Kto,
     ApoZeroUnpaired,
 }
@@ -75,33 +75,6 @@ mod losses {
             Stored::Several(losses) => losses,
         })
     }
-}
-
-/// What a reward's distance from its group's mean is divided by.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum ScaleRewards {
-    /// Its group's standard deviation
-    #[default]
-    #[value(alias = "true")]
-    Group,
-    /// That of the whole step
-    Batch,
-    /// Nothing
-    #[value(alias = "false")]
-    None,
-}
-
-/// What has a probability ratio of its own.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum RatioLevel {
-    #[default]
-    Token,
-    Sequence,
 }
 
 /// The settings of the methods beyond SFT.
@@ -191,71 +164,4 @@ pub struct KtoOptions {
     /// That of an undesirable one's; raise the weight of the rarer label
     #[arg(long, value_name = "WEIGHT", default_value_t = 1.0)]
     pub undesirable_weight: f64,
-}
-
-/// GRPO's own settings.
-#[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
-#[command(about = None, long_about = None, next_help_heading = "GRPO")]
-#[serde(default)]
-#[non_exhaustive]
-pub struct GrpoOptions {
-    /// numeric, exact, contains, f1, regex:PATTERN, format, tag_count, json, length or combined
-    /// [default: combined, unless another reward is given]
-    #[arg(long, value_name = "NAME", num_args = 1..)]
-    pub reward: Vec<String>,
-
-    /// A program that scores completions, through JSON lines on its standard input and output
-    #[arg(long, value_name = "COMMAND")]
-    pub reward_command: Vec<String>,
-
-    /// A weight for each --reward, and then for each --reward-command [default: 1 each]
-    #[arg(long, value_name = "WEIGHT", num_args = 1.., value_delimiter = ',')]
-    pub reward_weights: Vec<f64>,
-
-    /// How long a reward command may take over one batch
-    #[arg(long, value_name = "SECONDS", default_value_t = 300.0)]
-    pub reward_timeout: f64,
-
-    /// The completions of each prompt: a group
-    #[arg(long, value_name = "COUNT", default_value_t = 8)]
-    pub num_generations: usize,
-
-    /// A row with a longer prompt is left out [default: --max-length]
-    #[arg(long, value_name = "TOKENS")]
-    pub max_prompt_length: Option<usize>,
-
-    /// The updates that each set of completions is used for
-    #[arg(long, value_name = "UPDATES", default_value_t = 1)]
-    pub num_iterations: usize,
-
-    /// How far a probability ratio may fall below 1 before it is clipped
-    #[arg(long, default_value_t = 0.2)]
-    pub epsilon: f64,
-
-    /// How far it may rise above 1 [default: --epsilon]
-    #[arg(long, value_name = "EPSILON")]
-    pub epsilon_high: Option<f64>,
-
-    /// What a reward's distance from its group's mean is divided by
-    #[arg(long, value_enum, default_value_t)]
-    pub scale_rewards: ScaleRewards,
-
-    /// What has a probability ratio of its own
-    #[arg(long, value_enum, default_value_t)]
-    pub importance_sampling_level: RatioLevel,
-
-    /// Leave completions that were cut off out of the loss
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
-    pub mask_truncated_completions: bool,
-}
-
-/// The rewards that `words`, the values of `option`, name.
-pub(crate) fn built_in_rewards(option: &'static str, words: &[String]) -> Result<Vec<BuiltIn>> {
-    // A pattern may have commas of its own.
-    let names = words
-        .iter()
-        .flat_map(|word| word.splitn(if word.starts_with("regex:") { 1 } else { usize::MAX }, ','));
-    names
-        .map(|name| name.parse::<BuiltIn>().map_err(|cause| Error::option(option, cause.to_string())))
-        .collect()
 }

@@ -3,6 +3,7 @@
 mod adapter;
 mod bytes;
 mod export;
+mod grpo;
 mod method;
 mod model;
 mod monitor;
@@ -19,10 +20,9 @@ pub use bytes::Bytes;
 pub(crate) use engine::option_checks::{require, require_count, require_not_negative};
 pub use engine::{DeviceChoice, DoctorConfig, Optimizer, OptimizerOptions, Precision, Sampling};
 pub use export::{ExportConfig, ExportFormat, GgufType, MergeBase};
-pub(crate) use method::built_in_rewards;
-pub use method::{
-    DpoOptions, GrpoOptions, KtoOptions, LossType, Method, MethodOptions, RatioLevel, ScaleRewards,
-};
+pub use grpo::{GrpoOptions, RatioLevel, ScaleRewards};
+pub(crate) use grpo::{NamedReward, has_judge, named_rewards};
+pub use method::{DpoOptions, KtoOptions, LossType, Method, MethodOptions};
 pub use model::{ModelOptions, Quantization};
 pub(crate) use monitor::Every;
 pub use monitor::{CheckpointOptions, EvaluationOptions, LoggingOptions, ReportTo, Strategy};

@@ -76,7 +76,7 @@ pub struct EvaluationOptions {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t = true, default_missing_value = "true")]
     pub eval_on_start: bool,
 
-    /// Answer the held-out prompts too, and score the answers: exact, numeric, contains, f1, json or regex:PATTERN
+    /// Answer the held-out prompts too, and score the answers: exact, numeric, contains, f1, json, regex:PATTERN or judge[:MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub score: Vec<String>,
 
@@ -167,7 +167,7 @@ impl LoggingOptions {
 
 impl EvaluationOptions {
     pub(crate) fn validate(&self) -> Result<()> {
-        super::method::built_in_rewards("score", &self.score)?;
+        super::named_rewards("score", &self.score)?;
         require_interval("eval-steps", self.eval_steps.unwrap_or(1.0))?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size.unwrap_or(1))?;
         require_count("early-stopping-patience", self.early_stopping_patience.unwrap_or(1))?;

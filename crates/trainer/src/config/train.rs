@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Bytes, CheckpointOptions, EvaluationOptions, LoggingOptions, LoraOptions, Method, MethodOptions,
     ModelOptions, OptimizerOptions, ParallelOptions, PushOptions, Quantization, ScheduleOptions,
-    SyntheticOptions, built_in_rewards, require_count, require_not_negative,
+    SyntheticOptions, named_rewards, require_count, require_not_negative,
 };
 use crate::{Error, Result};
 
@@ -83,7 +83,7 @@ pub struct TrainConfig {
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
 
-    /// Resume a run although a script of --reward-command was edited, as after mending a crash
+    /// Resume a run although a script of its rewards or tools was edited, as after mending a crash
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t, default_missing_value = "true")]
     pub allow_edited_reward: bool,
 
@@ -241,7 +241,7 @@ pub struct EvalConfig {
     #[arg(long, alias = "eval-dataset", value_name = "PATH", num_args = 1..)]
     pub dataset: Vec<PathBuf>,
 
-    /// Answer the prompts too, and score the answers: exact, numeric, contains, f1, json or regex:PATTERN
+    /// Answer the prompts too, and score the answers: exact, numeric, contains, f1, json, regex:PATTERN or judge[:MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub score: Vec<String>,
 
@@ -308,7 +308,7 @@ impl EvalConfig {
     pub(crate) fn validate(&self, task: Task) -> Result<()> {
         self.data.validate(task)?;
         require_count("per-device-eval-batch-size", self.per_device_eval_batch_size)?;
-        built_in_rewards("score", &self.score)?;
+        named_rewards("score", &self.score)?;
         if self.wrong_rows.is_some() && self.score.is_empty() {
             return Err(Error::option("wrong-rows", "needs --score"));
         }

@@ -65,7 +65,7 @@ impl Job {
         }
         let paths = if config.eval_dataset.is_empty() { &config.dataset } else { &config.eval_dataset };
         let scorer = held_out.as_ref().map(|held_out| {
-            Scorer::read(&evaluation.score, (&reader, paths), held_out, &config.objective.sampling, events)
+            Scorer::read(&evaluation.score, (&reader, paths), held_out, &config.objective, events)
         });
         let scorer = scorer.transpose()?.flatten();
         let workload = method.workload(&config);

@@ -3,33 +3,48 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use chat_data::{Dataset, Example, SpecialTokens, Task};
+use chat_data::{Dataset, Example, Task};
 use objectives::Metrics;
-use objectives::rewards::Attempt;
 use serde_json::{Value, json};
 
-use super::rewards::Rewards;
+use super::rewards::{Rewards, RunState};
+use super::roll_out::{Groups, Sample, roll_out};
+use super::step::map_among;
+use crate::config::{has_judge, named_rewards};
 use crate::event::Events;
 use crate::inputs::Reader;
-use crate::{Error, Event, Finish, GrpoOptions, Phase, Prompt, Result, Sampling, Scores, Trainer};
+use crate::{Error, Event, Finish, GrpoOptions, MethodOptions, Phase, Result, Sampling, Scores, Trainer};
 
 /// The prompts that are answered together, between two reports of progress.
 const BATCH_PROMPTS: usize = 64;
 const STOPPED: &str = "stopped";
-/// The limits on generation that a score keeps to.
-pub(super) const OPTIONS: [&str; 2] = ["max-completion-length", "cache-memory"];
+/// The settings of generation that a score keeps to.
+const OPTIONS: [&str; 4] = ["max-completion-length", "cache-memory", "repetition-penalty", "stop-strings"];
 
-/// The rewards that `--score` names.
-fn named(names: &[String]) -> Result<Rewards<'static>> {
-    Rewards::new(&GrpoOptions { reward: names.to_vec(), ..GrpoOptions::default() }, Vec::new())
+/// Whether the scores of these `names` read `option`.
+pub(super) fn uses_option(names: &[String], option: &str) -> bool {
+    !names.is_empty() && OPTIONS.contains(&option)
+        || has_judge(names) && (GrpoOptions::OF_JUDGE.contains(&option) || option == "reward-timeout")
+}
+
+/// The rewards that `--score` names. A judge's settings are in `options`.
+fn named(names: &[String], options: &GrpoOptions) -> Result<Rewards<'static>> {
+    named_rewards("score", names)?;
+    options.validate_limits()?;
+    let (reward, reward_command, reward_weights) = (names.to_vec(), Vec::new(), Vec::new());
+    Rewards::new(
+        &GrpoOptions { reward, reward_command, reward_weights, ..options.clone() },
+        None,
+        Default::default(),
+    )
 }
 
 /// What a run with these scores can rank its checkpoints by, besides its method's metrics.
-pub(crate) fn metric_names(names: &[String]) -> Result<Vec<String>> {
+pub(crate) fn metric_names(names: &[String], options: &GrpoOptions) -> Result<Vec<String>> {
     if names.is_empty() {
         return Ok(Vec::new());
     }
-    Ok([named(names)?.names, vec![STOPPED.into()]].concat())
+    Ok([named(names, options)?.names, vec![STOPPED.into()]].concat())
 }
 
 pub(crate) struct Scorer {
@@ -44,7 +59,7 @@ impl Scorer {
         names: &[String],
         (reader, paths): (&Reader<'_>, &[PathBuf]),
         held_out: &Dataset,
-        limits: &Sampling,
+        all: &MethodOptions,
         events: Events<'_>,
     ) -> Result<Option<Self>> {
         if names.is_empty() {
@@ -58,7 +73,7 @@ impl Scorer {
         }
         let (reader, mut heard) = (Reader { options: &options, task: Task::Prompts, ..*reader }, Vec::new());
         let mut prompts = reader.for_evaluation(paths, &mut |event| heard.push(event))?;
-        let rewards = named(names)?;
+        let (rewards, limits) = (named(names, &all.grpo)?, &all.sampling);
         if options.skip_invalid {
             prompts = rewards.scorable(&prompts, events)?;
         }
@@ -77,7 +92,9 @@ impl Scorer {
 
         let (tokenizer, mut sampling) = (&reader.source.tokenizer, Sampling::default());
         rewards.check(&prompts, tokenizer, events)?;
-        sampling.cache_memory = limits.cache_memory;
+        (sampling.cache_memory, sampling.repetition_penalty) =
+            (limits.cache_memory, limits.repetition_penalty);
+        sampling.stop_strings.clone_from(&limits.stop_strings);
         if limits.max_completion_length != sampling.max_completion_length {
             sampling.max_completion_length = limits.max_completion_length;
         } else {
@@ -94,40 +111,40 @@ impl Scorer {
 
     /// The scores, and a record of each answer that fell short of full marks.
     pub fn run(&mut self, trainer: &Trainer, events: Events<'_>) -> Result<(Scores, Vec<Value>)> {
-        let (mut means, mut wrong, mut done) = (Metrics::default(), Vec::new(), 0);
-        for rows in self.rows.chunks(BATCH_PROMPTS) {
-            let prompts: Vec<_> =
-                rows.iter().map(|row| Prompt::new(row.sequence.tokens().to_vec(), 0)).collect();
-            let decode = |prompt: &Prompt| trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Keep);
-            let texts = prompts.iter().map(decode).collect::<Result<Vec<_>, _>>()?;
-            let answers = trainer.sample(&prompts, &self.sampling)?.concat();
-
-            let attempts = (0..rows.len()).map(|row| {
-                let mut attempt = Attempt::new(&texts[row], &answers[row].text, &rows[row].columns);
-                attempt.length_share =
-                    answers[row].tokens.len() as f64 / self.sampling.max_completion_length as f64;
-                attempt
-            });
-            for (row, rewarded) in self.rewards.score(&attempts.collect::<Vec<_>>())?.into_iter().enumerate()
-            {
-                let (each, answer) = (self.rewards.names.iter().zip(&rewarded.each), &answers[row]);
-                each.clone().for_each(|(name, score)| means.record(name, *score));
-                means.record(STOPPED, f64::from(answer.finish == Finish::Stop));
-                if rewarded.each.iter().any(|score| *score < 1.0) {
-                    wrong.push(json!({
-                        "row": rows[row].origin.to_string(),
-                        "prompt": texts[row],
-                        "expected": rows[row].columns.get("answer"),
-                        "answer": answer.text,
-                        "finish": answer.finish,
-                        "scores": each.collect::<BTreeMap<_, _>>(),
-                    }));
-                }
+        let (batches, mut heard) = (Vec::from_iter(self.rows.chunks(BATCH_PROMPTS)), Vec::new());
+        let answers = map_among(trainer.world(), (&batches, Phase::Scoring), events, |rows| {
+            let rows = rows.iter().map(|row| (row.clone(), 0)).collect();
+            let groups = Groups { rows, size: 1, sampling: &self.sampling, state: RunState::default() };
+            Ok(roll_out(trainer, (&mut self.rewards, None), groups, &mut |event| heard.push(event))?.0)
+        })?;
+        heard.into_iter().for_each(&mut *events);
+        let (mut means, mut wrong, mut unscored) = (Metrics::default(), Vec::new(), 0);
+        for (row, Sample { prompt_text, written, reward, .. }) in
+            self.rows.iter().zip(answers.into_iter().flatten())
+        {
+            let each = self.rewards.names.iter().zip(&reward.each);
+            each.clone().for_each(|(name, score)| score.iter().for_each(|score| means.record(name, *score)));
+            means.record(STOPPED, f64::from(written.finish == Finish::Stop));
+            unscored += usize::from(reward.each.contains(&None));
+            if reward.each.iter().any(|score| *score < Some(1.0)) {
+                wrong.push(json!({
+                    "row": row.origin.to_string(),
+                    "prompt": prompt_text,
+                    "expected": row.columns.get("answer"),
+                    "answer": written.text,
+                    "finish": written.finish,
+                    "scores": each.collect::<BTreeMap<_, _>>(),
+                }));
             }
-            done += rows.len() as u64;
-            events(Event::Progress { phase: Phase::Scoring, done, total: self.rows.len() as u64 });
         }
         let mut scores = means.means();
+        if let Some(name) = self.rewards.names.iter().find(|name| !scores.contains_key(*name)) {
+            return Err(Error::Reward { reward: name.clone(), cause: "it scored no answer".into() });
+        } else if unscored > 0 {
+            events(Event::Warning(format!(
+                "{unscored} answer(s) got no score from the judge, and are not in its mean"
+            )));
+        }
         let stopped = scores.remove(STOPPED).expect("a dataset has a row");
         Ok((Scores { scores, stopped }, wrong))
     }

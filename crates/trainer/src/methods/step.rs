@@ -19,6 +19,8 @@ pub struct Step<'a> {
     pub config: &'a TrainConfig,
     /// The steps before it.
     pub done: u64,
+    /// All the run's steps.
+    pub steps: u64,
     /// All the training data.
     pub dataset: &'a Dataset,
     /// The step's batches, as indices of examples. With several devices, they are this one's share, which may be

@@ -21,6 +21,8 @@ pub struct Workload {
     pub sampling: Option<Sampling>,
     /// A limit on examples, which then are prompts, in place of `--max-length`.
     pub max_prompt_length: Option<usize>,
+    /// The plan counts each example as at least so long, where the method adds to its tokens.
+    pub least_length: usize,
     /// Whether it may call [`reference_log_probs`](crate::Trainer::reference_log_probs), which gives the policy as
     /// the run starts. A method that does not can spare the copy of a starting adapter.
     pub uses_reference: bool,
@@ -39,6 +41,7 @@ impl Workload {
             sequences: 1,
             sampling: None,
             max_prompt_length: None,
+            least_length: 0,
             uses_reference: true,
             mismatches_answers: false,
         }
@@ -61,6 +64,7 @@ impl Workload {
 
     /// The tokens that an example of `length` adds to a batch, and the part of those that no pass can split.
     pub(crate) fn tokens(&self, length: usize) -> [usize; 2] {
+        let length = length.max(self.least_length);
         match self.sampling.as_ref().map(|sampling| sampling.max_completion_length) {
             Some(completion) => [length + self.sequences * completion, length + completion],
             None => [self.sequences * length; 2],

@@ -17,7 +17,7 @@ use crate::{Error, Events, Result};
 const CHUNK_BYTES: u64 = 64 << 20;
 
 /// Settings that may differ between machines. What the paths hold is compared instead.
-const LOCAL: [&str; 12] = [
+const LOCAL: [&str; 13] = [
     "adapter",
     "chat_template",
     "dataset",
@@ -30,6 +30,7 @@ const LOCAL: [&str; 12] = [
     "model",
     "nproc_per_node",
     "output_dir",
+    "python",
 ];
 
 /// Refuses processes whose base, data or settings differ from the first one's.

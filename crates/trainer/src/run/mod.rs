@@ -22,9 +22,9 @@ use crate::config::{changed_options, require_dataset};
 use crate::inputs::{ModelSource, ObjectiveSettings, RowSettings};
 use crate::job::{Job, Resolved, with_defaults};
 use crate::memory::{Budget, Fit, Load};
-use crate::methods::{self, OwnRewards, TrainingMethod};
+use crate::methods::{self, Extensions, TrainingMethod};
 use crate::processes::{self, Task, in_turns};
-use crate::{Error, Event, Events, Method, Result, TrainConfig};
+use crate::{Environment, Error, Event, Events, Method, Result, TrainConfig};
 use attempts::Attempts;
 use earlier::EarlierRun;
 use output::{Recorder, RunFolder};
@@ -34,14 +34,14 @@ pub struct Run<'a> {
     pub(crate) config: &'a TrainConfig,
     pub(crate) method: Option<Box<dyn TrainingMethod + 'a>>,
     pub(crate) stop: Option<&'a AtomicBool>,
-    rewards: OwnRewards<'a>,
+    extensions: Extensions<'a>,
     base: Option<&'a mut Base>,
 }
 
 impl<'a> Run<'a> {
     /// A run of `config`.
     pub fn new(config: &'a TrainConfig) -> Self {
-        Self { config, method: None, stop: None, rewards: Vec::new(), base: None }
+        Self { config, method: None, stop: None, extensions: Extensions::default(), base: None }
     }
 
     /// Trains by a method of your own, in place of the config's.
@@ -51,7 +51,13 @@ impl<'a> Run<'a> {
 
     /// Adds a reward of your own to GRPO's.
     pub fn with_reward(mut self, reward: impl Reward + 'a, weight: f64) -> Self {
-        self.rewards.push((Box::new(reward), weight));
+        self.extensions.rewards.push((Box::new(reward), weight));
+        self
+    }
+
+    /// Has GRPO's completions take turns with tools, each in an [`Environment`] that `factory` makes.
+    pub fn with_environment<E: Environment + 'a>(mut self, mut factory: impl FnMut() -> E + 'a) -> Self {
+        self.extensions.environment = Some(Box::new(move || Box::new(factory())));
         self
     }
 
@@ -99,7 +105,7 @@ impl<'a> Run<'a> {
                 |world, device, events| self.train_among(world, device, (config, system_prompt), events),
             );
         }
-        if self.method.is_some() || !self.rewards.is_empty() {
+        if self.method.is_some() || !self.extensions.is_empty() {
             let cause = "the processes that it starts get only the config; with a method or a reward of your own, \
                          start your program with torchrun or mpiexec";
             return Err(Error::option("nproc-per-node", cause));
@@ -118,13 +124,14 @@ impl<'a> Run<'a> {
     ) -> Result<Report> {
         let is_users_own = self.method.is_some();
         let mut method = match self.method {
-            Some(_) if !self.rewards.is_empty() => {
+            Some(_) if !self.extensions.is_empty() => {
                 return Err(Error::Misuse(
-                    "`with_reward` is for GRPO; a method of your own holds its rewards".into(),
+                    "`with_reward` and `with_environment` are for GRPO, and not for a method of your own"
+                        .into(),
                 ));
             }
             Some(own) => own,
-            None => methods::built_in(config.method, self.rewards)?,
+            None => methods::built_in(config.method, self.extensions)?,
         };
         let mut recorder = Recorder::new(on_event);
         let events: Events<'_> = &mut |event| recorder.observe(event);

@@ -39,11 +39,7 @@ pub(super) fn settings(job: &Job, method: &dyn TrainingMethod, is_users_own: boo
             ["safetensors", "bin"].map(|kind| folder.join(format!("adapter_model.{kind}")))
         });
     let (train, held_out) = (job.train.summary(), job.held_out.as_ref().map(Dataset::summary));
-    let rewards = if method.uses_option("reward-command") {
-        &job.config.objective.grpo.reward_command[..]
-    } else {
-        &[]
-    };
+    let scripts = method.uses_option("reward-command").then(|| script_checksums(&job.config.objective.grpo));
     let mut resolved = json!({
         "temper_version": env!("CARGO_PKG_VERSION"),
         "steps": job.steps,
@@ -56,7 +52,7 @@ pub(super) fn settings(job: &Job, method: &dyn TrainingMethod, is_users_own: boo
         "eval_rows": held_out.map(|data| data.rows),
         "eval_data_hash": held_out.map(|data| &data.fingerprint),
         "starting_adapter_hash": weights.find(|file| file.exists()).map(|file| checksum(&file)).transpose()?,
-        "reward_script_hashes": script_checksums(rewards)?,
+        "reward_script_hashes": scripts.transpose()?.unwrap_or_default(),
     });
     if is_users_own {
         resolved[OWN_METHOD] = json!({"name": method.name(), "settings": method.loss_settings(&job.config)});

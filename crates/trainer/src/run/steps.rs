@@ -144,7 +144,8 @@ impl Steps<'_> {
         trainer.engine.pass.first_token = share.tokens_before;
 
         let (config, dataset) = (&*self.job.config, &self.job.train);
-        let step = Step { config, done, dataset, batches: share.batches(), pass_tokens };
+        let step =
+            Step { config, done, steps: self.job.steps, dataset, batches: share.batches(), pass_tokens };
         let outcome = self.method.accumulate(self.trainer, &step, self.events)?;
         if let Some(next) = next {
             self.method.look_ahead(self.trainer, &Step { done: done + 1, batches: next.batches(), ..step });

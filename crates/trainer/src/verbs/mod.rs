@@ -1,5 +1,6 @@
 //! The lower level: an [`Engine`], with its model's tokenizer and its adapter's record.
 
+mod generation;
 mod load;
 mod prompts;
 mod stop_tokens;
@@ -7,11 +8,13 @@ mod stop_tokens;
 use std::borrow::Cow;
 use std::path::Path;
 
-use chat_data::{ChatTokenizer, Sequence, SpecialTokens};
-use engine::{AdapterInfo, Batch, Engine, Finish, Generated, Policy, Predictions, Prompt, StepStats};
+use chat_data::{ChatTokenizer, Sequence};
+use engine::{AdapterInfo, Batch, Engine, Finish, Policy, Predictions, Prompt, StepStats};
 use lora::LoraConfig;
 use objectives::Objective;
 use serde::Serialize;
+
+pub(crate) use generation::{Generation, Place, Turn};
 
 use crate::error::AtPath;
 use crate::inputs::{ModelSource, Record};
@@ -47,7 +50,7 @@ pub struct Trainer {
 pub struct Completion {
     /// The new tokens, with the stop token if there was one.
     pub tokens: Vec<u32>,
-    /// Their text, without special tokens or the stop token.
+    /// Their text, without special tokens or the stop token. A stop string stays in it.
     pub text: String,
     /// Why it ended.
     pub finish: Finish,
@@ -78,12 +81,13 @@ impl Trainer {
         sampling: &Sampling,
         mut on_token: impl FnMut(usize, usize, u32),
     ) -> Result<Vec<Vec<Completion>>> {
-        let decode = |Generated { tokens, finish, .. }| {
-            let spoken = &tokens[..tokens.len() - usize::from(finish == Finish::Stop)];
-            Ok(Completion { text: self.tokenizer().decode(spoken, SpecialTokens::Skip)?, tokens, finish })
-        };
-        let groups = self.engine.sample(prompts, sampling, &self.source.stop_tokens(), &mut on_token)?;
-        groups.into_iter().map(|group| group.into_iter().map(decode).collect()).collect()
+        let (mut generation, mut turns) = (Generation::new(self, prompts, sampling, false)?, Vec::new());
+        while generation.has_work() {
+            turns.extend(generation.step(&mut on_token)?);
+        }
+        turns.sort_by_key(|turn| turn.place);
+        let mut completions = turns.into_iter().map(|turn| turn.completion);
+        Ok(prompts.iter().map(|prompt| completions.by_ref().take(prompt.count).collect()).collect())
     }
 
     /// Each sequence's supervised tokens' log-probabilities, with no dropout and no gradient.

@@ -3,7 +3,6 @@
 mod local;
 mod request;
 
-use std::env::{self, VarError};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -16,9 +15,6 @@ use crate::config::changed_options;
 use crate::inputs::{ModelSource, Reader};
 use crate::{Error, Event, Events, ModelOptions, Phase, Result, SynthConfig, TeacherOptions, TrainConfig};
 use local::LocalTeacher;
-
-/// Not a provider's own variable, whose key would then go to whatever server is named.
-const KEY_VARIABLE: &str = "TEACHER_API_KEY";
 
 /// Has a teacher write records for a task, until the file holds as many as `config` asks for.
 /// A second call goes on where the first ended, and a file that is whole needs no teacher.
@@ -116,18 +112,11 @@ fn teacher(config: &SynthConfig, events: Events<'_>) -> Result<Box<dyn Teacher>>
 fn endpoint(address: &Address, options: &TeacherOptions, events: Events<'_>) -> Result<Endpoint> {
     let endpoint = Endpoint::new(address, Duration::from_secs_f64(options.teacher_timeout))?;
     events(Event::Notice(format!("teacher: {address}")));
-    match env::var(options.teacher_key_env.as_deref().unwrap_or(KEY_VARIABLE)) {
-        Ok(key) if !key.trim().is_empty() => {
-            if address.is_exposed() {
-                events(Event::Warning(
-                    "the API key is sent unencrypted; use https if the server has it".into(),
-                ));
-            }
-            Ok(endpoint.with_key(&key)?)
-        }
-        Ok(_) | Err(VarError::NotPresent) if options.teacher_key_env.is_none() => Ok(endpoint),
-        _ => Err(Error::option("teacher-key-env", "the variable holds no key; export it first")),
+    let endpoint = endpoint.with_key_from(options.teacher_key_env.as_deref())?;
+    if endpoint.exposes_key() {
+        events(Event::Warning("the API key is sent unencrypted; use https if the server has it".into()));
     }
+    Ok(endpoint)
 }
 
 /// `config` with its data made, if it asks for that.

@@ -1,56 +1,46 @@
 //! Sampling groups of completions, and rewarding them.
 
-use chat_data::{Dataset, SpecialTokens};
-use objectives::rewards::Attempt;
+use chat_data::Dataset;
+use objectives::Metrics;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::settings;
-use crate::methods::rewards::{Rewarded, Rewards};
-use crate::{Completion, Prompt, Result, TrainConfig, Trainer};
+use crate::methods::agent::Agent;
+use crate::methods::rewards::{Rewards, RunState};
+use crate::methods::roll_out::{Groups, Sample, roll_out};
+use crate::{Events, Result, TrainConfig, Trainer};
 
-/// A completion and its rewards.
-pub(super) struct Sample {
-    pub prompt: Vec<u32>,
-    pub prompt_text: String,
-    pub completion: Completion,
-    pub reward: Rewarded,
+/// All that answers the model: its tools and its rewards.
+#[derive(Default)]
+pub(super) struct Feedback<'a> {
+    pub rewards: Rewards<'a>,
+    pub agent: Option<Agent<'a>>,
+    /// The run's steps, once one has been taken.
+    pub steps: Option<u64>,
 }
 
-/// A group for each example, one after another. `round` tells one rollout from another.
-pub(super) fn generate(
-    trainer: &Trainer,
-    rewards: &mut Rewards<'_>,
-    config: &TrainConfig,
-    (dataset, examples): (&Dataset, &[usize]),
-    round: u64,
-) -> Result<Vec<Sample>> {
-    let (sampling, group) = (settings::sampling(&config.objective), config.objective.grpo.num_generations);
-    let rows: Vec<_> = examples.iter().map(|index| dataset.example(*index)).collect();
-    let (mut prompts, mut texts) = (Vec::new(), Vec::new());
-    for (row, index) in rows.iter().zip(examples) {
-        let seed = xxh3_64([config.seed, round, *index as u64].map(u64::to_le_bytes).as_flattened());
-        prompts.push(Prompt::new(row.sequence.tokens().to_vec(), seed).with_count(group));
-        texts.push(trainer.tokenizer().decode(row.sequence.tokens(), SpecialTokens::Keep)?);
+impl Feedback<'_> {
+    /// A group for each example, one after another, and what the tools and the reward functions logged. `round`
+    /// tells one rollout from another. A group's seed comes from that and its example alone.
+    pub fn generate(
+        &mut self,
+        trainer: &Trainer,
+        config: &TrainConfig,
+        (dataset, examples): (&Dataset, &[usize]),
+        round: u64,
+        events: Events<'_>,
+    ) -> Result<(Vec<Sample>, Metrics)> {
+        let seed =
+            |index: usize| xxh3_64([config.seed, round, index as u64].map(u64::to_le_bytes).as_flattened());
+        let global_step = trainer.engine.pass.step;
+        // An evaluation before any step cannot know them, and must not divide by 0.
+        let max_steps = self.steps.unwrap_or(global_step.max(1));
+        let groups = Groups {
+            rows: examples.iter().map(|index| (dataset.example(*index), seed(*index))).collect(),
+            size: config.objective.grpo.num_generations,
+            sampling: &settings::sampling(&config.objective),
+            state: RunState { global_step, max_steps },
+        };
+        roll_out(trainer, (&mut self.rewards, self.agent.as_mut()), groups, events)
     }
-    rewards.require_commands_alive()?;
-    let groups = trainer.sample(&prompts, &sampling)?;
-    let all = || {
-        groups
-            .iter()
-            .enumerate()
-            .flat_map(|(row, group)| group.iter().map(move |completion| (row, completion)))
-    };
-    let attempts = all().map(|(row, completion)| {
-        let mut attempt = Attempt::new(&texts[row], &completion.text, &rows[row].columns);
-        attempt.length_share = completion.tokens.len() as f64 / sampling.max_completion_length as f64;
-        attempt
-    });
-    let rewarded = rewards.score(&attempts.collect::<Vec<_>>())?;
-    let sample = |((row, completion), reward): ((usize, &Completion), _)| Sample {
-        prompt: prompts[row].tokens.clone(),
-        prompt_text: texts[row].clone(),
-        completion: completion.clone(),
-        reward,
-    };
-    Ok(all().zip(rewarded).map(sample).collect())
 }

@@ -3,15 +3,21 @@
 use objectives::{Metrics, mean_and_deviation};
 use serde_json::{Map, Value, json};
 
-use super::generate::Sample;
-use crate::methods::rewards::Rewarded;
+use crate::methods::agent::{CALLS, OVERLONG};
+use crate::methods::roll_out::Sample;
 use crate::{Event, Events, Finish};
 
 /// The rollouts over which a symptom must hold before the user hears of it.
 const SYMPTOM_ROLLOUTS: u64 = 3;
 const CUT_OFF: &str = "completions/clipped_ratio";
 const NO_SIGNAL: &str = "frac_reward_zero_std";
-const SYMPTOMS: [(&str, &str); 2] = [
+const UNSCORED: &str = "frac_unscored";
+const SYMPTOMS: [(&str, &str); 4] = [
+    (UNSCORED, "no reward applies to most completions, so they teach nothing; add one that does"),
+    (
+        OVERLONG,
+        "most tools' results leave no room for an answer; raise --max-completion-length, or lower --max-tool-output",
+    ),
     (CUT_OFF, "most completions are cut off; raise --max-completion-length, or ask for shorter answers"),
     (
         NO_SIGNAL,
@@ -20,11 +26,11 @@ const SYMPTOMS: [(&str, &str); 2] = [
 ];
 
 /// For each symptom, the rollouts in a row that had it, until it is reported.
-pub(super) struct Symptoms([Option<u64>; 2]);
+pub(super) struct Symptoms([Option<u64>; SYMPTOMS.len()]);
 
 impl Default for Symptoms {
     fn default() -> Self {
-        Self([Some(0); 2])
+        Self([Some(0); SYMPTOMS.len()])
     }
 }
 
@@ -32,7 +38,7 @@ impl Symptoms {
     pub fn report(&mut self, metrics: &Metrics, events: Events<'_>) {
         let means = metrics.means();
         for ((name, advice), run) in SYMPTOMS.into_iter().zip(&mut self.0) {
-            *run = run.map(|rollouts| if means[name] > 0.5 { rollouts + 1 } else { 0 });
+            *run = run.map(|rollouts| if means.get(name) > Some(&0.5) { rollouts + 1 } else { 0 });
             if run.take_if(|rollouts| *rollouts == SYMPTOM_ROLLOUTS).is_some() {
                 events(Event::Warning(advice.into()));
             }
@@ -41,47 +47,70 @@ impl Symptoms {
 }
 
 /// The metrics that can rank checkpoints, with the rewards of these `names`.
-pub(super) fn names(names: &[String]) -> Vec<String> {
+pub(super) fn names(names: &[String], has_tools: bool) -> Vec<String> {
     let each = names.iter().map(|name| format!("rewards/{name}/mean"));
-    ["reward", "completions/mean_length", CUT_OFF].map(String::from).into_iter().chain(each).collect()
+    let usual = ["reward", "completions/mean_length", CUT_OFF].into_iter().chain(has_tools.then_some(CALLS));
+    usual.map(String::from).chain(each).collect()
 }
 
-/// TRL's metrics of a rollout.
+/// The totals of the completions that some reward applies to.
+fn totals(samples: &[Sample]) -> Vec<f64> {
+    samples.iter().map(|one| one.reward.total).filter(|total| !total.is_nan()).collect()
+}
+
+/// TRL's metrics of a rollout, and the share of it that each reward gave no score for, where there is one.
 pub(super) fn of(samples: &[Sample], names: &[String], group_size: usize) -> Metrics {
     let mut metrics = Metrics::default();
-    let mut spread = |[mean_name, deviation_name]: [String; 2], score: &dyn Fn(&Rewarded) -> f64| {
-        let (mean, deviation) =
-            mean_and_deviation(&samples.iter().map(|one| score(&one.reward)).collect::<Vec<_>>());
-        metrics.record(&mean_name, mean);
-        metrics.record(&deviation_name, deviation);
+    let mut spread = |[mean_name, deviation_name, skipped_name]: [String; 3], scores: Vec<f64>| {
+        let ((mean, deviation), count) = (mean_and_deviation(&scores), scores.len() as f64);
+        if !scores.is_empty() {
+            metrics.record(&mean_name, mean);
+            metrics.record(&deviation_name, deviation);
+        }
+        if scores.len() < samples.len() {
+            metrics.record(&skipped_name, 1.0 - count / samples.len() as f64);
+        }
     };
-    spread(["reward".into(), "reward_std".into()], &|reward| reward.total);
+    spread(["reward", "reward_std", UNSCORED].map(String::from), totals(samples));
     for (index, name) in names.iter().enumerate() {
-        spread(["mean", "std"].map(|kind| format!("rewards/{name}/{kind}")), &|reward| reward.each[index]);
+        let scores = samples.iter().filter_map(|one| one.reward.each[index]).collect();
+        spread(["mean", "std", UNSCORED].map(|kind| format!("rewards/{name}/{kind}")), scores);
     }
-    for Sample { completion, .. } in samples {
-        metrics.record("completions/mean_length", completion.tokens.len() as f64);
-        metrics.record(CUT_OFF, f64::from(completion.finish == Finish::Length));
+    for Sample { written, .. } in samples {
+        metrics.record("completions/mean_length", written.drawn_tokens() as f64);
+        metrics.record(CUT_OFF, f64::from(written.finish == Finish::Length));
     }
-    for group in samples.chunks(group_size) {
+    for group in samples.chunks(group_size).map(totals) {
         metrics
-            .record(NO_SIGNAL, f64::from(group.iter().all(|one| one.reward.total == group[0].reward.total)));
+            .record(NO_SIGNAL, f64::from(!group.is_empty() && group.iter().all(|total| *total == group[0])));
     }
     metrics
 }
 
 /// A line of `completions.jsonl`.
-pub(super) fn describe(one: &Sample, names: &[String], step: u64, advantage: f64) -> Value {
-    let each: Map<_, _> =
-        names.iter().cloned().zip(one.reward.each.iter().map(|score| json!(score))).collect();
-    json!({
+pub(super) fn describe(
+    Sample { prompt_text, written, reward, .. }: &Sample,
+    names: &[String],
+    step: u64,
+    advantage: f64,
+) -> Value {
+    let each: Map<_, _> = names.iter().cloned().zip(reward.each.iter().map(|score| json!(score))).collect();
+    let mut line = json!({
         "step": step,
-        "prompt": one.prompt_text,
-        "completion": one.completion.text,
-        "reward": one.reward.total,
+        "prompt": prompt_text,
+        "completion": written.text,
+        "reward": reward.total,
         "rewards": each,
         "advantage": advantage,
-        "finish": one.completion.finish,
-        "completion_ids": one.completion.tokens,
-    })
+        "finish": written.finish,
+        "completion_ids": written.tokens,
+    });
+    if !written.turns.is_empty() {
+        line["turns"] = json!(written.turns);
+        line["tool_spans"] = written.tool_spans.iter().map(|span| json!([span.start, span.end])).collect();
+    }
+    if !reward.extras.is_empty() {
+        line["extras"] = json!(reward.extras);
+    }
+    line
 }

@@ -6,30 +6,51 @@ mod rollout;
 mod settings;
 
 use chat_data::{ChatTokenizer, Dataset, Task};
-use objectives::advantages;
+use objectives::Metrics;
 use serde_json::{Value, json};
 
+use super::agent::{Agent, EnvironmentFactory, longest_prompt};
 use super::rewards::{OwnRewards, Rewards};
+use super::roll_out::Sample;
+use super::user_code::UserCode;
 use super::{HeldOut, Step, StepOutcome, TrainingMethod, Workload};
 use crate::config::has_option;
-use crate::{Evaluation, Events, GrpoOptions, MethodOptions, Result, Sampling, TrainConfig, Trainer};
-use generate::generate;
+use crate::{Error, Evaluation, Events, GrpoOptions, MethodOptions, Result, Sampling, TrainConfig, Trainer};
+use generate::Feedback;
 use metrics::Symptoms;
 use rollout::Rollout;
 
+/// What a library user adds to GRPO.
+#[derive(Default)]
+pub(crate) struct Extensions<'a> {
+    pub rewards: OwnRewards<'a>,
+    pub environment: Option<EnvironmentFactory<'a>>,
+}
+
+impl Extensions<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.rewards.is_empty() && self.environment.is_none()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Grpo<'a> {
-    /// They join `rewards` at the start.
-    own_rewards: OwnRewards<'a>,
-    rewards: Rewards<'a>,
+    /// They join `feedback` at the start.
+    extensions: Extensions<'a>,
+    has_own_environment: bool,
+    feedback: Feedback<'a>,
     /// Kept only while more updates are to come from it.
     rollout: Option<Rollout>,
     symptoms: Symptoms,
 }
 
 impl<'a> Grpo<'a> {
-    pub fn with_rewards(own_rewards: OwnRewards<'a>) -> Self {
-        Self { own_rewards, ..Self::default() }
+    pub fn with_extensions(extensions: Extensions<'a>) -> Self {
+        Self { has_own_environment: extensions.environment.is_some(), extensions, ..Self::default() }
+    }
+
+    fn has_tools(&self, config: &TrainConfig) -> bool {
+        self.has_own_environment || config.objective.grpo.has_tools()
     }
 
     fn roll_out(
@@ -39,20 +60,43 @@ impl<'a> Grpo<'a> {
         events: Events<'_>,
     ) -> Result<(Rollout, StepOutcome)> {
         let (options, round) = (&step.config.objective, step.done + 1);
-        let samples =
-            generate(trainer, &mut self.rewards, step.config, (step.dataset, &step.batches.concat()), round)?;
-        let totals: Vec<f64> = samples.iter().map(|sample| sample.reward.total).collect();
-        let advantages = advantages(&totals, options.grpo.num_generations, settings::reward_scale(options));
-
-        let names = &self.rewards.names;
+        let (loss, examples) = (settings::objective(options)?, step.batches.concat());
+        self.feedback.steps = Some(step.steps);
+        let (samples, mut logged) =
+            self.feedback.generate(trainer, step.config, (step.dataset, &examples), round, events)?;
+        let mut totals: Vec<f64> = samples.iter().map(|sample| sample.reward.total).collect();
+        if loss.kl_penalty() != 0.0 {
+            let divergences = rollout::divergences(trainer, step, &samples, &mut logged)?;
+            totals.iter_mut().zip(divergences).for_each(|(total, own)| *total -= loss.kl_penalty() * own);
+        }
+        // From here on every process has the whole step.
+        let totals = trainer.world().gather(totals)?.concat();
+        let (samples, metrics) = self.joined(trainer.world().gather((samples, logged))?, step.config);
+        let advantages = loss.advantages(&totals, &options.grpo);
+        let rollout = Rollout::new(trainer, step, &samples, &advantages)?;
+        if !trainer.world().is_main() {
+            return Ok((rollout, StepOutcome::default()));
+        }
+        let names = &self.feedback.rewards.names;
         let describe = |(sample, advantage): (_, &f64)| metrics::describe(sample, names, round, *advantage);
         let completions = samples.iter().zip(&advantages).map(describe).collect();
-        let metrics = metrics::of(&samples, names, options.grpo.num_generations);
         self.symptoms.report(&metrics, events);
-        Ok((
-            Rollout::new(trainer, step, samples, &advantages)?,
-            StepOutcome { metrics, completions, skipped_tokens: 0 },
-        ))
+        Ok((rollout, StepOutcome { metrics, completions, skipped_tokens: 0 }))
+    }
+
+    /// The samples of all `parts`, and their metrics.
+    fn joined(&self, parts: Vec<(Vec<Sample>, Metrics)>, config: &TrainConfig) -> (Vec<Sample>, Metrics) {
+        let (mut samples, mut metrics) = (Vec::new(), Metrics::default());
+        for (more, logged) in parts {
+            samples.extend(more);
+            metrics.merge(&logged);
+        }
+        metrics.merge(&metrics::of(
+            &samples,
+            &self.feedback.rewards.names,
+            config.objective.grpo.num_generations,
+        ));
+        (samples, metrics)
     }
 }
 
@@ -78,6 +122,7 @@ impl TrainingMethod for Grpo<'_> {
         Workload {
             repeats: grpo.num_iterations as u64,
             max_prompt_length: grpo.max_prompt_length,
+            least_length: if self.has_tools(config) { longest_prompt(config) } else { 0 },
             uses_reference: beta.is_some_and(|beta| beta != 0.0),
             ..Workload::sampled(config, grpo.num_generations, settings::sampling(&config.objective))
         }
@@ -99,7 +144,7 @@ impl TrainingMethod for Grpo<'_> {
             Some(rollout) => (rollout, StepOutcome::default()),
             None => self.roll_out(trainer, step, events)?,
         };
-        rollout.accumulate(trainer, settings::objective(options)?.0, step.pass_tokens, &mut outcome)?;
+        rollout.accumulate(trainer, settings::objective(options)?, step.pass_tokens, &mut outcome)?;
         let is_used_up = (step.done + 1).is_multiple_of(options.grpo.num_iterations as u64);
         self.rollout = (!is_used_up).then_some(rollout);
         Ok(outcome)
@@ -111,20 +156,22 @@ impl TrainingMethod for Grpo<'_> {
         held_out: HeldOut<'_>,
         events: Events<'_>,
     ) -> Result<Evaluation> {
-        let (HeldOut { config, dataset, .. }, mut samples) = (held_out, Vec::new());
-        held_out.for_each_batch(events, |examples| {
-            samples.extend(generate(trainer, &mut self.rewards, config, (dataset, examples), 0)?);
-            Ok(())
+        let (HeldOut { config, dataset, .. }, mut heard) = (held_out, Vec::new());
+        let parts = held_out.map_batches(trainer, events, |examples| {
+            self.feedback.generate(trainer, config, (dataset, examples), 0, &mut |event| heard.push(event))
         })?;
-        let metrics =
-            metrics::of(&samples, &self.rewards.names, config.objective.grpo.num_generations).means();
-        let tokens = samples.iter().map(|sample| sample.completion.tokens.len()).sum();
+        heard.into_iter().for_each(events);
+        let (samples, metrics) = self.joined(parts, config);
+        let (metrics, tokens) = (metrics.means(), samples.iter().map(|one| one.written.drawn_tokens()).sum());
+        let reward = metrics
+            .get("reward")
+            .ok_or_else(|| Error::option("reward", "none applies to any held-out row"))?;
         // GRPO's own loss is about 0 whatever the policy. This is the thing that it lowers.
-        Ok(Evaluation::new(0.0 - metrics["reward"], tokens, dataset, metrics))
+        Ok(Evaluation::new(0.0 - reward, tokens, dataset, metrics))
     }
 
     fn metric_names(&self) -> Vec<String> {
-        metrics::names(&self.rewards.names)
+        metrics::names(&self.feedback.rewards.names, self.feedback.agent.is_some())
     }
 
     fn uses_option(&self, option: &str) -> bool {
@@ -138,25 +185,41 @@ impl TrainingMethod for Grpo<'_> {
     }
 
     fn resolve(&self, config: &mut TrainConfig, events: Events<'_>) -> Result<()> {
+        if self.has_tools(config) {
+            // A preview would be answered without them.
+            config.evaluation.sample_answers.get_or_insert(0);
+        }
         settings::resolve(config, events)
     }
 
     fn loss_settings(&self, config: &TrainConfig) -> Value {
         let options = &config.objective.grpo;
-        json!([options.reward, options.reward_command, options.reward_weights])
+        json!([
+            options.reward,
+            options.reward_command,
+            options.reward_weights,
+            options.reward_funcs,
+            options.environment,
+            options.judge_rubric
+        ])
     }
 
     fn start(&mut self, config: &TrainConfig) -> Result<()> {
-        self.rewards = Rewards::new(&config.objective.grpo, std::mem::take(&mut self.own_rewards))?;
+        settings::refuse_idle(config, self.has_tools(config))?;
+        let (options, own) = (&config.objective.grpo, std::mem::take(&mut self.extensions));
+        let code = UserCode::start(options)?;
+        self.feedback.agent = Agent::new(config, code.clone(), own.environment)?;
+        self.feedback.rewards = Rewards::new(options, code, (own.rewards, self.has_own_environment))?;
         Ok(())
     }
 
     fn check(&self, dataset: &Dataset, tokenizer: &ChatTokenizer, events: Events<'_>) -> Result<()> {
-        self.rewards.check(dataset, tokenizer, events)
+        self.feedback.agent.iter().try_for_each(|agent| agent.check(dataset, tokenizer))?;
+        self.feedback.rewards.check(dataset, tokenizer, events)
     }
 
     fn usable(&self, dataset: &Dataset, events: Events<'_>) -> Result<Dataset> {
-        self.rewards.scorable(dataset, events)
+        self.feedback.rewards.scorable(dataset, events)
     }
 
     fn state(&self) -> Value {

@@ -1,13 +1,15 @@
 //! The completions that a step learns from, and the passes that they make.
 
+use std::ops::Range;
+
 use chat_data::Sequence;
-use objectives::{Grpo, Loss, Objective, Scored};
+use objectives::{Loss, Metrics, Objective, Scored, total_log_prob};
 use serde::{Deserialize, Serialize};
 
-use super::generate::Sample;
-use super::settings;
+use super::settings::{self, PolicyLoss};
+use crate::methods::roll_out::Sample;
 use crate::methods::{Step, StepOutcome, passes};
-use crate::{Batch, Finish, Result, Trainer};
+use crate::{Batch, Finish, GrpoOptions, Result, Trainer};
 
 /// The sampled completions that have a gradient, and all that the loss needs for them.
 #[derive(Serialize, Deserialize)]
@@ -15,13 +17,64 @@ pub(super) struct Rollout {
     groups: Vec<Group>,
     /// Tokens of the completions that have none: with their prompts, and without.
     skipped_tokens: [usize; 2],
+    /// Those completions.
+    #[serde(default)]
+    skipped: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+/// Completions of one prompt.
+#[derive(Default, Serialize, Deserialize)]
 struct Group {
     prompt: Vec<u32>,
     completions: Vec<Vec<u32>>,
+    /// For each completion, the parts that tools wrote. Older checkpoints have none.
+    #[serde(default)]
+    tool_spans: Vec<Vec<Range<usize>>>,
     scored: Vec<Scored>,
+}
+
+/// Adds `sample` to the last of `groups` if that has its prompt and it does not `begin` one, or else to a new one.
+fn join<'a>(groups: &'a mut Vec<Group>, sample: &Sample, begins: bool) -> &'a mut Group {
+    let Sample { prompt, written, .. } = sample;
+    if begins || groups.last().is_none_or(|last| last.prompt != *prompt) {
+        groups.push(Group { prompt: prompt.clone(), ..Group::default() });
+    }
+    let group = groups.last_mut().expect("there is one by now");
+    group.completions.push(written.tokens.clone());
+    group.tool_spans.push(written.tool_spans.clone());
+    group
+}
+
+/// The tokens of a completion that are in the loss.
+fn trained_tokens(Sample { written, .. }: &Sample, options: &GrpoOptions) -> usize {
+    if options.mask_truncated_completions && written.finish == Finish::Length {
+        0
+    } else {
+        written.drawn_tokens()
+    }
+}
+
+/// How much likelier each of `samples` is under the policy than under the reference, in nats.
+pub(super) fn divergences(
+    trainer: &Trainer,
+    step: &Step<'_>,
+    samples: &[Sample],
+    metrics: &mut Metrics,
+) -> Result<Vec<f64>> {
+    let (mut groups, mut divergences, options) = (Vec::new(), Vec::new(), &step.config.objective.grpo);
+    for one in samples {
+        join(&mut groups, one, false);
+    }
+    for (batch, _) in micro_batches(&groups, step.pass_tokens) {
+        let both = trainer.log_probs(&batch)?.into_iter().zip(trainer.reference_log_probs(&batch)?);
+        divergences.extend(both.map(|(own, reference)| total_log_prob(&own) - total_log_prob(&reference)));
+    }
+    for (divergence, one) in divergences.iter_mut().zip(samples) {
+        let tokens = trained_tokens(one, options) as f64;
+        *divergence *= tokens.min(1.0);
+        metrics.add("kl", *divergence, tokens);
+    }
+    Ok(divergences)
 }
 
 /// An objective whose pass counts for this share of the step, which is the weight of its routers' loss.
@@ -46,52 +99,45 @@ fn micro_batches(groups: &[Group], pass_tokens: usize) -> Vec<(Batch, Vec<(usize
         }
     }
     let sequence = |&(group, own): &(usize, usize)| {
-        let Group { prompt, completions, .. } = &groups[group];
-        Sequence::new([&prompt[..], &completions[own]].concat(), prompt.len())
+        let Group { prompt, completions, tool_spans, .. } = &groups[group];
+        let whole = Sequence::new([&prompt[..], &completions[own]].concat(), prompt.len());
+        let spans = tool_spans.get(own).into_iter().flatten();
+        spans.map(|span| prompt.len() + span.start..prompt.len() + span.end).fold(whole, Sequence::masking)
     };
-    let join = |pieces: &[(usize, Vec<(usize, usize)>)]| {
+    let pack = |pieces: &[(usize, Vec<(usize, usize)>)]| {
         let mut batch = Batch::default();
         pieces
             .iter()
             .for_each(|(_, places)| batch.push_group(&places.iter().map(sequence).collect::<Vec<_>>()));
         (batch, pieces.iter().flat_map(|(_, places)| places.clone()).collect())
     };
-    passes(&pieces, pass_tokens, |(tokens, _)| *tokens).map(join).collect()
+    passes(&pieces, pass_tokens, |(tokens, _)| *tokens).map(pack).collect()
 }
 
 impl Rollout {
-    pub fn new(trainer: &Trainer, step: &Step<'_>, samples: Vec<Sample>, advantages: &[f64]) -> Result<Self> {
-        let (config, (grpo, loss)) = (step.config, settings::objective(&step.config.objective)?);
+    pub fn new(trainer: &Trainer, step: &Step<'_>, samples: &[Sample], advantages: &[f64]) -> Result<Self> {
+        let (config, loss) = (step.config, settings::objective(&step.config.objective)?);
         let (options, longest) = (&config.objective.grpo, config.objective.sampling.max_completion_length);
-        let group_size = options.num_generations;
-        let is_masked =
-            |one: &Sample| options.mask_truncated_completions && one.completion.finish == Finish::Length;
-        let lengths: Vec<_> =
-            samples.iter().map(|one| if is_masked(one) { 0 } else { one.completion.tokens.len() }).collect();
+        let lengths: Vec<_> = samples.iter().map(|one| trained_tokens(one, options)).collect();
         let weights = loss.weights(&lengths, config.per_device_train_batch_size, longest);
 
-        let needs_advantage = grpo.beta == 0.0 && trainer.router_loss_weight() == 0.0;
-        let mut rollout = Self { groups: Vec::new(), skipped_tokens: [0; 2] };
-        for (index, one) in samples.into_iter().enumerate() {
-            if index.is_multiple_of(group_size) {
-                rollout.groups.push(Group {
-                    prompt: one.prompt.clone(),
-                    completions: Vec::new(),
-                    scored: Vec::new(),
-                });
-            }
+        let needs_advantage = !loss.has_kl_term() && trainer.router_loss_weight() == 0.0;
+        let (mut rollout, mut begins) =
+            (Self { groups: Vec::new(), skipped_tokens: [0; 2], skipped: 0 }, true);
+        for (index, one) in samples.iter().enumerate() {
+            begins |= index.is_multiple_of(options.num_generations);
             if lengths[index] == 0 || advantages[index] == 0.0 && needs_advantage {
-                rollout.skipped_tokens[0] += one.prompt.len() + one.completion.tokens.len();
+                rollout.skipped_tokens[0] += one.prompt.len() + one.written.drawn_tokens();
                 rollout.skipped_tokens[1] += lengths[index];
+                rollout.skipped += 1;
             } else {
-                let group = &mut rollout.groups[index / group_size];
-                group.completions.push(one.completion.tokens);
+                let group = join(&mut rollout.groups, one, std::mem::take(&mut begins));
                 group.scored.push(Scored::new(advantages[index], weights[index]));
             }
         }
         for (batch, places) in micro_batches(&rollout.groups, step.pass_tokens) {
             let old = (options.num_iterations > 1).then(|| trainer.log_probs(&batch)).transpose()?;
-            let reference = (grpo.beta != 0.0).then(|| trainer.reference_log_probs(&batch)).transpose()?;
+            let reference = loss.has_kl_term().then(|| trainer.reference_log_probs(&batch)).transpose()?;
             for (sequence, (group, own)) in places.into_iter().enumerate() {
                 let scored = &mut rollout.groups[group].scored[own];
                 [scored.old, scored.reference] =
@@ -105,12 +151,15 @@ impl Rollout {
     pub fn accumulate(
         &self,
         trainer: &mut Trainer,
-        grpo: Grpo,
+        loss: PolicyLoss,
         pass_tokens: usize,
         outcome: &mut StepOutcome,
     ) -> Result<()> {
         let completions: usize = self.groups.iter().map(|group| group.completions.len()).sum();
-        for (batch, places) in micro_batches(&self.groups, pass_tokens) {
+        let world = trainer.world();
+        for (batch, places) in
+            micro_batches(&self.groups, pass_tokens).into_iter().skip(world.rank()).step_by(world.size())
+        {
             // The shares add up to 1, so the policy's loss, which is already a mean, stays as it is.
             let share = if trainer.router_loss_weight() > 0.0 {
                 places.len() as f64 / completions as f64
@@ -119,14 +168,27 @@ impl Rollout {
             };
             let scored: Vec<_> =
                 places.iter().map(|&(group, own)| self.groups[group].scored[own].clone()).collect();
-            trainer.forward_backward(&batch, &Share(grpo.over(&scored), share))?;
+            match loss {
+                PolicyLoss::Grpo(grpo, _) => {
+                    trainer.forward_backward(&batch, &Share(grpo.over(&scored), share))?
+                }
+                PolicyLoss::Rloo(rloo, _) => {
+                    trainer.forward_backward(&batch, &Share(rloo.over(&scored), share))?
+                }
+            }
+        }
+        if !world.is_main() {
+            return Ok(());
         }
         outcome.skipped_tokens = self.skipped_tokens[0];
-        if !grpo.sequence_ratios {
-            // Tokens with no advantage are never clipped, and still count.
-            for kind in ["low", "high", "region"] {
-                outcome.metrics.add(&format!("clip_ratio/{kind}_mean"), 0.0, self.skipped_tokens[1] as f64);
-            }
+        // What has no advantage is never clipped, and still counts.
+        let unclipped = match loss {
+            PolicyLoss::Grpo(grpo, _) if grpo.sequence_ratios => 0,
+            PolicyLoss::Grpo(..) => self.skipped_tokens[1],
+            PolicyLoss::Rloo(..) => self.skipped,
+        };
+        for kind in ["low", "high", "region"] {
+            outcome.metrics.add(&format!("clip_ratio/{kind}_mean"), 0.0, unclipped as f64);
         }
         Ok(())
     }

@@ -1,79 +1,131 @@
 //! Several rewards, weighted and logged.
 
 mod command;
+mod function;
+mod judge;
+mod remote;
+mod scoring;
 mod scripts;
 
-use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
-use chat_data::{ChatTokenizer, Dataset, SpecialTokens};
-use objectives::rewards::{Attempt, BuiltIn, Reward};
+use chat_data::{ChatTokenizer, Dataset, Example, SpecialTokens};
+use objectives::rewards::{BuiltIn, Reward, RewardError};
 
-use command::CommandReward;
+pub(super) use remote::RunState;
+pub(super) use scoring::Rewarded;
 pub(crate) use scripts::script_checksums;
 
-use crate::config::built_in_rewards;
+use super::user_code::{Function, UserCode};
+use crate::config::{NamedReward, named_rewards};
 use crate::event::Events;
 use crate::{Error, Event, GrpoOptions, Result};
+use command::CommandReward;
+use function::FunctionReward;
+use judge::JudgeReward;
+use remote::Remote;
 
 /// A library user's rewards, each with its weight.
 pub(crate) type OwnRewards<'a> = Vec<(Box<dyn Reward + 'a>, f64)>;
 
-#[derive(Default)]
-pub(crate) struct Rewards<'a> {
-    rewards: OwnRewards<'a>,
-    /// One for each reward, all different.
-    pub names: Vec<String>,
-    wants_format: bool,
-    /// Which of the rewards are other programs.
-    commands: Range<usize>,
+enum Source<'a> {
+    /// It gets all the rollout's completions at once, on the thread that samples.
+    Local(Box<dyn Reward + 'a>),
+    Remote(Box<dyn Remote>),
+    /// An environment that is written in Rust.
+    Environment,
 }
 
-/// One completion's scores.
-#[derive(Clone, Default)]
-pub(crate) struct Rewarded {
-    pub total: f64,
-    pub each: Vec<f64>,
+#[derive(Default)]
+pub(super) struct Rewards<'a> {
+    sources: Vec<(Source<'a>, f64)>,
+    /// One for each reward, all different.
+    pub names: Vec<String>,
+    code: Option<Rc<UserCode>>,
+    wants_format: bool,
 }
 
 impl<'a> Rewards<'a> {
-    pub fn new(options: &GrpoOptions, own: OwnRewards<'a>) -> Result<Self> {
-        let mut built_in = built_in_rewards("reward", &options.reward)?;
-        if built_in.is_empty() && options.reward_command.is_empty() && own.is_empty() {
-            built_in.push(BuiltIn::Combined);
+    /// Those of `options`, whose Python is in `code`, and then a library user's `own` and their environment's.
+    pub fn new(
+        options: &GrpoOptions,
+        code: Option<Rc<UserCode>>,
+        (own, has_environment): (OwnRewards<'a>, bool),
+    ) -> Result<Self> {
+        let mut all = Self { code: code.clone(), ..Self::default() };
+        for reward in named_rewards("reward", &options.reward)? {
+            match reward {
+                NamedReward::BuiltIn(reward) => all.add_built_in(reward),
+                NamedReward::Judge(model) => all.add_remote("judge", JudgeReward::start(options, model)?),
+            }
         }
-        let wants_format = built_in.iter().any(BuiltIn::wants_format);
-        let mut named: Vec<Box<dyn Reward>> =
-            built_in.into_iter().map(|reward| Box::new(reward) as _).collect();
-        let commands = named.len()..named.len() + options.reward_command.len();
         for command in &options.reward_command {
-            named.push(Box::new(CommandReward::start(
-                command,
-                Duration::from_secs_f64(options.reward_timeout),
-            )?));
+            let timeout = Duration::from_secs_f64(options.reward_timeout);
+            all.add_remote("command", CommandReward::start(command, timeout)?);
         }
-        let weights = options.reward_weights.iter().copied().chain(std::iter::repeat(1.0));
-        let rewards: OwnRewards<'a> =
-            named.into_iter().map(|reward| reward as _).zip(weights).chain(own).collect();
+        code.iter().for_each(|code| all.add_functions(code, &code.loaded.rewards));
+        require_weights(&options.reward_weights, all.sources.len())?;
+        all.sources.iter_mut().zip(&options.reward_weights).for_each(|((_, weight), given)| *weight = *given);
 
-        let mut names = Vec::new();
-        for name in rewards.iter().map(|(reward, _)| reward.name()) {
-            let numbered = (2..).map(|number| format!("{name}_{number}"));
-            names.extend(
-                [name.clone()].into_iter().chain(numbered).find(|candidate| !names.contains(candidate)),
-            );
+        code.iter().for_each(|code| all.add_functions(code, &code.loaded.environment_rewards));
+        own.into_iter().for_each(|(reward, weight)| all.add(&reward.name(), Source::Local(reward), weight));
+        if has_environment {
+            all.add("environment", Source::Environment, 1.0);
         }
-        Ok(Self { rewards, names, wants_format, commands })
+        if all.sources.is_empty() {
+            all.add_built_in(BuiltIn::Combined);
+        }
+        Ok(all)
+    }
+
+    fn add(&mut self, name: &str, source: Source<'a>, weight: f64) {
+        let mut candidates =
+            [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name}_{number}")));
+        self.names.extend(candidates.find(|candidate| !self.names.contains(candidate)));
+        self.sources.push((source, weight));
+    }
+
+    fn add_built_in(&mut self, reward: BuiltIn) {
+        self.wants_format |= reward.wants_format();
+        self.add(&reward.name(), Source::Local(Box::new(reward)), 1.0);
+    }
+
+    fn add_remote(&mut self, name: &str, reward: impl Remote + 'static) {
+        self.add(name, Source::Remote(Box::new(reward)), 1.0);
+    }
+
+    fn add_functions(&mut self, code: &Rc<UserCode>, functions: &[Function]) {
+        functions
+            .iter()
+            .for_each(|function| self.add_remote(&function.name, FunctionReward::new(code, function)));
+    }
+
+    fn survey(&self, dataset: &Dataset) {
+        for (source, _) in &self.sources {
+            if let Source::Remote(reward) = source {
+                reward.survey(dataset);
+            }
+        }
+    }
+
+    /// The first reward that cannot score `row`, and why.
+    fn check_row(&self, row: &Example) -> Result<(), (&String, RewardError)> {
+        self.sources.iter().zip(&self.names).try_for_each(|((source, _), name)| {
+            let checked = match source {
+                Source::Local(reward) => reward.check_row(&row.columns),
+                Source::Remote(reward) => reward.check_row(row),
+                Source::Environment => Ok(()),
+            };
+            checked.map_err(|cause| (name, cause))
+        })
     }
 
     /// `dataset` without the rows that a reward cannot score, which are counted.
     pub fn scorable(&self, dataset: &Dataset, events: Events<'_>) -> Result<Dataset> {
+        self.survey(dataset);
         let kept = dataset.without_invalid(|example| {
-            self.rewards.iter().zip(&self.names).try_for_each(|((reward, _), name)| {
-                reward
-                    .check_row(&example.columns)
-                    .map_err(|cause| format!("for the reward `{name}`, {cause}"))
-            })
+            self.check_row(example).map_err(|(name, cause)| format!("for the reward `{name}`, {cause}"))
         })?;
         let new = &kept.summary().warnings[dataset.summary().warnings.len()..];
         new.iter().for_each(|warning| events(Event::Warning(warning.to_string())));
@@ -81,16 +133,14 @@ impl<'a> Rewards<'a> {
     }
 
     pub fn check(&self, dataset: &Dataset, tokenizer: &ChatTokenizer, events: Events<'_>) -> Result<()> {
+        self.survey(dataset);
         let mut is_format_unasked = self.wants_format;
         for example in dataset.examples() {
-            for ((reward, _), name) in self.rewards.iter().zip(&self.names) {
-                let refuse = |cause| Error::Unscorable {
-                    row: example.origin.to_string(),
-                    reward: name.clone(),
-                    cause,
-                };
-                reward.check_row(&example.columns).map_err(refuse)?;
-            }
+            self.check_row(&example).map_err(|(name, cause)| Error::Unscorable {
+                row: example.origin.to_string(),
+                reward: name.clone(),
+                cause,
+            })?;
             is_format_unasked = is_format_unasked
                 && !tokenizer.decode(example.sequence.tokens(), SpecialTokens::Keep)?.contains("<answer>");
         }
@@ -103,33 +153,12 @@ impl<'a> Rewards<'a> {
         }
         Ok(())
     }
+}
 
-    /// Reports a program that has crashed, before any time is spent on completions for it.
-    pub fn require_commands_alive(&mut self) -> Result<()> {
-        self.commands.clone().try_for_each(|index| {
-            let fault = |cause| Error::Reward { reward: self.names[index].clone(), cause };
-            self.rewards[index].0.score(&[]).map(drop).map_err(fault)
-        })
+/// Refuses weights that are not one for each of so many `rewards`.
+pub(super) fn require_weights(weights: &[f64], rewards: usize) -> Result<()> {
+    if weights.is_empty() || weights.len() == rewards {
+        return Ok(());
     }
-
-    pub fn score(&mut self, attempts: &[Attempt<'_>]) -> Result<Vec<Rewarded>> {
-        let mut all = vec![Rewarded::default(); attempts.len()];
-        for ((reward, weight), name) in self.rewards.iter_mut().zip(&self.names) {
-            let fault = |cause| Error::Reward { reward: name.clone(), cause };
-            let scores = reward.score(attempts).map_err(fault)?;
-            if scores.len() != attempts.len() {
-                return Err(fault(
-                    format!("it gave {} scores for {} completions", scores.len(), attempts.len()).into(),
-                ));
-            }
-            for (one, score) in all.iter_mut().zip(scores) {
-                one.total += *weight * score;
-                one.each.push(score);
-                if !(one.total as f32).is_finite() {
-                    return Err(fault(format!("it gave {score}; a score must be a finite number").into()));
-                }
-            }
-        }
-        Ok(all)
-    }
+    Err(Error::option("reward-weights", format!("there are {} for {rewards} reward(s)", weights.len())))
 }

@@ -1,11 +1,11 @@
-//! The files behind a run's reward commands.
+//! The files behind a run's rewards and tools.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::stored::checksum;
+use crate::{GrpoOptions, Result};
 
 const SCRIPT_ENDINGS: [&str; 12] =
     ["py", "sh", "bash", "js", "mjs", "cjs", "ts", "rb", "pl", "r", "jl", "lua"];
@@ -35,7 +35,22 @@ fn is_script(path: &Path) -> bool {
         || File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"#!"
 }
 
-/// The checksums of all that `commands` run.
-pub(crate) fn script_checksums(commands: &[String]) -> Result<Vec<String>> {
-    commands.iter().flat_map(|command| scripts(command)).map(|script| checksum(&script)).collect()
+/// The file of `FILE.py[:NAME]`, or of `module.NAME` if that lies under the working folder.
+fn python_file(source: &str) -> Option<PathBuf> {
+    let candidates = match source.split_once(".py:") {
+        Some((stem, _)) => vec![format!("{stem}.py")],
+        None if source.ends_with(".py") => vec![source.into()],
+        None => {
+            let module = source.split('(').next()?.rsplit_once('.')?.0.replace('.', "/");
+            vec![format!("{module}/__init__.py"), format!("{module}.py")]
+        }
+    };
+    candidates.into_iter().map(PathBuf::from).find(|path| path.is_file())
+}
+
+/// The checksums of all the scripts that `options` name.
+pub(crate) fn script_checksums(options: &GrpoOptions) -> Result<Vec<String>> {
+    let sources = options.reward_funcs.iter().chain(&options.tools).chain(&options.environment);
+    let commands = options.reward_command.iter().flat_map(|command| scripts(command));
+    commands.chain(sources.filter_map(|source| python_file(source))).map(|script| checksum(&script)).collect()
 }

@@ -37,6 +37,9 @@ const FREE: &[&str] = &[
     "gradient_checkpointing",
     "ignore_columns",
     "inherit",
+    "judge_concurrency",
+    "judge_key_env",
+    "judge_url",
     "legacy_rows",
     "local_files_only",
     "logging_dir",
@@ -53,6 +56,7 @@ const FREE: &[&str] = &[
     "output_dir",
     "overwrite",
     "per_device_eval_batch_size",
+    "python",
     "report_to",
     "reward_timeout",
     "sample_answers",
@@ -61,6 +65,7 @@ const FREE: &[&str] = &[
     "save_total_limit",
     "score",
     "shard_weights",
+    "tool_timeout",
     "truncation",
     "resolved",
 ];
@@ -223,11 +228,13 @@ impl Settings {
         }
         // Earlier runs have no such hashes.
         let [old, now] = [self, new].map(|settings| settings.resolved("reward_script_hashes"));
-        let is_edited =
-            self.get("reward_command") == new.get("reward_command") && !old.is_null() && old != now;
+        let names_same = |name: &&str| self.fields.get(*name).is_none_or(|old| old == new.get(name));
+        let is_edited = ["reward_command", "reward_funcs", "tools", "environment"].iter().all(names_same)
+            && !old.is_null()
+            && old != now;
         if is_edited && *new.get("allow_edited_reward") != true {
             differences.push(
-                "a script of --reward-command has changed; if the run should go on with it, add --allow-edited-reward".into(),
+                "a script of its rewards or tools has changed; if the run should go on with it, add --allow-edited-reward".into(),
             );
         }
         if new.steps() < self.steps() {

@@ -27,6 +27,8 @@ pub(super) const TABLE: Table = &[
     ("dataset_kwargs", With(dataset_kwargs)),
     ("loss_type", With(loss)),
     ("reward_funcs", With(rewards)),
+    ("reward_weights", With(reward_weights)),
+    ("generation_kwargs", With(Reading::read_inside)),
     (
         "eos_token",
         With(|reading, _| {
@@ -60,18 +62,17 @@ pub(super) const TABLE: Table = &[
     ("packing_strategy", Only("bfd ffd bfd_split", "packs that cut examples in two")),
     ("f_divergence_type", Only("reverse_kl", "other divergences")),
     ("multi_objective_aggregation", Only("sum_then_normalize", "other ways to join rewards")),
-    ("repetition_penalty", Only("1", "a penalty on repetition")),
     ("top_entropy_quantile", Only("1", "a mask by entropy")),
     ("use_bias_correction_kl", Only("true", "the uncorrected KL estimate")),
     ("generation_batch_size steps_per_generation", Lacks("rollouts of another size than one step's")),
     ("lora_modules_to_save", Lacks(WHOLE_MODULES)),
     ("sync_ref_model", Lacks("a moving reference")),
-    ("reward_model_name_or_path", Lacks("reward models; --reward-command can run one")),
+    ("reward_model_name_or_path", Lacks("reward models; one of --reward-funcs can run one")),
     ("benchmarks callbacks push_to_hub_revision", Lacks("callbacks")),
     ("env", Lacks("variables in a recipe; set them in the shell")),
     (
-        "cast_lm_head_to_fp32 delta entropy_coef generation_kwargs ld_alpha \
-         max_tool_calling_iterations num_generations_eval off_policy_mask_threshold use_adaptive_entropy \
+        "cast_lm_head_to_fp32 delta entropy_coef ld_alpha reward_clip_range \
+         num_generations_eval off_policy_mask_threshold use_adaptive_entropy \
          use_weighting",
         Lacks("this option of TRL's"),
     ),
@@ -115,6 +116,13 @@ fn named_method(reading: &Reading) -> Option<&'static str> {
     last.filter(|_| reading.has("beta"))
 }
 
+/// `RLOOTrainer` has nearly the keys of `GRPOTrainer`, so its recipe is known by its name too.
+fn is_rloo(reading: &Reading) -> bool {
+    let output = word(&reading.get("output_dir")).to_lowercase();
+    let is_named = output.split(|c: char| !c.is_alphanumeric()).any(|part| part == "rloo");
+    !reading.has("loss_type") && (is_named || reading.has("normalize_advantages"))
+}
+
 /// TRL's command names the method, so a recipe shows it only by its keys.
 fn method(reading: &Reading) -> String {
     let has_any = |keys: &str| keys.split(' ').any(|key| reading.has(key));
@@ -130,7 +138,9 @@ fn method(reading: &Reading) -> String {
         named_method(reading).filter(|_| !reading.has("reward_funcs"))
     {
         name.into()
-    } else if has_any("reward_funcs reward reward_command num_generations max_completion_length") {
+    } else if has_any(
+        "reward_funcs reward reward_command num_generations max_completion_length normalize_advantages",
+    ) {
         "grpo".into()
     } else if has_any("beta rpo_alpha cpo_alpha simpo_gamma label_smoothing")
         || loss.iter().any(|name| !["nll", "chunked_nll", "dft"].contains(&&**name))
@@ -155,6 +165,11 @@ fn finish(reading: &mut Reading) {
             reading.default_to("loss-type", "simpo");
         }
         cpo_defaults(reading);
+    }
+    if is_rloo(reading) {
+        reading.default_to("grpo:loss-type", "rloo");
+        reading.default_to("grpo:beta", 0.05);
+        reading.default_to("grpo:num-generations", 2);
     }
     for (option, value) in [
         ("sft:learning-rate", "2e-5"),
@@ -245,19 +260,52 @@ fn loss(reading: &mut Reading, value: &Value) {
     }
 }
 
-fn rewards(reading: &mut Reading, value: &Value) {
-    let own = |name: String| match &*name {
-        "accuracy" | "accuracy_reward" => Ok("numeric".to_owned()),
+/// The built-in reward that stands for one of `reward_funcs`, and needs no Python.
+fn built_in_reward(reading: &Reading, name: &str) -> Option<&'static str> {
+    match name {
+        "accuracy" => Some("numeric"),
+        // Outside a recipe, as in a run's own settings, it is TRL's function.
+        "accuracy_reward" if reading.has("reward_funcs") => Some("numeric"),
         // open-r1's: a think block and then an answer block, each tag on a line of its own.
-        "format" => Ok(r"regex:(?ms)\A<think>\n.*\n</think>\n<answer>\n.*\n</answer>$".into()),
-        "tag_count" => Ok(name),
-        _ => Err(format!(
-            "temper has no reward like `{name}`; give --reward, and --reward-command for your own"
-        )),
-    };
-    let (found, lacking): (Vec<_>, Vec<_>) = words(value).into_iter().map(own).partition(Result::is_ok);
-    lacking.into_iter().filter_map(Result::err).for_each(|cause| reading.refuse_unless_set("reward", &cause));
-    reading.push("reward", found.into_iter().flatten().collect(), Strength::Given);
+        "format" => Some(r"regex:(?ms)\A<think>\n.*\n</think>\n<answer>\n.*\n</answer>$"),
+        "tag_count" => Some("tag_count"),
+        _ => None,
+    }
+}
+
+fn rewards(reading: &mut Reading, value: &Value) {
+    let (mut built_in, mut functions) = (Vec::new(), Vec::new());
+    for name in words(value) {
+        let is_function = name.contains(['.', '(']) || name.ends_with("_reward");
+        match built_in_reward(reading, &name) {
+            Some(own) => built_in.push(own.to_owned()),
+            // What `trl grpo` gives it.
+            None if name == "get_soft_overlong_punishment" => {
+                functions.push(format!("{name}(max_completion_len=1280, soft_punish_cache=256)"));
+            }
+            None if is_function => functions.push(name),
+            None => {
+                let cause =
+                    format!("temper has no reward like `{name}`; name it as FILE.py:NAME, or give --reward");
+                reading.refuse_unless_set("reward", &cause);
+            }
+        }
+    }
+    for (option, names) in [("reward", built_in), ("reward-funcs", functions)] {
+        if !names.is_empty() {
+            reading.push(option, names, Strength::Given);
+        }
+    }
+}
+
+/// temper has those of the built-in rewards first.
+fn reward_weights(reading: &mut Reading, value: &Value) {
+    let (names, mut weights) =
+        (words(&reading.get("reward_funcs")), Vec::from_iter(words(value).into_iter().enumerate()));
+    weights.sort_by_key(|(place, _)| {
+        names.get(*place).and_then(|name| built_in_reward(reading, name)).is_none()
+    });
+    reading.push("reward-weights", weights.into_iter().map(|(_, weight)| weight).collect(), Strength::Given);
 }
 
 /// An entry of TRL's `datasets`, or of a `dataset_mixture`.
