@@ -41,6 +41,7 @@ TEN_STEPS = f"{COMMON} --max-steps 10 --per-device-train-batch-size 4"
 KTO = f"--method kto --dataset labelled.jsonl {TEN_STEPS}"
 ORPO = f"--method orpo --dataset pairs.jsonl {TEN_STEPS}"
 DISTILL = f"--method distill --dataset chats.jsonl {TEN_STEPS}"
+BRIEF = f"{DISTILL} --beta 0.5 --max-steps 3"
 PAIR_METRICS = "rewards/margins rewards/chosen logps/rejected"
 # Each method's metrics beside the loss and the gradient's norm, and its runs.
 RUNS = {
@@ -62,10 +63,17 @@ RUNS = {
     "distill": (
         "",
         [
-            f"{DISTILL} --model llama --lora-r 4 --teacher-model qwen3 --beta 0 --gradient-accumulation-steps 2",
+            f"{DISTILL} --model llama --lora-r 4 --teacher-model qwen3 --beta 0 "
+            "--gradient-accumulation-steps 2",
             f"{DISTILL} {TRAINED} --teacher-model qwen2 --teacher-adapter qwen2/adapter --beta 1",
             f"{DISTILL} --model qwen3 --lora-r 4 --teacher-adapter qwen3/adapter --beta 0.3",
             f"{DISTILL} {TRAINED} --teacher-model llama --beta 0.5 --lmbda 1 --max-completion-length 6",
+            # LoRA on the head, a whole head, some of its rows, and logits with a soft cap.
+            f"{BRIEF} --model llama --adapter adapters/factors --teacher-model qwen3",
+            f"{BRIEF} --model qwen2 --adapter adapters/whole-parts --teacher-model qwen3",
+            f"{BRIEF} --model llama --adapter variants/tokens --teacher-model llama "
+            "--teacher-adapter adapters/factors",
+            f"{BRIEF} --model gemma4 --adapter gemma4/adapter --teacher-model gemma4_moe",
         ],
     ),
 }
@@ -127,7 +135,11 @@ def write_datasets() -> None:
     prompts = [{"prompt": chat[:-1], "answer": chat[-1]["content"]} for chat in chats]
     # Every batch of four has both labels.
     labelled = [
-        {"prompt": pair["prompt"], "completion": pair["chosen" if index % 3 else "rejected"], "label": index % 3 > 0}
+        {
+            "prompt": pair["prompt"],
+            "completion": pair["chosen" if index % 3 else "rejected"],
+            "label": index % 3 > 0,
+        }
         for index, pair in enumerate(pairs)
     ]
     for name, rows in [("pairs.jsonl", pairs), ("prompts.jsonl", prompts), ("labelled.jsonl", labelled)]:
@@ -236,7 +248,10 @@ def kto_losses(scratch: Path) -> list[dict[str, Any]]:
     trainer, cases = trainer_for(f"{KTO} {TRAINED}", scratch), []
     trainer.precompute_ref_logps, trainer.beta = True, 0.7
     trainer.desirable_weight, trainer.undesirable_weight = 1.3, 0.6
-    labels, padded = torch.tensor([True, False, False, True, True, True]), torch.nn.functional.pad(mask, (1, 0))
+    labels, padded = (
+        torch.tensor([True, False, False, True, True, True]),
+        torch.nn.functional.pad(mask, (1, 0)),
+    )
     for name, offset in [("kto", 0.8), ("kto", -3.0), ("apo_zero_unpaired", 0.0)]:
         trainer.loss_type, trainer.calculate_KL = name, name == "kto"
         mismatched = (old * mask).sum(1)
@@ -269,7 +284,7 @@ def reference_free_losses(scratch: Path) -> list[dict[str, Any]]:
 
 
 def orpo_losses(scratch: Path) -> list[dict[str, Any]]:
-    """The sequences are two pairs, each a prompt and its answers. TRL takes logits, so these have two tokens."""
+    """Two pairs, each a prompt and its answers. TRL takes logits, so the vocabulary has two tokens."""
     _, policy, _, _ = fixed_inputs()
     trainer, leaf = trainer_for(f"{ORPO} {TRAINED} --beta 0.7", scratch), policy.clone().requires_grad_()
     parts = [row[:length] for row, length in zip(leaf, LENGTHS, strict=True)]
@@ -280,9 +295,13 @@ def orpo_losses(scratch: Path) -> list[dict[str, Any]]:
         wholes += [torch.cat(pair) for pair in pairs]
         labels = [torch.tensor([-100] * (1 + len(prompt)) + [0] * len(answer)) for prompt, answer in pairs]
         inputs[f"{name}_labels"] = pad_sequence(labels, batch_first=True, padding_value=-100)
-        inputs[f"{name}_attention_mask"] = pad_sequence([torch.ones_like(it) for it in labels], batch_first=True)
+        inputs[f"{name}_attention_mask"] = pad_sequence(
+            [torch.ones_like(it) for it in labels], batch_first=True
+        )
         inputs[f"{name}_input_ids"] = torch.zeros_like(inputs[f"{name}_labels"])
-    values = torch.nn.functional.pad(pad_sequence(wholes, batch_first=True, padding_value=-1), (0, 1), value=-1)
+    values = torch.nn.functional.pad(
+        pad_sequence(wholes, batch_first=True, padding_value=-1), (0, 1), value=-1
+    )
     outputs = SimpleNamespace(logits=torch.stack([values, (-values.expm1()).log()], dim=-1))
     loss, _ = trainer.get_batch_loss_metrics(lambda *_, **__: outputs, inputs)
     (gradient,) = torch.autograd.grad(loss, leaf)
@@ -292,7 +311,12 @@ def orpo_losses(scratch: Path) -> list[dict[str, Any]]:
 def divergences() -> dict[str, Any]:
     """Each row's loss, and the gradient of their sum for the student's hidden states."""
     torch.manual_seed(0)
-    shapes = {"student_hidden": (3, 4), "student_head": (21, 4), "teacher_hidden": (3, 6), "teacher_head": (21, 6)}
+    shapes = {
+        "student_hidden": (3, 4),
+        "student_head": (21, 4),
+        "teacher_hidden": (3, 6),
+        "teacher_head": (21, 6),
+    }
     given = {name: (torch.randn(shape) * 64).round().double() / 64 for name, shape in shapes.items()}
     cases = []
     for beta, temperature in [(0.0, 1.0), (1.0, 1.0), (0.5, 1.0), (0.1, 2.0), (0.9, 0.5)]:
@@ -300,7 +324,14 @@ def divergences() -> dict[str, Any]:
         logits = leaf @ given["student_head"].T, given["teacher_hidden"] @ given["teacher_head"].T
         values = GKDTrainer.generalized_jsd_loss(*logits, None, beta, temperature, "none").sum(1)
         (gradient,) = torch.autograd.grad(values.sum(), leaf)
-        cases.append({"beta": beta, "temperature": temperature, "values": values.tolist(), "gradient": gradient.tolist()})
+        cases.append(
+            {
+                "beta": beta,
+                "temperature": temperature,
+                "values": values.tolist(),
+                "gradient": gradient.tolist(),
+            }
+        )
     return {name: values.tolist() for name, values in given.items()} | {"cases": cases}
 
 
