@@ -33,7 +33,9 @@ fn assert_matches_trl(method: &str, more: &str) {
                     "loss" => relative * size,
                     "kl" if method == "kto" => 5e-7 * summed,
                     "kl" => 1e-4 * size,
-                    "rewards/margins" | "rewards/chosen" | "log_odds_ratio" | "log_odds_chosen" => 5e-7 * summed,
+                    "rewards/margins" | "rewards/chosen" | "log_odds_ratio" | "log_odds_chosen" => {
+                        5e-7 * summed
+                    }
                     _ => 5e-7 * size,
                 };
                 assert!(

@@ -17,7 +17,7 @@ const BATCHES: usize = 6;
 const LIMIT: f64 = 1e-5;
 
 /// A name, a model, a dataset and options. Epochs end on steps that leave some processes with nothing.
-pub const CASES: [(&str, &str, &str, &str); 5] = [
+pub const CASES: [(&str, &str, &str, &str); 7] = [
     (
         "SFT with dropout",
         "qwen3",
@@ -33,6 +33,8 @@ pub const CASES: [(&str, &str, &str, &str); 5] = [
          --loss-type bnpo --train-limit 9",
     ),
     ("a hybrid mixture", "qwen3_5_moe", "chats", "--router-aux-loss-coef 0 --micro-batch-tokens 100"),
+    ("KTO", "qwen3", "pairs", "--method kto"),
+    ("ORPO", "qwen3", "pairs", "--method orpo --train-limit 13"),
     ("packed SFT", "qwen2", "chats", "--packing --max-length 128"),
 ];
 

@@ -31,7 +31,9 @@ fn each_shape_of_row_gives_labelled_answers() {
     assert!(
         shown[0].ends_with("(assistant\nb)(user\nc)(assistant\n«d)»") && shown[0].matches('«').count() == 1
     );
-    assert!(shown[2].ends_with("2+2=«5</s>»") && shown[3].ends_with("«good)»") && shown[4].ends_with("«bad)»"));
+    assert!(
+        shown[2].ends_with("2+2=«5</s>»") && shown[3].ends_with("«good)»") && shown[4].ends_with("«bad)»")
+    );
     assert!(dataset.summary().warnings.is_empty());
 }
 

@@ -4,6 +4,7 @@
 //! [`Method`] a variant, and name both in [`built_in`].
 
 mod agent;
+pub(crate) mod balance;
 mod dpo;
 mod episode;
 mod grpo;

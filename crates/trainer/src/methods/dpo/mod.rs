@@ -47,7 +47,9 @@ impl TrainingMethod for Dpo {
 
     fn workload(&self, config: &TrainConfig) -> Workload {
         let uses_reference = settings::uses_reference(&config.objective);
-        Workload { sequences: 2, uses_reference, ..Workload::new(config) }
+        // The cross-entropy term is a mean over each batch.
+        let splits_batches = settings::objective(&config.objective).is_ok_and(|dpo| dpo.sft_weight == 0.0);
+        Workload { sequences: 2, uses_reference, splits_batches, ..Workload::new(config) }
     }
 
     fn begin(&mut self, trainer: &mut Trainer, _: &TrainConfig, events: Events<'_>) -> Result<()> {

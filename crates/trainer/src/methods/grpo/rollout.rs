@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use chat_data::Sequence;
+use engine::World;
 use objectives::{Loss, Metrics, Objective, Scored, total_log_prob};
 use serde::{Deserialize, Serialize};
 
 use super::settings::{self, PolicyLoss};
+use crate::methods::balance::in_order;
 use crate::methods::roll_out::Sample;
 use crate::methods::{Step, StepOutcome, passes};
 use crate::{Batch, Finish, GrpoOptions, Result, Trainer};
@@ -65,7 +67,7 @@ pub(super) fn divergences(
     for one in samples {
         join(&mut groups, one, false);
     }
-    for (batch, _) in micro_batches(&groups, step.pass_tokens) {
+    for (batch, _) in micro_batches(&groups, step.pass_tokens, World::alone()).1 {
         let both = trainer.log_probs(&batch)?.into_iter().zip(trainer.reference_log_probs(&batch)?);
         divergences.extend(both.map(|(own, reference)| total_log_prob(&own) - total_log_prob(&reference)));
     }
@@ -88,8 +90,11 @@ impl<O: Objective> Objective for Share<O> {
     }
 }
 
-/// Pieces of `groups` that fit a pass, each as a batch and the places of its completions.
-fn micro_batches(groups: &[Group], pass_tokens: usize) -> Vec<(Batch, Vec<(usize, usize)>)> {
+/// A batch, and the places of its completions: a group's index, and theirs in it.
+type MicroBatch = (Batch, Vec<(usize, usize)>);
+
+/// This process's share of `groups` in pieces that fit a pass, and the tokens of the shares before it.
+fn micro_batches(groups: &[Group], pass_tokens: usize, world: &World) -> (usize, Vec<MicroBatch>) {
     let mut pieces = Vec::new();
     for (index, group) in groups.iter().enumerate() {
         let places: Vec<_> = (0..group.completions.len()).map(|own| (index, own)).collect();
@@ -111,7 +116,13 @@ fn micro_batches(groups: &[Group], pass_tokens: usize) -> Vec<(Batch, Vec<(usize
             .for_each(|(_, places)| batch.push_group(&places.iter().map(sequence).collect::<Vec<_>>()));
         (batch, pieces.iter().flat_map(|(_, places)| places.clone()).collect())
     };
-    passes(&pieces, pass_tokens, |(tokens, _)| *tokens).map(pack).collect()
+    let tokens: Vec<usize> = pieces.iter().map(|(tokens, _)| *tokens).collect();
+    let owners = in_order(&tokens, world.size());
+    let [start, end] = [0, 1].map(|next| owners.partition_point(|owner| *owner < world.rank() + next));
+    (
+        tokens[..start].iter().sum(),
+        passes(&pieces[start..end], pass_tokens, |(tokens, _)| *tokens).map(pack).collect(),
+    )
 }
 
 impl Rollout {
@@ -135,14 +146,18 @@ impl Rollout {
                 group.scored.push(Scored::new(advantages[index], weights[index]));
             }
         }
-        for (batch, places) in micro_batches(&rollout.groups, step.pass_tokens) {
+        let mut found = Vec::new();
+        for (batch, places) in micro_batches(&rollout.groups, step.pass_tokens, trainer.world()).1 {
             let old = (options.num_iterations > 1).then(|| trainer.log_probs(&batch)).transpose()?;
             let reference = loss.has_kl_term().then(|| trainer.reference_log_probs(&batch)).transpose()?;
-            for (sequence, (group, own)) in places.into_iter().enumerate() {
-                let scored = &mut rollout.groups[group].scored[own];
-                [scored.old, scored.reference] =
-                    [&old, &reference].map(|all| all.as_ref().map(|all| all[sequence].clone()));
-            }
+            let both =
+                |sequence: usize| [&old, &reference].map(|all| all.as_ref().map(|all| all[sequence].clone()));
+            found.extend(places.into_iter().zip((0..).map(both)));
+        }
+        // Every process keeps all of it, so that a checkpoint does.
+        for ((group, own), both) in trainer.world().gather(found)?.into_iter().flatten() {
+            let scored = &mut rollout.groups[group].scored[own];
+            [scored.old, scored.reference] = both;
         }
         Ok(rollout)
     }
@@ -157,9 +172,9 @@ impl Rollout {
     ) -> Result<()> {
         let completions: usize = self.groups.iter().map(|group| group.completions.len()).sum();
         let world = trainer.world();
-        for (batch, places) in
-            micro_batches(&self.groups, pass_tokens).into_iter().skip(world.rank()).step_by(world.size())
-        {
+        let (tokens_before, own) = micro_batches(&self.groups, pass_tokens, world);
+        trainer.engine.pass.first_token = tokens_before;
+        for (batch, places) in own {
             // The shares add up to 1, so the policy's loss, which is already a mean, stays as it is.
             let share = if trainer.router_loss_weight() > 0.0 {
                 places.len() as f64 / completions as f64
