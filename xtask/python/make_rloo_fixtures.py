@@ -49,6 +49,14 @@ def run(args: str, settings: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
     trainer = trainer_for(args, scratch, **settings)
     trainer._generate_single_turn = lambda prompts, *_, **__: [next(completions) for _ in prompts]
+    own = trainer._get_per_token_logps_and_entropies
+
+    def widened(*args: Any, **options: Any) -> Any:
+        """A ratio comes from two sums of about 250, which f32 would round by more than is allowed."""
+        log_probs, *others = own(*args, **options)
+        return log_probs.double(), *others
+
+    trainer._get_per_token_logps_and_entropies = widened
     trainer.reward_funcs = [lambda prompts, **_: [next(rewards) for _ in prompts]]
     return {
         "args": all_args,

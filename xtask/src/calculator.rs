@@ -45,7 +45,7 @@ fn sum(index: usize) -> (String, usize) {
 
 fn prompt(index: usize) -> Value {
     let (expression, total) = sum(index);
-    json!({"prompt": [{"role": "user", "content": format!("What is {expression}?")}], "answer": total.to_string()})
+    json!({"prompt": [{"role": "user", "content": format!("What is {expression}?")}], "answer": format!("It is {total}.")})
 }
 
 fn chat(index: usize) -> Value {
@@ -55,7 +55,7 @@ fn chat(index: usize) -> Value {
         turns.push(json!({"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}));
         turns.push(json!({"role": "tool", "content": total.to_string()}));
     }
-    turns.push(json!({"role": "assistant", "content": format!("It is {total}.")}));
+    turns.push(json!({"role": "assistant", "content": prompt(index)["answer"]}));
     let parameters = json!({"type": "object", "properties": {"expression": {"type": "string"}}});
     let function =
         json!({"name": "calculator", "description": "Adds whole numbers.", "parameters": parameters});
@@ -95,7 +95,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let agent = common
         .with("--tools", workspace::path("examples/tools/calculator.py"))
-        .and("--method grpo --reward numeric --max-completion-length 96 --max-prompt-length 96");
+        .and("--method grpo --reward exact --max-completion-length 96 --max-prompt-length 96");
     let options = agent.with("--adapter", &sft.adapter).with("--dataset", prompts).and(&format!(
         "--num-generations {GROUP_SIZE} --batch-size {} --learning-rate 2e-4 --lr-scheduler-type constant",
         GROUPS * GROUP_SIZE

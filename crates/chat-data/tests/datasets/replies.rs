@@ -43,6 +43,19 @@ fn calls_are_read_as_the_template_writes_them() {
 }
 
 #[test]
+fn results_follow_the_calls_stop_token_though_the_template_rewrites_that_turn() {
+    let call =
+        "{% if messages | length < 3 %}<think></think>{% endif %}<tool_call>{{ f | tojson }}</tool_call>";
+    let (tokenizer, mut chat) = (writing(call).tokenizer, Conversation::default());
+    chat.variables.insert("opening".into(), "Hm".into());
+    let results = [("add".into(), "8".into()), ("add".into(), "9".into())];
+    let tokens = tokenizer.tool_results(&chat, &results, tokenizer.stop_tokens()).unwrap();
+    let expected = "<|im_start|>tool 8<|im_end|><|im_start|>tool 9<|im_end|><|im_start|>assistant Hm";
+    assert_eq!(tokenizer.decode(&tokens, SpecialTokens::Keep).unwrap(), expected);
+    assert!(tokenizer.tool_results(&chat, &results, &[]).is_err());
+}
+
+#[test]
 fn a_client_s_calls_reach_the_template_as_objects_and_its_variables_can_open_a_think_block() {
     let (tokenizer, mut chat) =
         (writing("{{ f.name }}:{{ f.arguments.a }}").tokenizer, Conversation::default());

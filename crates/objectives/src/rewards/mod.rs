@@ -27,7 +27,7 @@ pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
 pub struct Attempt<'a> {
     /// The prompt as the model saw it, through its chat template.
     pub prompt: &'a str,
-    /// What the model wrote, without special tokens. With tools, its last turn.
+    /// What the model wrote, without special tokens. With tools, its last turn without any calls.
     pub completion: &'a str,
     /// The other columns of the prompt's row.
     pub columns: &'a Map<String, Value>,

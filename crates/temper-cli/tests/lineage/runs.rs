@@ -69,7 +69,7 @@ fn an_edited_reward_script_is_a_changed_setting() {
     train_with_reward(&scratch, "--max-steps 2").unwrap();
     scratch.write("reward.sh", script("[1, 0]"));
     let refusal = train_with_reward(&scratch, "--max-steps 3").unwrap_err();
-    assert!(refusal.contains("a script of --reward-command has changed"), "{refusal}");
+    assert!(refusal.contains("a script of its rewards or tools has changed"), "{refusal}");
     train_with_reward(&scratch, "--max-steps 3 --allow-edited-reward").unwrap();
     train_with_reward(&scratch, "--max-steps 4").unwrap();
 }

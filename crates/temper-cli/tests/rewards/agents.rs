@@ -122,7 +122,12 @@ fn faults_and_limits_reach_the_model_as_text() {
     for (more, overlong) in [("--max-tool-calling-iterations 0", 0.0), ("", 1.0)] {
         let scratch = with_source(&format!("def add(n: int):\n    {DOCSTRING}\n    return 'long ' * 200"));
         scratch.succeed(&train(&format!("--tools @t.py --reward exact {more}")));
-        assert!(scratch.lines("out/completions.jsonl").iter().all(|line| line["turns"][1].is_null()));
+        assert!(
+            scratch
+                .lines("out/completions.jsonl")
+                .iter()
+                .all(|line| line["turns"][1].is_null() && line["completion"] == "")
+        );
         assert_eq!(scratch.lines("out/metrics.jsonl")[0]["tools/overlong_frequency"], overlong);
     }
 }
@@ -155,6 +160,20 @@ fn each_completion_has_its_own_environment_and_a_resumed_run_is_the_same() {
     std::fs::remove_dir_all(broken.path("out/checkpoint-2")).unwrap();
     assert!(broken.succeed(&options).1.contains("resuming after step 1"));
     assert!(broken.adapter_bytes("out") == calm.adapter_bytes("out"));
+}
+
+#[test]
+fn a_finished_group_is_rewarded_while_another_has_turns_to_come() {
+    // The second row's tool answers only once the first row has had its reward.
+    let scratch = with_source(&format!(
+        "import asyncio\nrewarded = []\nclass Slow:\n  def reset(self, answer, **_): self.waits = answer == 'b'\n  \
+         async def add(self, n: int):\n    {DOCSTRING}\n    while self.waits and not rewarded: await asyncio.sleep(0.01)\n    \
+         return 2\n  def get_reward(self): return rewarded.append(1) or 1"
+    ));
+    write_rows(&scratch, "rows.jsonl", &["a", "b"].map(|answer| json!({"question": "Go", "answer": answer})));
+    scratch.succeed(&train("--environment @t.py:Slow --batch-size 16 --tool-timeout 20"));
+    let metrics = &scratch.lines("out/metrics.jsonl")[0];
+    assert!(metrics["tools/call_frequency"] == 1.0 && metrics["tools/failure_frequency"] == 0.0);
 }
 
 #[test]

@@ -175,3 +175,22 @@ fn an_adapters_record_names_no_code_and_none_is_taken_from_it() {
         scratch.succeed("eval --method grpo --device cpu --adapter @out/adapter --dataset @rows.jsonl");
     assert!(err.contains("give the run's rewards again"), "{err}");
 }
+
+#[test]
+fn a_recipe_keeps_each_weight_with_its_reward_and_its_run_can_be_repeated() {
+    let scratch = with_source("def r(completions, **_): return [0.25, 0.5]");
+    let [rows, file] = ["rows.jsonl", "r.py"].map(|name| scratch.path(name).display().to_string());
+    let recipe = format!(
+        "model_name_or_path: qwen3\ndataset_name: {rows}\nreward_funcs: ['{file}:r', tag_count]\nreward_weights: [4, 9]\n\
+         normalize_advantages: true\nrepetition_penalty: 1.2\ngeneration_kwargs: {{stop_strings: [e]}}\n\
+         per_device_train_batch_size: 2\nmax_completion_length: 4\nmax_steps: 1\n"
+    );
+    write(&scratch, "recipe.yaml", &recipe);
+    scratch.succeed("train @recipe.yaml --device cpu --output-dir @out");
+    let settings = crate::common::read_json(&scratch.path("out/training_config.json"));
+    let found = ["loss_type", "beta", "num_generations", "stop_strings"].map(|name| settings[name].clone());
+    assert_eq!(json!(found), json!(["rloo", 0.05, 2, ["e"]]));
+    assert_eq!(scratch.lines("out/completions.jsonl")[1]["reward"], 2.0);
+    scratch.succeed("train @out/training_config.json --output-dir @again");
+    assert!(scratch.adapter_bytes("again") == scratch.adapter_bytes("out"));
+}

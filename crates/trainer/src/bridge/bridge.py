@@ -10,6 +10,7 @@ import asyncio
 import inspect
 import json
 import os
+import re
 import sys
 import threading
 import traceback
@@ -27,7 +28,7 @@ def install(name: str, source: str) -> None:
 def describe(error: BaseException) -> str:
     """The traceback from the user's first frame on. temper's own refusals have none."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == "<temper>":
+    while frames and re.search(r"^<temper>|\bimportlib\b", frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     if frames is None and type(error) is ValueError:
         return str(error)

@@ -35,7 +35,7 @@ pub(crate) struct Transcript {
     pub tokens: Vec<u32>,
     /// The parts of `tokens` that bring the tools' results.
     pub tool_spans: Vec<Range<usize>>,
-    /// The model's last turn.
+    /// The model's last turn, without its calls.
     pub text: String,
     pub finish: Finish,
     /// With tools, the model's turns and theirs.

@@ -88,12 +88,13 @@ pub(super) fn roll_out(
         let (has_work, mut due) = (generation.has_work(), Vec::new());
         for turn in if has_work { generation.step(|_, _, _| {})? } else { Vec::new() } {
             let episode = &mut episodes[firsts[turn.place.0] + turn.place.1];
+            (episode.written.text, episode.written.finish) =
+                (turn.completion.text.clone(), turn.completion.finish);
             let calls_tools = match &mut agent {
                 Some(agent) => agent.take_turn(episode, &turn, trainer.tokenizer())?,
                 None => false,
             };
             episode.written.tokens.extend(turn.completion.tokens);
-            (episode.written.text, episode.written.finish) = (turn.completion.text, turn.completion.finish);
             due.extend((!calls_tools).then_some((episode.number, Next::End)));
         }
         if let Some(agent) = &mut agent {

@@ -162,6 +162,10 @@ impl<'a> Agent<'a> {
         let spoken = &tokens[..tokens.len() - usize::from(turn.has_stop_token)];
         let reply = tokenizer.read_reply(context, spoken, &self.tools)?;
         episode.written.turns.push(reply.to_turn());
+        if !reply.calls.is_empty() {
+            // Or a model would be rewarded for an answer that it only passed to a tool.
+            episode.written.text.clone_from(&reply.content);
+        }
         let tally = &mut self.tallies[episode.number];
         if reply.calls.is_empty() || !turn.has_stop_token || tally.rounds == self.most_rounds {
             return Ok(false);

@@ -33,7 +33,7 @@ def of_type(hint: Any) -> dict[str, Any]:
         return {"type": kinds[0] if len(kinds) == 1 else kinds, "enum": list(inner)}
     if origin is tuple and inner and ... not in inner:
         return {"type": "array", "prefixItems": [of_type(item) for item in inner]}
-    if origin in (list, tuple):
+    if (origin or hint) in (list, tuple):
         return {"type": "array"} | ({"items": of_type(inner[0])} if inner else {})
     if origin is dict and inner:
         return {"type": "object", "additionalProperties": of_type(inner[1])}
