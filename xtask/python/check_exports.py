@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 import transformers
 
+import export_adapters
 import export_gguf
 import export_ollama
 import peer
@@ -176,6 +177,7 @@ if __name__ == "__main__":
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--ollama", type=Path)
     parser.add_argument("--adapter", type=Path, help="one that was trained on a real model in NF4")
+    parser.add_argument("--model", help="a real one")
     parser.add_argument("--chats", type=Path, help="held-out ones for it")
     args = parser.parse_args()
     transformers.set_seed(0)
@@ -187,6 +189,8 @@ if __name__ == "__main__":
             "transformers": check_transformers(tools),
             "families": export_gguf.check_families(tools),
             "tokenizers": export_gguf.check_tokenizers(tools),
+            "adapters": export_adapters.check_fixtures(tools),
+            "newtoken": export_adapters.check_new_token(tools, args.model),
             "bases": check_bases(tools, args.adapter, args.chats),
             "answers": check_answers(tools, args.adapter, args.chats),
         }

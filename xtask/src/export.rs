@@ -48,6 +48,10 @@ enum Part {
     Families,
     /// Every kind of tokenizer, in llama.cpp
     Tokenizers,
+    /// Adapters on the embedding and the head, and whole modules, in PEFT, merged and in llama.cpp
+    Adapters,
+    /// A real model's answers with a new token, in the same three
+    NewToken,
     /// A real model's loss in each quantised form
     Bases,
     /// Its answers, tokens and perplexity in llama.cpp
@@ -69,6 +73,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
 
+    if parts.contains(&Part::NewToken) {
+        script.arg("--model").arg(python.model_folder(crate::MODEL)?);
+    }
     if parts.iter().any(|part| matches!(part, Part::Bases | Part::Answers | Part::Memory)) {
         let model = python.model_folder(crate::MODEL)?;
         let out = args.output_dir.as_deref().unwrap_or(scratch.path());

@@ -39,7 +39,9 @@ pub(crate) fn choose(
     }
     (config.exclude_modules, config.layers_to_transform) = (None, Vec::new());
     let is_narrowed = (0..layers.len()).any(|at| is_targeted(at) != (training[at] == Training::LowRank));
-    if !is_narrowed && layers.iter().all(|layer| layer.former_names().is_empty()) {
+    // PEFT takes `all-linear` only on its own.
+    let is_mixed = config.targets.has_all_linear() && config.targets != Targets::AllLinear;
+    if !is_narrowed && !is_mixed && layers.iter().all(|layer| layer.former_names().is_empty()) {
         return Ok((config, training));
     }
 

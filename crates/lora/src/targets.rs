@@ -6,13 +6,15 @@ use regex::Regex;
 
 use crate::{Error, KeyStyle, LayerKind, LinearShape};
 
+const ALL_LINEAR: &str = "all-linear";
+
 /// A choice of linear layers, matched against their full names as PEFT matches them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Targets {
     /// Every linear layer but the embedding and the head.
     AllLinear,
-    /// Layers whose name is one of these, or ends with a dot and one of these.
+    /// Layers whose name is one of these, or ends with a dot and one of these. `all-linear` may be among them.
     Names(Vec<String>),
     /// Layers whose whole name this regular expression matches.
     Pattern(String),
@@ -64,7 +66,7 @@ impl Targets {
     pub fn from_words(words: &[String]) -> Self {
         let is_name = |word: &str| word.chars().all(|c| c.is_alphanumeric() || "_-., ".contains(c));
         match words {
-            [word] if word.eq_ignore_ascii_case("all-linear") => Self::AllLinear,
+            [word] if word.eq_ignore_ascii_case(ALL_LINEAR) => Self::AllLinear,
             [word] if !is_name(word) => Self::Pattern(word.clone()),
             _ => {
                 let names =
@@ -80,6 +82,7 @@ impl Targets {
         names
             .iter()
             .map(String::as_str)
+            .filter(|name| *name != ALL_LINEAR)
             .filter(|name| !layers.iter().flat_map(module_names).any(|full| is_named(full, name)))
             .collect()
     }
@@ -95,22 +98,30 @@ impl Targets {
         Ok(chosen)
     }
 
+    pub(crate) fn has_all_linear(&self) -> bool {
+        match self {
+            Self::Names(names) => names.iter().any(|name| name == ALL_LINEAR),
+            other => *other == Self::AllLinear,
+        }
+    }
+
     pub(crate) fn matches(&self, layers: &[LinearShape]) -> Result<Vec<bool>, Error> {
         let expression = if let Self::Pattern(pattern) = self { Some(compile(pattern, "")?) } else { None };
         let matches = |full: &&String| match (self, &expression) {
             (Self::Names(names), _) => names.iter().any(|name| is_named(full, name)),
-            (_, expression) => expression.iter().all(|expression| is_match(expression, full)),
+            (_, expression) => expression.iter().any(|expression| is_match(expression, full)),
         };
         let mut chosen = Vec::new();
         for layer in layers {
-            let count = module_names(layer).iter().filter(matches).count();
+            let is_chosen = |full: &&String| self.has_all_linear() && !layer.is_table() || matches(full);
+            let count = module_names(layer).iter().filter(is_chosen).count();
             if (1..module_names(layer).len()).contains(&count) {
                 return Err(Error::HalfFused {
                     name: layer.name.clone(),
                     modules: module_names(layer).to_vec(),
                 });
             }
-            chosen.push(count > 0 && !(*self == Self::AllLinear && layer.is_table()));
+            chosen.push(count > 0);
         }
         Ok(chosen)
     }
@@ -119,7 +130,7 @@ impl Targets {
 impl fmt::Display for Targets {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AllLinear => formatter.write_str("all-linear"),
+            Self::AllLinear => formatter.write_str(ALL_LINEAR),
             Self::Names(names) => formatter.write_str(&names.join(",")),
             Self::Pattern(pattern) => formatter.write_str(pattern),
         }

@@ -172,6 +172,28 @@ fn a_new_adapter_has_the_tensors_that_peft_makes_and_changes_nothing() {
 }
 
 #[test]
+fn recipes_add_tokens_and_adapt_the_head_beside_all_linear_layers() {
+    let axolotl = "base_model: llama\nadapter: lora\nsequence_len: 256\nlora_r: 2\nlora_target_linear: true\n\
+                   datasets: [{path: chats.jsonl, type: chat_template}]\n";
+    let factory = "model_name_or_path: llama\nstage: sft\nfinetuning_type: lora\nlora_rank: 2\nlora_target: all\n";
+    let (table, factors) = (64 * 302, 2 * (64 + 300));
+    let tokens = "tokens: [capital]\nspecial_tokens: {additional_special_tokens: [France]}";
+    for (recipe, more, parameters) in [
+        (axolotl, "lora_target_modules: [lm_head]", factors),
+        (axolotl, &format!("{tokens}\nlora_modules_to_save: [embed_tokens, lm_head]"), 2 * table),
+        (factory, "add_tokens: capital, France\nresize_vocab: true\nadditional_target: norm,lm_head", 3 * 64 + table),
+    ] {
+        let scratch = Scratch::new();
+        let [with, without] = [more, ""].map(|more| {
+            std::fs::write(scratch.path("recipe.yaml"), format!("{recipe}{more}")).unwrap();
+            let plan = scratch.json("plan --config @recipe.yaml --dataset chats.jsonl --device cpu --json");
+            plan["trainable_parameters"].as_u64().unwrap()
+        });
+        assert_eq!(with - without, parameters, "{more}");
+    }
+}
+
+#[test]
 fn an_earlier_config_that_lists_untouched_tables_still_opens() {
     let scratch = Scratch::new();
     copy_fixture(&scratch, "qwen3/adapter", "old");

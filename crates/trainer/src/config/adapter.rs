@@ -27,7 +27,7 @@ pub struct LoraOptions {
     #[arg(long, value_name = "SHARE")]
     pub lora_dropout: Option<f64>,
 
-    /// The layers to adapt: names, one regular expression, or all-linear [default: all-linear]
+    /// The layers to adapt: all-linear, names (embed_tokens and lm_head too), or one regular expression [default: all-linear]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     pub lora_target_modules: Vec<String>,
 

@@ -5,10 +5,8 @@ use serde_json::{Value, json};
 use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::reading::{is_on, items, number, require_known, table, words};
 use super::transformers::OTHER_PARALLELISM;
-use super::trl::{FULL, WHOLE_MODULES, cpo_defaults, revision};
+use super::trl::{FULL, cpo_defaults, revision};
 use super::{Dialect, Reading, word};
-
-const NEW_TOKENS: &str = "new tokens";
 
 pub(super) const DIALECT: Dialect = Dialect {
     name: "Axolotl",
@@ -26,6 +24,9 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("peft_use_rslora", Is("use-rslora")),
         ("peft_init_lora_weights", Is("init-lora-weights")),
         ("peft_trainable_token_indices", Is("trainable-tokens")),
+        ("peft_layers_to_transform", Is("lora-layers-to-transform")),
+        ("peft_ensure_weight_tying", Is("ensure-weight-tying")),
+        ("tokens", With(|reading, _| new_tokens(reading))),
         ("chat_template_jinja", Is("chat-template")),
         ("default_system_message", Is("system-prompt")),
         ("rl", With(method)),
@@ -82,8 +83,8 @@ pub(super) const DIALECT: Dialect = Dialect {
              use_wandb vllm xformers_attention",
             Idle,
         ),
-        ("lora_modules_to_save unfrozen_parameters", Lacks(WHOLE_MODULES)),
-        ("tokens added_tokens_overrides resize_token_embeddings_to_32x", Lacks(NEW_TOKENS)),
+        ("unfrozen_parameters", Lacks("parameters chosen by pattern; --lora-modules-to-save trains whole modules")),
+        ("added_tokens_overrides resize_token_embeddings_to_32x", Lacks("renamed tokens or padded tables")),
         (
             "processor_type skip_prepare_dataset freeze_mm_modules image_*",
             Lacks("training on images or audio"),
@@ -106,7 +107,7 @@ pub(super) const DIALECT: Dialect = Dialect {
             "cosine_constant_lr_ratio curriculum_sampling dataset_exact_deduplication do_bench_eval \
              dpo_use_weighting eval_sequence_len fix_untrained_tokens lisa_* \
              llama4_linearized_experts lora_fan_in_fan_out lr_quadratic_warmup merge_lora min_sample_len \
-             peft_layer* push_dataset_to_hub sample_packing_sequentially use_eaft",
+             peft_layer_replication peft_layers_pattern push_dataset_to_hub sample_packing_sequentially use_eaft",
             Lacks("this option of Axolotl's"),
         ),
     ],
@@ -184,10 +185,7 @@ fn targets(reading: &mut Reading, _: &Value) {
     if !is_on(&reading.get("lora_target_linear")) {
         reading.pass("lora-target-modules", &named);
     } else if words(&named).iter().any(|name| name == "lm_head" || name == "embed_tokens") {
-        reading.refuse_unless_set(
-            "lora-target-modules",
-            "beside the embedding or the head, name each linear layer too",
-        );
+        reading.pass("lora-target-modules", &json!([vec!["all-linear".to_owned()], words(&named)].concat()));
     } else {
         reading.set("lora-target-modules", "all-linear");
     }
@@ -235,9 +233,20 @@ pub(super) fn template(reading: &mut Reading, name: &Value) {
     }
 }
 
+fn new_tokens(reading: &mut Reading) {
+    let lists = [&reading.get("special_tokens")["additional_special_tokens"], &reading.get("tokens")];
+    let tokens: Vec<_> = lists.into_iter().filter(|list| !list.is_null()).flat_map(words).collect();
+    if !tokens.is_empty() {
+        reading.pass("add-tokens", &json!(tokens));
+    }
+}
+
 fn special_tokens(reading: &mut Reading, value: &Value) {
     if is_on(&value["additional_special_tokens"]) {
-        reading.lack(NEW_TOKENS);
+        reading.warn("they are added as ordinary tokens, which answers show");
+        if !reading.has("tokens") {
+            new_tokens(reading);
+        }
     } else if ["bos_token", "eos_token"].iter().any(|name| is_on(&value[name])) {
         reading.warn("the tokenizer keeps its own, and an answer ends as the chat template ends a turn");
     } else {

@@ -9,7 +9,7 @@ use super::Rule::{Idle, Is, Lacks, Only, Switch, With};
 use super::axolotl::{self, held_out_share, require_usual};
 use super::reading::{is_on, number, require_known, words};
 use super::transformers::{OTHER_PARALLELISM, TOKEN};
-use super::trl::{FULL, WHOLE_MODULES, revision};
+use super::trl::{FULL, revision};
 use super::{Dialect, Reading, Strength, word};
 
 pub(super) const DIALECT: Dialect = Dialect {
@@ -68,8 +68,10 @@ pub(super) const DIALECT: Dialect = Dialect {
              use_swanlab use_unsloth use_unsloth_gc use_v1_kernels video_*",
             Idle,
         ),
-        ("additional_target", Lacks(WHOLE_MODULES)),
-        ("add_tokens add_special_tokens new_special_tokens* resize_vocab", Lacks("new tokens")),
+        ("additional_target", Is("lora-modules-to-save")),
+        ("add_tokens add_special_tokens new_special_tokens", With(new_tokens)),
+        ("resize_vocab", Idle),
+        ("new_special_tokens_config", Lacks("tokens that start from descriptions")),
         ("hf_hub_token", Lacks(TOKEN)),
         ("ray_* use_mca use_megatron_bridge use_hyper_parallel", Lacks(OTHER_PARALLELISM)),
         ("loraplus_*", Lacks("several learning rates in one run")),
@@ -235,4 +237,17 @@ fn columns(entry: &Value, is_raw_text: bool) -> Result<Map<String, Value>, Strin
         *question = format!("{{{task}}}\n{{{input}}}||{{{input}}}||{{{task}}}").into();
     }
     Ok(columns)
+}
+
+/// Each key has a list, or names between commas.
+fn new_tokens(reading: &mut Reading, _: &Value) {
+    let lists = ["add_tokens", "add_special_tokens", "new_special_tokens"].map(|key| reading.get(key));
+    if lists[1..].iter().any(is_on) {
+        reading.warn("special tokens are added as ordinary ones, which answers show");
+    }
+    let listed: Vec<_> = lists.iter().filter(|list| is_on(list)).flat_map(words).collect();
+    let tokens: Vec<_> = listed.iter().flat_map(|names| names.split(',')).map(str::trim).collect();
+    if !tokens.is_empty() {
+        reading.pass("add-tokens", &json!(tokens));
+    }
 }
