@@ -1,4 +1,4 @@
-"""Takes adapters on the embedding and the head, and new tokens, from temper to PEFT, transformers and llama.cpp."""
+"""Takes adapters on the embedding and the head, and new tokens, to PEFT, transformers and llama.cpp."""
 
 import json
 import warnings
@@ -41,7 +41,9 @@ def train(tools: Tools, *options: object) -> Path:
     return out / "adapter"
 
 
-def in_peft(model: str | Path, adapter: Path, loader: Any = transformers.AutoModelForCausalLM) -> tuple[Any, Any]:
+def in_peft(
+    model: str | Path, adapter: Path, loader: Any = transformers.AutoModelForCausalLM
+) -> tuple[Any, Any]:
     """As the manual shows. PEFT only warns of a tensor that it misses."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
     base = loader.from_pretrained(model, dtype=torch.float32)
@@ -62,7 +64,10 @@ def check_fixtures(tools: Tools) -> Claims:
     for name, options in CASES:
         steps = "--max-steps 4 --learning-rate 0.01 --dtype f32"
         adapter = train(tools, "--model", FIXTURES / name, "--dataset", CHATS, *f"{steps} {options}".split())
-        expected, (model, tokenizer) = tools.loss("--adapter", adapter, "--dataset", CHATS), in_peft(FIXTURES / name, adapter)
+        expected, (model, tokenizer) = (
+            tools.loss("--adapter", adapter, "--dataset", CHATS),
+            in_peft(FIXTURES / name, adapter),
+        )
         loaded = {"PEFT": (model, tokenizer), "merged": merged(tools, adapter, "--dtype", "f32")}
         if name == "qwen3_5":
             loaded["multimodal"] = in_peft(FIXTURES / name, adapter, transformers.AutoModelForImageTextToText)
@@ -95,18 +100,35 @@ def check_new_token(tools: Tools, model: str) -> Claims:
     steps = "--max-steps 30 --per-device-train-batch-size 4 --learning-rate 0.001"
     adapter = train(tools, "--model", model, "--dataset", rows, "--add-tokens", TOKEN, *steps.split())
     auto = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32).eval()
-    loaded = {"PEFT": (auto, transformers.AutoTokenizer.from_pretrained(adapter)), "merged": merged(tools, adapter)}
+    loaded = {
+        "PEFT": (auto, transformers.AutoTokenizer.from_pretrained(adapter)),
+        "merged": merged(tools, adapter),
+    }
     file = tools.gguf("--adapter", adapter)
     chat = ["--jinja", "--conversation", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 24]
     for question, answer in map(verdict, numbers[:4]):
-        asked = ["--adapter", adapter, "--device", "cpu", "--max-completion-length", 24, "--prompt", question["content"]]
+        asked = [
+            "--adapter",
+            adapter,
+            "--device",
+            "cpu",
+            "--max-completion-length",
+            24,
+            "--prompt",
+            question["content"],
+        ]
         answers = {"temper": run(tools.temper, "generate", *asked).stdout}
         for where, (network, tokenizer) in loaded.items():
             ids = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
             new = network.generate(**ids, max_new_tokens=24, do_sample=False)[0, ids["input_ids"].shape[1] :]
             has_token = tokenizer.convert_tokens_to_ids(TOKEN) in new.tolist()
-            answers[where] = tokenizer.decode(new, skip_special_tokens=True) if has_token else "(no new token)"
+            answers[where] = (
+                tokenizer.decode(new, skip_special_tokens=True) if has_token else "(no new token)"
+            )
         said = tools.llama("completion", "-m", file, "-p", question["content"], *chat).stdout
         answers["llama.cpp"] = said.replace("[end of text]", "")
         wrong = {where: own for where, own in answers.items() if own.strip() != answer["content"]}
-        yield not wrong, f"{', '.join(answers)} answer {answer['content']!r}" + (f", but {wrong}" if wrong else "")
+        yield (
+            not wrong,
+            f"{', '.join(answers)} answer {answer['content']!r}" + (f", but {wrong}" if wrong else ""),
+        )

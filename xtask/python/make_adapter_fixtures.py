@@ -31,7 +31,8 @@ NEW_IDS = list(range(base.VOCAB_SIZE, base.VOCAB_SIZE + len(NEW_TOKENS)))
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = ["input_layernorm", "post_attention_layernorm", "norm"]
 TRAINING = """--shuffle false --max-steps 10 --logging-steps 1 --per-device-train-batch-size 4
-    --gradient-accumulation-steps 1 --learning-rate 0.003 --lr-scheduler-type linear --router-aux-loss-coef 0"""
+    --gradient-accumulation-steps 1 --learning-rate 0.003 --lr-scheduler-type linear
+    --router-aux-loss-coef 0"""
 
 FINE_GRAINED = transformers.FineGrainedFP8Config(weight_block_size=(8, 16))
 RAGGED = (24, 40)
@@ -46,11 +47,17 @@ COMPRESSED = {
 # The tensors that hold a matrix, and the values that they stand for.
 Encoded = tuple[dict[str, torch.Tensor], torch.Tensor]
 
-# An adapter's folder, its model, its settings, whether the model gets new tokens, and `save_embedding_layers`.
+# An adapter's folder, its model, its settings, whether there are new tokens, and `save_embedding_layers`.
 ADAPTERS: list[tuple[str, str, dict[str, Any], bool, bool | str]] = [
     ("factors", "llama", {"target_modules": ["v_proj", *TABLES]}, False, "auto"),
     ("factors-apart", "qwen2", {"target_modules": TABLES}, False, False),
-    ("factors-tied", "qwen2", {"target_modules": ["v_proj", *TABLES], "ensure_weight_tying": True}, False, False),
+    (
+        "factors-tied",
+        "qwen2",
+        {"target_modules": ["v_proj", *TABLES], "ensure_weight_tying": True},
+        False,
+        False,
+    ),
     ("whole-parts", "qwen2", {"modules_to_save": ["lm_head", "0.self_attn.k_proj", *NORMS]}, False, "auto"),
     ("whole-tied", "qwen2", {"modules_to_save": TABLES, "ensure_weight_tying": True}, False, "auto"),
     ("whole-router", "qwen3_moe", {"modules_to_save": ["gate", "1.mlp"]}, False, "auto"),
@@ -61,7 +68,11 @@ ADAPTERS: list[tuple[str, str, dict[str, Any], bool, bool | str]] = [
     (
         "narrowed",
         "llama",
-        {"target_modules": ["v_proj", "o_proj", "up_proj"], "layers_to_transform": 1, "exclude_modules": ["o_proj"]},
+        {
+            "target_modules": ["v_proj", "o_proj", "up_proj"],
+            "layers_to_transform": 1,
+            "exclude_modules": ["o_proj"],
+        },
         False,
         "auto",
     ),
@@ -98,8 +109,10 @@ def save_adapter(folder: Path, model: str, settings: dict[str, Any], grows: bool
 
 
 def share_factors(model: Any) -> None:
-    """PEFT gives the head parameters of its own over the embedding's memory, so that each is updated by half a
-    gradient. This makes them one parameter, as the setting means."""
+    """PEFT gives the head parameters of its own over the embedding's memory, and updates that twice.
+
+    This makes them one parameter, as the setting means.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     head.requires_grad_(False)
     head.lora_A["default"].forward = lambda x: x @ embedding.lora_embedding_B["default"]
@@ -147,7 +160,12 @@ def next_log_probs(model: Any, tokenizer: Any) -> dict[str, Any]:
     turn = {"role": "user", "content": "What is the capital of France?"}
     ids = tokenizer.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
     log_probs = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
-    return {"ids": ids, "count": len(log_probs), "first": log_probs[:4].tolist(), "last": log_probs[-4:].tolist()}
+    return {
+        "ids": ids,
+        "count": len(log_probs),
+        "first": log_probs[:4].tolist(),
+        "last": log_probs[-4:].tolist(),
+    }
 
 
 def case(model: str, adapter: str, network: Any, tokenizer: Any, again: Any) -> dict[str, Any]:
@@ -200,7 +218,9 @@ def in_ragged_blocks(name: str, weight: torch.Tensor) -> Encoded:
     return {name: codes, f"{name}_scale_inv": scales.to(torch.float8_e8m0fnu)}, codes.float() * spread
 
 
-def fp8_case(name: str, model: str, encode: Callable[[str, torch.Tensor], Encoded], settings: Any) -> dict[str, Any]:
+def fp8_case(
+    name: str, model: str, encode: Callable[[str, torch.Tensor], Encoded], settings: Any
+) -> dict[str, Any]:
     """The peer gets the weights decoded, since FP8's arithmetic rounds activations too."""
     folder, stored, decoded = f"fp8/{name}", {}, {}
     load(model, False)[0].bfloat16().save_pretrained(folder, save_original_format=name != "ragged")
@@ -229,10 +249,15 @@ def write() -> None:
     cases += [
         fp8_case("blocks", "qwen3_moe", in_blocks, FINE_GRAINED.to_dict()),
         fp8_case("rows", "mistral", by_rows, COMPRESSED),
-        fp8_case("ragged", "qwen3_moe", in_ragged_blocks, {"quant_method": "fp8", "weight_block_size": RAGGED}),
+        fp8_case(
+            "ragged", "qwen3_moe", in_ragged_blocks, {"quant_method": "fp8", "weight_block_size": RAGGED}
+        ),
     ]
 
-    tokenizer, table = load_tokenizer("qwen2"), families.read_tensors("qwen2")["model.embed_tokens.weight"].float()
+    tokenizer, table = (
+        load_tokenizer("qwen2"),
+        families.read_tensors("qwen2")["model.embed_tokens.weight"].float(),
+    )
     rows = [table[tokenizer.encode(token)].mean(0).tolist() for token in NEW_TOKENS]
     base.write_json(Path("adapters.json"), {"cases": cases, "new_tokens": NEW_TOKENS, "new_rows": rows})
 
