@@ -127,6 +127,17 @@ fn every_other_export_keeps_the_model() {
 }
 
 #[test]
+fn factors_of_the_tables_are_a_gguf_lora_unless_the_head_is_tied() {
+    let (scratch, alone) = (Scratch::new(), "export --format gguf --adapter-only");
+    scratch.succeed(&format!("{alone} --model llama --adapter adapters/factors --output-dir @a"));
+    scratch.fail(
+        &format!("{alone} --model qwen2 --adapter adapters/factors-apart --output-dir @b"),
+        1,
+        "tied",
+    );
+}
+
+#[test]
 fn a_new_adapter_has_the_tensors_that_peft_makes_and_changes_nothing() {
     for (model, theirs, options) in [
         ("llama", "factors", "embed_tokens lm_head"),
@@ -175,13 +186,18 @@ fn a_new_adapter_has_the_tensors_that_peft_makes_and_changes_nothing() {
 fn recipes_add_tokens_and_adapt_the_head_beside_all_linear_layers() {
     let axolotl = "base_model: llama\nadapter: lora\nsequence_len: 256\nlora_r: 2\nlora_target_linear: true\n\
                    datasets: [{path: chats.jsonl, type: chat_template}]\n";
-    let factory = "model_name_or_path: llama\nstage: sft\nfinetuning_type: lora\nlora_rank: 2\nlora_target: all\n";
+    let factory =
+        "model_name_or_path: llama\nstage: sft\nfinetuning_type: lora\nlora_rank: 2\nlora_target: all\n";
     let (table, factors) = (64 * 302, 2 * (64 + 300));
     let tokens = "tokens: [capital]\nspecial_tokens: {additional_special_tokens: [France]}";
     for (recipe, more, parameters) in [
         (axolotl, "lora_target_modules: [lm_head]", factors),
         (axolotl, &format!("{tokens}\nlora_modules_to_save: [embed_tokens, lm_head]"), 2 * table),
-        (factory, "add_tokens: capital, France\nresize_vocab: true\nadditional_target: norm,lm_head", 3 * 64 + table),
+        (
+            factory,
+            "add_tokens: capital, France\nresize_vocab: true\nadditional_target: norm,lm_head",
+            3 * 64 + table,
+        ),
     ] {
         let scratch = Scratch::new();
         let [with, without] = [more, ""].map(|more| {

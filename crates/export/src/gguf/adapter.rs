@@ -87,6 +87,11 @@ fn entries(weights: &Weights, tensor: &GgufMatrix, encoding: Encoding) -> Option
 fn factors(weights: &mut Weights, tensor: &GgufMatrix, copy: usize) -> Result<[Vec<f32>; 2]> {
     let [outputs, inputs] = weights.layers[tensor.layer].dims;
     match weights.change(tensor.layer, copy)?.as_deref() {
+        Some(Change::LowRank { rank, a, b, .. })
+            if weights.layers[tensor.layer].kind == LayerKind::Embedding =>
+        {
+            Ok([b.clone(), (0..a.len()).map(|at| a[at % rank * inputs + at / rank]).collect()])
+        }
         Some(Change::LowRank { rank, a, b, .. }) => {
             let mut a = a.clone();
             a.chunks_mut(inputs).for_each(|row| tensor.order.arrange(row));

@@ -83,7 +83,10 @@ pub(super) const DIALECT: Dialect = Dialect {
              use_wandb vllm xformers_attention",
             Idle,
         ),
-        ("unfrozen_parameters", Lacks("parameters chosen by pattern; --lora-modules-to-save trains whole modules")),
+        (
+            "unfrozen_parameters",
+            Lacks("parameters chosen by pattern; --lora-modules-to-save trains whole modules"),
+        ),
         ("added_tokens_overrides resize_token_embeddings_to_32x", Lacks("renamed tokens or padded tables")),
         (
             "processor_type skip_prepare_dataset freeze_mm_modules image_*",
