@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use chat_data::Sequence;
-use kernels::{Span, Spans};
-use models::Tokens;
+use kernels::{Divergence, Span, Spans};
+use models::{SoftTargets, Tokens};
+
+use crate::Device;
 
 /// Sequences end to end, with no padding. Those that share a prompt hold it once.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Batch {
     ids: Vec<u32>,
     spans: Vec<Span>,
@@ -17,6 +19,8 @@ pub struct Batch {
     predictions: Vec<usize>,
     /// The sequences' lengths together, as if nothing were shared.
     unshared_length: usize,
+    /// A teacher's predictions, which stand in for the targets, and where they are.
+    pub(crate) taught: Option<(SoftTargets, Device)>,
 }
 
 impl Batch {
@@ -84,6 +88,7 @@ impl Batch {
 
     /// `prefix` already holds the sequence's first tokens.
     fn push_after(&mut self, prefix: Range<usize>, sequence: &Sequence) {
+        assert!(self.taught.is_none(), "a batch cannot grow once it has a teacher's predictions");
         let own = self.append(&sequence.tokens()[prefix.len()..], prefix.clone());
         let next = sequence.tokens().iter().zip(sequence.supervised()).skip(1);
         let before = self.targets.len();
@@ -102,6 +107,12 @@ impl Batch {
         self
     }
 
+    /// Sets how a model is compared with the predictions that [`Engine::teach`](crate::Engine::teach) gave the batch.
+    pub fn with_divergence(mut self, divergence: Divergence) -> Self {
+        self.taught.iter_mut().for_each(|(targets, _)| targets.divergence = divergence);
+        self
+    }
+
     pub(crate) fn largest_token(&self) -> u32 {
         self.ids.iter().chain(&self.targets).copied().max().unwrap_or(0)
     }
@@ -109,7 +120,9 @@ impl Batch {
     /// `None` if nothing is supervised.
     pub(crate) fn for_model(&self) -> Option<Tokens> {
         let tokens = || Tokens::new(self.ids.clone(), Spans::new(self.spans.clone()));
-        (!self.rows.is_empty()).then(|| tokens().predicting(self.rows.clone(), self.targets.clone()))
+        let taught = self.taught.as_ref().map(|(targets, _)| targets.clone());
+        (!self.rows.is_empty())
+            .then(|| tokens().predicting(self.rows.clone(), self.targets.clone()).with_soft_targets(taught))
     }
 
     /// One value for each supervised token, cut up by sequence.

@@ -7,7 +7,7 @@ use std::path::Path;
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{AdamW, Draw, Drawn, Scalar, floats, indices, to_floats};
 use lora::{Adapter, KeyStyle, LinearShape, LoraConfig};
-use models::{Cache, LoadOptions, Model, ModelConfig, Tokens, TrainingPass, WeightSummary};
+use models::{Cache, LoadOptions, Model, ModelConfig, SoftTargets, Tokens, TrainingPass, WeightSummary};
 use nf4_quant::Nf4Backend;
 use tensor_file::TensorFile;
 
@@ -89,6 +89,7 @@ pub(crate) trait Executor {
 
     /// Makes the reference policy a copy of the present adapter, or else the bare model.
     fn set_reference(&mut self, is_adapted: bool);
+    fn load_reference(&mut self, folder: &Path) -> Result<()>;
     /// Forgets the moments if they were kept another way.
     fn set_moment_storage(&mut self, storage: MomentStorage);
     fn optimizer_state(&self) -> Result<Vec<(String, TensorData)>>;
@@ -96,6 +97,7 @@ pub(crate) trait Executor {
 
     /// Each target's, and each likeliest token's.
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]>;
+    fn soft_targets(&self, tokens: &Tokens, policy: Policy) -> Result<SoftTargets>;
     /// A mixture's router loss joins the gradient times `router_weight` and the batch's count.
     fn forward_backward(
         &mut self,
@@ -183,6 +185,16 @@ impl<B: Nf4Backend> BurnExecutor<B> {
             training: None,
             storage: MomentStorage::default(),
         }))
+    }
+
+    /// That of `policy`, which must know all of `tokens`.
+    fn adapter_for(&self, tokens: &Tokens, policy: Policy) -> Result<Option<&Adapter<B>>> {
+        let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
+        let (token, vocabulary) = (tokens.largest(), self.model.vocabulary(adapter.as_ref()));
+        if token as usize >= vocabulary {
+            return Err(Error::UnknownToken { token, vocabulary });
+        }
+        Ok(adapter.as_ref())
     }
 
     /// The parts that a step works on.
@@ -273,6 +285,11 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         self.reference = self.adapter.as_ref().filter(|_| is_adapted).map(Adapter::snapshot);
     }
 
+    fn load_reference(&mut self, folder: &Path) -> Result<()> {
+        self.reference = Some(self.model.load_adapter(folder)?);
+        Ok(())
+    }
+
     fn set_moment_storage(&mut self, storage: MomentStorage) {
         if std::mem::replace(&mut self.storage, storage) != storage {
             self.training = None;
@@ -291,12 +308,11 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
     }
 
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
-        let adapter = if policy == Policy::Live { &self.adapter } else { &self.reference };
-        let (token, vocabulary) = (tokens.largest(), self.model.vocabulary(adapter.as_ref()));
-        if token as usize >= vocabulary {
-            return Err(Error::UnknownToken { token, vocabulary });
-        }
-        Ok(self.model.predict(tokens, adapter.as_ref(), temperature).map(to_floats))
+        Ok(self.model.predict(tokens, self.adapter_for(tokens, policy)?, temperature).map(to_floats))
+    }
+
+    fn soft_targets(&self, tokens: &Tokens, policy: Policy) -> Result<SoftTargets> {
+        Ok(self.model.soft_targets(tokens, self.adapter_for(tokens, policy)?))
     }
 
     fn forward_backward(

@@ -41,6 +41,7 @@ pub use device::{
 pub use error::{Error, Failure, FailureKind, Result};
 pub use event::Event;
 pub use executor::{AdapterChoice, AdapterInfo, Policy};
+pub use kernels::Divergence;
 pub use optimizer::{LossScale, MomentStorage, Optimizer, OptimizerOptions};
 pub use precision::Precision;
 pub use sampling::{Finish, Generated, Progress, Prompt, Request, Sampling, Scheduler, Token};

@@ -69,7 +69,7 @@ pub struct Predictions {
 impl Engine {
     /// Adds the gradient of `objective` on `batch` to the step.
     pub fn forward_backward(&mut self, batch: &Batch, objective: &dyn Objective) -> Result<()> {
-        self.check_token(batch.largest_token())?;
+        self.check(batch)?;
         let tokens = batch.for_model();
         let tokens = tokens.ok_or_else(|| Error::Misuse("the batch has no supervised token".into()))?;
         if self.is_sharded {
@@ -190,7 +190,7 @@ impl Engine {
 
     /// One pass with no dropout and no gradient.
     pub fn predict(&self, policy: Policy, batch: &Batch) -> Result<Predictions> {
-        self.check_token(batch.largest_token())?;
+        self.check(batch)?;
         let Some(tokens) = batch.for_model() else { return Ok(Predictions::default()) };
         let [log_probs, best_log_probs] = self.executor.log_probs(&tokens, policy, self.pass.temperature)?;
         if !log_probs.iter().all(|value| value.is_finite()) {
@@ -204,6 +204,17 @@ impl Engine {
         Ok(batch.by_sequence(&self.predict(policy, batch)?.log_probs).into_iter().map(Vec::from).collect())
     }
 
+    /// `batch`, with what `policy` predicts in place of each target: distillation's soft targets.
+    ///
+    /// Any engine on this device takes the result. Where it would give a log-probability, it gives minus its
+    /// [divergence](Batch::with_divergence) from the prediction. So `CrossEntropy` is then the mean divergence.
+    pub fn teach(&self, policy: Policy, mut batch: Batch) -> Result<Batch> {
+        let targets =
+            batch.for_model().map(|tokens| self.executor.soft_targets(&tokens, policy)).transpose()?;
+        batch.taught = targets.map(|targets| (targets, self.device));
+        Ok(batch)
+    }
+
     /// `sequences` in any order. Those that open alike share their opening, where that changes no result.
     pub fn batch_in_any_order(&self, sequences: &[Sequence]) -> Batch {
         // Each example must get dropout masks and noise of its own, and recurrent layers work on a group in turn.
@@ -214,7 +225,13 @@ impl Engine {
         if shares { Batch::sharing_openings(sequences, least) } else { sequences.iter().cloned().collect() }
     }
 
-    fn check_token(&self, token: u32) -> Result<()> {
+    fn check(&self, batch: &Batch) -> Result<()> {
+        if batch.taught.as_ref().is_some_and(|(_, device)| *device != self.device) {
+            return Err(Error::Misuse(
+                "the batch's teacher is on another device; load both models on one".into(),
+            ));
+        }
+        let token = batch.largest_token();
         let vocabulary = self.vocabulary(AdapterChoice::Live);
         if (token as usize) < vocabulary { Ok(()) } else { Err(Error::UnknownToken { token, vocabulary }) }
     }
@@ -331,6 +348,11 @@ impl Engine {
     /// Makes the reference policy a copy of the adapter as it is now. The model is never copied.
     pub fn fix_reference(&mut self) {
         self.executor.set_reference(true);
+    }
+
+    /// Makes the reference policy the model with the adapter in `folder`.
+    pub fn load_reference(&mut self, folder: &Path) -> Result<()> {
+        self.executor.load_reference(folder)
     }
 }
 

@@ -9,12 +9,12 @@ use std::ops::Range;
 use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 use kernels::ops::{self, Ops};
 use kernels::reference::masked;
-use kernels::{Kernels, LogProbs, Part, Weight, add_into, floats, indices};
+use kernels::{Kernels, LogProbs, Logits, Part, Weight, add_into, floats, indices};
 use lora::TokenRows;
 
 use crate::layers::Pass;
 use crate::table::{AdaptedTable, chunks, position};
-use crate::{Model, Tokens};
+use crate::{Model, SoftTargets, Tokens};
 
 /// Tensor cores want a product's depth to be a multiple of this.
 const ALIGNMENT: usize = 16;
@@ -33,16 +33,29 @@ pub(crate) struct HeadTape<B: Kernels> {
 #[derive(Clone)]
 struct TrainedHead<B: Kernels> {
     table: AdaptedTable<B>,
-    /// The rows that get a gradient and the states, as they were multiplied.
-    rows: Tensor<B, 2>,
+    /// As they were multiplied.
     states: Tensor<B, 2>,
-    targets: Vec<u32>,
+    targets: Targets<B>,
+    /// What dropout multiplies LoRA's input by.
+    mask: Option<Tensor<B, 2>>,
+}
+
+#[derive(Clone)]
+enum Targets<B: Kernels> {
+    Tokens(TargetTokens<B>),
+    /// With the student's logits.
+    Soft(SoftTargets, Logits<B>),
+}
+
+#[derive(Clone)]
+struct TargetTokens<B: Kernels> {
+    /// The rows that get a gradient, as they were multiplied.
+    rows: Tensor<B, 2>,
+    ids: Vec<u32>,
     /// These two are `[1, states]`: each softmax's log-denominator, and its target's probability less one.
     log_totals: Tensor<B, 2>,
     shortfalls: Tensor<B, 2>,
     temperature: f32,
-    /// What dropout multiplies LoRA's input by.
-    mask: Option<Tensor<B, 2>>,
 }
 
 /// `x·yᵀ`, by the backend's fastest kernel.
@@ -118,14 +131,12 @@ impl<B: Kernels> Model<B> {
         )
     }
 
-    /// The log-probabilities of the batch's targets from their rows' `hidden` states, and a tape if one is wanted.
-    pub(crate) fn head_log_probs<A: Ops<Plain = B>>(
+    /// The two matrices whose product is the logits of the batch's `hidden` states, and any mask on LoRA's input.
+    pub(crate) fn head_operands<A: Ops<Plain = B>>(
         &self,
         hidden: Tensor<B, 2>,
         (tokens, pass): (&Tokens, &Pass<'_, A>),
-        temperature: f32,
-        wants_tape: bool,
-    ) -> (LogProbs<B>, Option<HeadTape<B>>) {
+    ) -> (Logits<B>, Option<Tensor<B, 2>>) {
         let (dtype, device, table) = (self.dtype(), self.device(), self.adapted_head(pass.adapter));
         let (mut states, mut mask) = (hidden, None);
         let mut head = table.as_ref().map_or_else(|| self.head.clone(), |table| self.head_under(table));
@@ -154,11 +165,33 @@ impl<B: Kernels> Model<B> {
             (states, head) =
                 (beside(states, reduced), Weight::Dense(beside(head.decode(dtype), b.transpose())));
         }
+        (Logits { hidden: states, head }, mask)
+    }
 
+    /// The log-probabilities of the batch's targets from their rows' `hidden` states, and a tape if one is wanted.
+    pub(crate) fn head_log_probs<A: Ops<Plain = B>>(
+        &self,
+        hidden: Tensor<B, 2>,
+        (tokens, pass): (&Tokens, &Pass<'_, A>),
+        temperature: f32,
+        wants_tape: bool,
+    ) -> (LogProbs<B>, Option<HeadTape<B>>) {
+        let (dtype, device) = (self.dtype(), self.device());
+        let table = self.adapted_head(pass.adapter).filter(AdaptedTable::is_trained);
+        let (logits, mask) = self.head_operands(hidden, (tokens, pass));
+        if let Some(soft) = &tokens.soft_targets {
+            let mut found = soft.log_probs(&logits, wants_tape);
+            let (states, targets) = (logits.hidden.clone(), Targets::Soft(soft.clone(), logits));
+            let trained = table.map(|table| TrainedHead { table, states, targets, mask });
+            let tape = found.d_hidden.take().map(|d_states| HeadTape { d_states, dtype, trained });
+            return (found, tape);
+        }
+
+        let Logits { hidden: states, head } = logits;
         let targets = indices(self.checked(&tokens.targets, pass.adapter), &device);
         let mut found = B::log_probs(states.clone(), &head, targets.clone(), temperature, wants_tape);
         let Some(d_states) = found.d_hidden.take() else { return (found, None) };
-        let trained = table.filter(AdaptedTable::is_trained).map(|table| {
+        let trained = table.map(|table| {
             let (head, log_probs) = (head.decode(dtype), found.values.clone().unsqueeze::<2>());
             let of_targets =
                 head.clone().select(0, targets).cast(DType::F32) * states.clone().cast(DType::F32);
@@ -170,8 +203,9 @@ impl<B: Kernels> Model<B> {
                 }
                 None => (head, states),
             };
-            let (targets, shortfalls) = (tokens.targets.clone(), log_probs.exp() - 1.0);
-            TrainedHead { table, rows, states, targets, log_totals, shortfalls, temperature, mask }
+            let (ids, shortfalls) = (tokens.targets.clone(), log_probs.exp() - 1.0);
+            let targets = Targets::Tokens(TargetTokens { rows, ids, log_totals, shortfalls, temperature });
+            TrainedHead { table, states, targets, mask }
         });
         (found, Some(HeadTape { d_states, dtype, trained }))
     }
@@ -215,31 +249,49 @@ impl<B: Kernels> HeadTape<B> {
 
 impl<B: Kernels> TrainedHead<B> {
     /// For some rows at a time, the sum of `inputs`, each times its log-probability's gradient for the row's logit.
-    fn row_gradients(&self, inputs: Tensor<B, 2>) -> impl Iterator<Item = (Range<usize>, Tensor<B, 2>)> {
+    fn row_gradients(
+        &self,
+        inputs: Tensor<B, 2>,
+    ) -> Box<dyn Iterator<Item = (Range<usize>, Tensor<B, 2>)> + '_> {
+        match &self.targets {
+            Targets::Tokens(own) => Box::new(self.row_gradients_of_tokens(own, inputs)),
+            Targets::Soft(soft, student) => {
+                let all = || (0..self.table.dims[0] as u32).collect();
+                let tokens: Vec<u32> = self.table.rows.as_ref().map_or_else(all, |rows| rows.tokens.to_vec());
+                Box::new(std::iter::once((0..tokens.len(), soft.row_gradients(student, &tokens, inputs))))
+            }
+        }
+    }
+
+    fn row_gradients_of_tokens(
+        &self,
+        own: &TargetTokens<B>,
+        inputs: Tensor<B, 2>,
+    ) -> impl Iterator<Item = (Range<usize>, Tensor<B, 2>)> {
         let ([count, width], device) = (inputs.dims(), inputs.device());
         // f16 would round the many small probabilities to zero.
-        let dtype = if self.rows.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+        let dtype = if own.rows.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
         // Flattened, it is laid out again once, and not for each product.
         let inputs =
-            (inputs / -self.temperature).cast(dtype).transpose().flatten::<1>(0, 1).reshape([width, count]);
+            (inputs / -own.temperature).cast(dtype).transpose().flatten::<1>(0, 1).reshape([width, count]);
         let row_of = |token: &u32| match &self.table.rows {
             Some(rows) => position(&rows.tokens, *token),
             None => Some(*token as usize),
         };
-        let target_rows: Vec<Option<usize>> = self.targets.iter().map(row_of).collect();
-        chunks(self.rows.dims()[0], count.max(width)).map(move |chunk| {
+        let target_rows: Vec<Option<usize>> = own.ids.iter().map(row_of).collect();
+        chunks(own.rows.dims()[0], count.max(width)).map(move |chunk| {
             let within = || target_rows.iter().map(|row| row.filter(|row| chunk.contains(row)));
             let places: Vec<u32> =
                 within().map(|row| row.map_or(0, |row| row - chunk.start) as u32).collect();
             let places = indices::<B>(&places, &device).unsqueeze::<2>();
             let hits = within().map(|row| f32::from(row.is_some())).collect();
             let hits = floats::<B, 2>(hits, [1, count], DType::F32, &device);
-            let logits = product(self.rows.clone().narrow(0, chunk.start, chunk.len()), self.states.clone());
-            let log_probs = logits.cast(DType::F32) / self.temperature - self.log_totals.clone();
+            let logits = product(own.rows.clone().narrow(0, chunk.start, chunk.len()), self.states.clone());
+            let log_probs = logits.cast(DType::F32) / own.temperature - own.log_totals.clone();
             // A target's own term comes from its log-probability, so that nothing cancels where the model is sure.
             let others =
                 log_probs.scatter(0, places.clone(), hits.clone() * -NEVER, IndexingUpdateOp::Add).exp();
-            let shares = others.scatter(0, places, hits * self.shortfalls.clone(), IndexingUpdateOp::Add);
+            let shares = others.scatter(0, places, hits * own.shortfalls.clone(), IndexingUpdateOp::Add);
             (chunk, product(shares.cast(dtype), inputs.clone()))
         })
     }

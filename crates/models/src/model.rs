@@ -195,7 +195,7 @@ impl<B: Kernels> Model<B> {
     }
 
     /// The normed last state of each row that predicts something.
-    fn hidden<A: Ops<Plain = B, Device = B::Device>>(
+    pub(crate) fn hidden<A: Ops<Plain = B, Device = B::Device>>(
         &self,
         tokens: &Tokens,
         pass: &Pass<'_, A>,

@@ -2,6 +2,8 @@
 
 use kernels::Spans;
 
+use crate::SoftTargets;
+
 /// One run of tokens with no padding, and the predictions that are wanted from it.
 #[derive(Debug, Clone)]
 pub struct Tokens {
@@ -9,13 +11,14 @@ pub struct Tokens {
     pub(crate) spans: Spans,
     pub(crate) rows: Vec<u32>,
     pub(crate) targets: Vec<u32>,
+    pub(crate) soft_targets: Option<SoftTargets>,
 }
 
 impl Tokens {
     /// `spans` says where each sequence lies in `ids`.
     pub fn new(ids: Vec<u32>, spans: Spans) -> Self {
         assert!(!ids.is_empty() && ids.len() == spans.tokens(), "the spans must cover the tokens");
-        Self { ids, spans, rows: Vec::new(), targets: Vec::new() }
+        Self { ids, spans, rows: Vec::new(), targets: Vec::new(), soft_targets: None }
     }
 
     /// Asks how likely each of `targets` is to follow the token at its row. A row may repeat, as a
@@ -23,6 +26,11 @@ impl Tokens {
     pub fn predicting(self, rows: Vec<u32>, targets: Vec<u32>) -> Self {
         assert!(rows.len() == targets.len() && rows.iter().all(|row| (*row as usize) < self.ids.len()));
         Self { rows, targets, ..self }
+    }
+
+    /// Compares the predictions with `soft_targets`, which were made for the same rows, in place of the targets.
+    pub fn with_soft_targets(self, soft_targets: Option<SoftTargets>) -> Self {
+        Self { soft_targets, ..self }
     }
 
     /// The tokens in the batch.

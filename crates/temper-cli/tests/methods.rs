@@ -1,6 +1,8 @@
 //! The methods beyond SFT: against TRL's results for the same options, and under faults.
 
 mod common;
+#[path = "methods/distill.rs"]
+mod distill;
 
 use common::{Scratch, assert_near, fixtures};
 use serde_json::Value;

@@ -159,7 +159,7 @@ per_device_train_batch_size: 1
 }
 
 #[test]
-fn each_tool_names_kto_orpo_and_simpo_in_its_own_way() {
+fn each_tool_names_the_methods_in_its_own_way() {
     let scratch = Scratch::new();
     let mut judged = [chat("Tea?", "Please."), chat("Coffee?", "No.")];
     judged.iter_mut().zip([true, false]).for_each(|(row, label)| row["good"] = label.into());
@@ -195,6 +195,14 @@ fn each_tool_names_kto_orpo_and_simpo_in_its_own_way() {
         (
             format!("{trl}\nbeta: 0.3\noutput_dir: small-cpo"),
             json!({"reference_free": true, "sft_weight": 1.0}),
+        ),
+        (
+            format!("{trl}\nteacher_model_name_or_path: llama\nmax_new_tokens: 2"),
+            json!({"method": "distill", "teacher_model": "llama", "lmbda": 0.5, "beta": 0.5, "distill_temperature": 1.0}),
+        ),
+        (
+            format!("{trl}\nteacher_model_name_or_path: llama\nmax_completion_length: 2\ntemperature: 2"),
+            json!({"lmbda": 1.0, "beta": 1.0, "distill_temperature": 2.0, "teacher_quantization": "none"}),
         ),
         (format!("{axolotl}\n{pairs}\nrl: orpo\norpo_alpha: 0.2"), json!({"method": "orpo", "beta": 0.2})),
         (

@@ -101,6 +101,13 @@ fn kto_and_orpo_survive_kills() {
 }
 
 #[test]
+fn distillation_survives_kills_on_answers_and_on_samples() {
+    let options = format!("--method distill {SFT} --beta 0.5 --lmbda 0.5 --max-new-tokens 4 --max-steps 10");
+    assert_survives(&format!("{options} --teacher-model llama"), 6);
+    assert_survives(&format!("{options} --teacher-adapter qwen3/adapter"), 6);
+}
+
+#[test]
 fn grpo_survives_kills_between_the_updates_of_one_rollout() {
     let options = "--method grpo --dataset prompts.jsonl --reward regex:^[a-m] --max-completion-length 6 --num-generations 4";
     assert_survives(&format!("{options} --beta 0.1 --num-iterations 3 --max-steps 12"), 12);

@@ -7,7 +7,7 @@ use std::path::Path;
 use burn::tensor::TensorData;
 use kernels::AdamW;
 use lora::{KeyStyle, LinearShape, LoraConfig};
-use models::{ModelConfig, Tokens, TrainingPass, WeightSummary};
+use models::{ModelConfig, SoftTargets, Tokens, TrainingPass, WeightSummary};
 use tensor_file::TensorFile;
 
 use super::faults;
@@ -167,6 +167,10 @@ impl Executor for Guarded {
         }));
     }
 
+    fn load_reference(&mut self, folder: &Path) -> Result<()> {
+        self.guard.run_exactly(|| self.inner.load_reference(folder))
+    }
+
     fn set_moment_storage(&mut self, storage: MomentStorage) {
         self.has_state = false;
         self.inner.set_moment_storage(storage);
@@ -182,6 +186,10 @@ impl Executor for Guarded {
 
     fn log_probs(&self, tokens: &Tokens, policy: Policy, temperature: f32) -> Result<[Vec<f32>; 2]> {
         self.guard.run(|| self.inner.log_probs(tokens, policy, temperature))
+    }
+
+    fn soft_targets(&self, tokens: &Tokens, policy: Policy) -> Result<SoftTargets> {
+        self.guard.run(|| self.inner.soft_targets(tokens, policy))
     }
 
     fn forward_backward(

@@ -48,6 +48,7 @@ fn evaluate_among(
         run.objective = filled.map_err(refusal)?;
         method.validate(&run.objective)?;
     }
+    (run.model.model, run.model.quantization) = (Some(source.name.clone()), Some(source.quantization));
     methods::start(&mut *method, &run, events)?;
 
     let mut options = config.data.clone();
@@ -80,7 +81,8 @@ fn evaluate_among(
     };
     let Some(mut scorer) = Scorer::read(&config.score, (&reader, &config.dataset), &dataset, limits, events)?
     else {
-        let trainer = load(source, &config.model, events)?;
+        let mut trainer = load(source, &config.model, events)?;
+        method.load(&mut trainer, &run, events)?;
         return method.evaluate(&trainer, held_out, events);
     };
     let wrong_rows = config.wrong_rows.as_deref().unwrap_or(Path::new(WRONG_ROWS));
@@ -96,6 +98,7 @@ fn evaluate_among(
     let lines: String = wrong.iter().map(|row| format!("{row}\n")).collect();
     world.is_main().then(|| tensor_file::write_atomically(wrong_rows, lines.as_bytes())).transpose()?;
     events(Event::Notice(format!("wrote {} wrong row(s) to {}", wrong.len(), wrong_rows.display())));
+    method.load(&mut trainer, &run, events)?;
     Ok(method.evaluate(&trainer, held_out, events)?.with_scores(scores, base))
 }
 

@@ -22,6 +22,8 @@ pub enum Method {
     Kto,
     /// Odds ratio preference optimisation: imitate each pair's chosen answer and prefer it, with no reference
     Orpo,
+    /// Distillation: learn what --teacher-model predicts for each token
+    Distill,
 }
 
 /// The losses of DPO, GRPO and KTO, as TRL defines them.
@@ -103,12 +105,17 @@ pub struct MethodOptions {
     #[serde(flatten)]
     pub kto: KtoOptions,
 
+    /// Distillation's own settings.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub distill: super::DistillOptions,
+
     /// GRPO's own settings.
     #[command(flatten)]
     #[serde(flatten)]
     pub grpo: GrpoOptions,
 
-    /// How GRPO draws its completions.
+    /// How GRPO and distillation draw their completions.
     #[command(flatten)]
     #[serde(flatten)]
     pub sampling: Sampling,

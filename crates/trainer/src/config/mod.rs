@@ -2,6 +2,7 @@
 
 mod adapter;
 mod bytes;
+mod distill;
 mod export;
 mod grpo;
 mod method;
@@ -17,6 +18,7 @@ mod train;
 
 pub use adapter::{AdapterKeys, LoraInit, LoraOptions};
 pub use bytes::Bytes;
+pub use distill::DistillOptions;
 pub(crate) use engine::option_checks::{require, require_count, require_not_negative};
 pub use engine::{DeviceChoice, DoctorConfig, Optimizer, OptimizerOptions, Precision, Sampling};
 pub use export::{ExportConfig, ExportFormat, GgufType, MergeBase};
@@ -49,6 +51,7 @@ macro_rules! default_from_flags {
 }
 default_from_flags!(
     CheckpointOptions,
+    DistillOptions,
     DpoOptions,
     EvaluationOptions,
     GrpoOptions,

@@ -38,10 +38,6 @@ pub struct TeacherOptions {
     #[arg(long, value_name = "URL")]
     pub teacher_url: Option<Address>,
 
-    /// The teacher: its name at --teacher-url, or else a folder or a Hub name
-    #[arg(long, value_name = "NAME")]
-    pub teacher_model: Option<String>,
-
     /// Another model to score the answers, found in the same way [default: the teacher]
     #[arg(long, value_name = "NAME")]
     pub judge_model: Option<String>,
@@ -93,6 +89,10 @@ pub struct SynthConfig {
     #[arg(long, short, alias = "synthetic-path", value_name = "FILE")]
     pub output: Option<PathBuf>,
 
+    /// The teacher: its name at --teacher-url, or else a folder or a Hub name
+    #[arg(long, value_name = "NAME")]
+    pub teacher_model: Option<String>,
+
     /// Fixes the teacher's draws, as far as it allows
     #[arg(long, default_value_t = defaults().seed)]
     pub seed: u64,
@@ -141,7 +141,7 @@ impl SynthConfig {
 
     /// Sets the teacher: its name at the endpoint if there is one, or else a folder or a Hub name.
     pub fn with_teacher(mut self, model: impl Into<String>) -> Self {
-        self.teacher.teacher_model = Some(model.into());
+        self.teacher_model = Some(model.into());
         self
     }
 

@@ -136,7 +136,7 @@ pub struct TrainConfig {
     #[serde(flatten)]
     pub logging: LoggingOptions,
 
-    /// The settings of DPO and GRPO.
+    /// The settings of the methods beyond SFT.
     #[command(flatten)]
     #[serde(flatten)]
     pub objective: MethodOptions,
@@ -276,7 +276,7 @@ pub struct EvalConfig {
     #[serde(flatten)]
     pub data: DataOptions,
 
-    /// The settings of DPO and GRPO.
+    /// The settings of the methods beyond SFT.
     #[command(flatten)]
     #[serde(flatten)]
     pub objective: MethodOptions,

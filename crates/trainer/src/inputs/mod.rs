@@ -18,6 +18,7 @@ mod turn_end;
 
 pub(crate) use datasets::{Reader, UNLIMITED_TOKENS};
 pub(crate) use download::{fetch, hub_event};
+pub(crate) use fingerprint::Fingerprint;
 pub(crate) use merged::MergedRecord;
 pub(crate) use model::ModelSource;
 pub(crate) use objective::ObjectiveSettings;

@@ -25,7 +25,14 @@ const OUTSIDE: [&str; 12] = [
     "tools",
 ];
 /// These belong to a machine, or are kept with the rows' settings.
-const LEFT_OUT: [&str; 3] = ["cache-memory", "max-prompt-length", "reward-timeout"];
+const LEFT_OUT: &[&str] = &[
+    "teacher-model",
+    "teacher-model-revision",
+    "teacher-adapter",
+    "cache-memory",
+    "max-prompt-length",
+    "reward-timeout",
+];
 
 /// Part of an adapter's record. That is uploaded, and may come from a stranger, so it holds no command.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -32,8 +32,8 @@ impl Job {
         Ok(ids)
     }
 
-    /// See [`ModelSource::needed_turn_end`]. Where the model chose the tokens that it learns from, none may stand
-    /// for another.
+    /// See [`ModelSource::needed_turn_end`]. Where the model or a teacher chose the tokens that it learns from, none
+    /// may stand for another.
     pub fn turn_end(
         &self,
         source: &ModelSource,
@@ -42,7 +42,9 @@ impl Job {
         has_begun: bool,
     ) -> Option<TurnEnd> {
         let trained = tables.with_own_rows(source.tokenizer.stop_tokens());
-        source.needed_turn_end(untrained, &trained, has_begun).filter(|_| self.workload.sampling.is_none())
+        source
+            .needed_turn_end(untrained, &trained, has_begun)
+            .filter(|_| self.workload.sampling.is_none() && self.workload.teaching.is_none())
     }
 
     /// Those of the model's `untrained` tokens that the answers hold, and that it cannot produce unless the adapter

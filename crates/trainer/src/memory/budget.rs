@@ -10,6 +10,7 @@ use models::{Footprint, ModelConfig};
 use super::adapter::AdapterSize;
 use super::load::Load;
 use super::parts::MemoryParts;
+use super::teacher::TeacherSize;
 use crate::inputs::ModelSource;
 use crate::job::Job;
 use crate::methods::Workload;
@@ -60,6 +61,7 @@ pub(crate) struct Budget<'a> {
     pub footprint: Footprint,
     pub precision: Precision,
     pub adapter: AdapterSize,
+    pub teacher: Option<TeacherSize>,
     pub is_gpu: bool,
     /// Unknown on some systems, where anything is taken to fit.
     pub available: Option<u64>,
@@ -94,9 +96,13 @@ impl<'a> Budget<'a> {
         // The processes on a machine share its memory, unless each has a card.
         let on_machine = config.parallel.nproc_per_node.unwrap_or(1).max(World::joined().local_size());
         let sharers = if device == Some(Device::Cpu) { on_machine as u64 } else { 1 };
+        let precision =
+            device.map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?;
+        let teacher =
+            workload.teaching.as_ref().map(|it| TeacherSize::of(it, (model, &footprint), precision));
         Ok(Self {
-            precision: device
-                .map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?,
+            precision,
+            teacher: teacher.transpose()?,
             is_gpu: device != Some(Device::Cpu),
             available: config
                 .memory
@@ -170,6 +176,7 @@ impl<'a> Budget<'a> {
         // One layer is whole while the next is gathered, and the CPU unpacks a copy.
         let whole_layers = if self.is_gpu { 2 } else { 3 };
         let weights = (unsharded + sharded / devices + whole_layers * sharded / self.model.layers) as u64;
+        let weights = weights + self.teacher.map_or(0, |teacher| teacher.bytes);
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
             let rows = self.workload.examples.div_ceil(devices)
                 * self.workload.sequences
@@ -184,6 +191,8 @@ impl<'a> Budget<'a> {
         });
         // A save copies the adapter twice, and then the moments, into memory that activations have left.
         let saving = if self.is_gpu { 0.0 } else { 8.0 * parameters };
+        let training =
+            self.teacher.map_or(training, |teacher| teacher.activations(tokens, training, self.is_gpu));
         let activations = training.max(sampling).max(saving);
         let overhead = if self.is_gpu {
             // A card's free memory is measured with the context already there, and `--memory` must hold it.
@@ -332,6 +341,9 @@ impl<'a> Budget<'a> {
             config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
             context.map(|tokens| format!("--max-length {tokens}")),
             self.smaller_weights(),
+            self.teacher
+                .filter(|teacher| teacher.is_separate)
+                .map(|_| "a smaller or more quantised teacher".into()),
             (self.is_gpu && config.parallel.devices() > 1 && !config.parallel.shard_weights)
                 .then(|| "--shard-weights".into()),
             (fit.storage == MomentStorage::Full).then(|| "--optim paged_adamw_8bit".into()),

@@ -10,7 +10,7 @@ use crate::text::size;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MemoryParts {
-    /// The frozen model.
+    /// The frozen model, and a teacher if there is one.
     pub weights: u64,
     /// The adapter and its gradient, and the reference's copy if there is one.
     pub adapter: u64,

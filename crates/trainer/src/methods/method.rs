@@ -132,6 +132,11 @@ pub trait TrainingMethod {
         Ok(dataset.clone())
     }
 
+    /// Loads what it needs beside the model, for an evaluation on its own. In a run that is [`begin`](Self::begin)'s job.
+    fn load(&mut self, _trainer: &mut Trainer, _config: &TrainConfig, _events: Events<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Readies a trainer whose adapter is the run's starting one. A retry after a fault begins again.
     fn begin(&mut self, _trainer: &mut Trainer, _config: &TrainConfig, _events: Events<'_>) -> Result<()> {
         Ok(())

@@ -5,6 +5,7 @@
 
 mod agent;
 pub(crate) mod balance;
+mod distill;
 mod dpo;
 mod episode;
 mod grpo;
@@ -29,6 +30,7 @@ pub(crate) use grpo::Extensions;
 pub use method::TrainingMethod;
 pub(crate) use rewards::script_checksums;
 pub use step::{HeldOut, Step, StepOutcome, passes};
+pub(crate) use workload::Teaching;
 pub use workload::Workload;
 
 use crate::config::changed_options;
@@ -47,6 +49,7 @@ pub(crate) fn built_in<'a>(
         }
         Method::Sft => Box::new(sft::Sft::default()),
         Method::Dpo => Box::new(dpo::Dpo::default()),
+        Method::Distill => Box::new(distill::Distill::default()),
         Method::Kto => Box::new(kto::Kto::default()),
         Method::Orpo => Box::new(orpo::Orpo),
     })
@@ -67,7 +70,8 @@ impl Method {
 pub(crate) fn start(method: &mut dyn TrainingMethod, config: &TrainConfig, events: Events<'_>) -> Result<()> {
     let is_for_score = |option: &str| score::uses_option(&config.evaluation.score, option);
     for option in changed_options(&config.objective) {
-        if !method.uses_option(&option) && !is_for_score(&option) {
+        let writes_data = option == "teacher-model" && config.synthetic.use_agentic;
+        if !method.uses_option(&option) && !writes_data && !is_for_score(&option) {
             events(Event::Warning(format!("--{option} has no effect with --method {}", method.name())));
         }
     }

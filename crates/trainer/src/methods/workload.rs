@@ -1,6 +1,10 @@
 //! What a method's step holds.
 
-use crate::{Sampling, TrainConfig};
+use std::path::PathBuf;
+
+use engine::Divergence;
+
+use crate::{ModelOptions, Sampling, TrainConfig};
 
 /// What a step holds. The order of the data, the memory plan and the benchmark all follow from it.
 #[derive(Debug, Clone, PartialEq)]
@@ -28,6 +32,16 @@ pub struct Workload {
     pub uses_reference: bool,
     /// Whether each prompt is scored with another example's answer too, by the policy and by the reference.
     pub mismatches_answers: bool,
+    pub(crate) teaching: Option<Teaching>,
+}
+
+/// The teacher whose predictions are a step's targets.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Teaching {
+    /// How to load it, unless it is the student's base.
+    pub separate: Option<ModelOptions>,
+    pub adapter: Option<PathBuf>,
+    pub divergence: Divergence,
 }
 
 impl Workload {
@@ -44,6 +58,7 @@ impl Workload {
             least_length: 0,
             uses_reference: true,
             mismatches_answers: false,
+            teaching: None,
         }
     }
 

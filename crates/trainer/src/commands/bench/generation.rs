@@ -63,7 +63,7 @@ pub fn bench_generation(
         "at least 2, since the first token comes with the prompt",
     )?;
     let (device, description) = Device::choose(config.model.device)?;
-    let (path, random_weights) = locate(config, events)?;
+    let (path, random_weights) = locate(&config.model, events)?;
     let (quantization, dtype) =
         (config.model.quantization.unwrap_or_default(), device.precision(config.model.dtype)?);
     let options = config.model.load_options(quantization, dtype).with_random_weights(random_weights);

@@ -17,7 +17,7 @@ use crate::inputs::fetch;
 use crate::job::with_defaults;
 use crate::methods::{TrainingMethod, Workload};
 use crate::processes::{self, Task, in_turns};
-use crate::{Error, Event, Events, Precision, Result, TrainConfig};
+use crate::{Error, Event, Events, ModelOptions, Precision, Result, TrainConfig};
 pub use generation::{GenerationBenchmark, GenerationRate, bench_generation};
 use profile::Tally;
 pub use report::{Benchmark, KernelTime, MatmulRate, StepResult};
@@ -59,6 +59,11 @@ const SHAPING: &[&str] = &[
     "beta",
     "loss_type",
     "reference_free",
+    "teacher_model",
+    "teacher_model_revision",
+    "teacher_adapter",
+    "teacher_quantization",
+    "lmbda",
     "num_generations",
     "max_prompt_length",
     "max_completion_length",
@@ -71,7 +76,8 @@ const SHAPING: &[&str] = &[
 
 /// Times `--max-steps` steps of `--method`, on sequences of `--max-length` random tokens.
 ///
-/// DPO and KTO pay for their reference passes, as in a first epoch. GRPO samples every completion to its full length.
+/// DPO and KTO pay for their reference passes, as in a first epoch. GRPO samples every completion to its full length,
+/// and so does distillation, in every step, unless `--lmbda` is 0.
 ///
 /// The model may be just a `config.json`, or a folder with no weights, which are then random.
 /// With `--smoke` it takes only the first step, which shows the memory that is needed.
@@ -99,7 +105,7 @@ fn bench_among(
     warn_of_idle_options(given, &*method, events);
     let dtype = device.precision(config.model.dtype)?;
     let quantization = config.model.quantization.unwrap_or_default();
-    let (path, random_weights) = in_turns(world, events, |events| locate(config, events))?;
+    let (path, random_weights) = in_turns(world, events, |events| locate(&config.model, events))?;
     let options = config
         .model
         .spread_by(&config.parallel)
@@ -114,12 +120,14 @@ fn bench_among(
         Some(folder) => engine.load_adapter(folder)?,
         None => engine.new_adapter(config.lora.config()?, config.seed)?,
     }
+    engine.restart(config.seed);
+    let teacher = load_teacher(&mut engine, &workload, dtype, events)?;
     let shape = Shape::of(config, &workload);
     let (parameters, flops_per_token) =
-        (engine.weights().parameters, flops_per_token(&engine, &workload, shape));
+        (engine.weights().parameters, flops_per_token(&engine, teacher.as_ref(), &workload, shape));
     let layers: BTreeSet<[usize; 2]> = engine.config().footprint().products.into_iter().collect();
 
-    let mut steps = Steps::new(engine, config, workload)?;
+    let mut steps = Steps::new(engine, teacher, config, workload)?;
     events(Event::Notice("warming up".into()));
     let first_step_s = steps.take()?;
     let count =
@@ -177,6 +185,31 @@ fn bench_among(
     })
 }
 
+/// The workload's teacher, if it is a model of its own. One on the student's base becomes the `student`'s reference.
+fn load_teacher(
+    student: &mut Engine,
+    workload: &Workload,
+    dtype: Precision,
+    events: Events<'_>,
+) -> Result<Option<Engine>> {
+    let Some(teaching) = &workload.teaching else { return Ok(None) };
+    let mut separate = None;
+    if let Some(model) = &teaching.separate {
+        let (path, random_weights) = in_turns(student.world, events, |events| locate(model, events))?;
+        let options = model
+            .load_options(model.quantization.unwrap_or_default(), dtype)
+            .with_random_weights(random_weights);
+        let purpose = Purpose { trains: false, samples: false };
+        separate = Some(Engine::load_for(purpose, &path, &options, student.device(), &mut |event| {
+            events(event.into())
+        })?);
+    }
+    if let Some(folder) = &teaching.adapter {
+        separate.as_mut().unwrap_or(student).load_reference(folder)?;
+    }
+    Ok(separate)
+}
+
 fn warn_of_idle_options(config: &TrainConfig, method: &dyn TrainingMethod, events: Events<'_>) {
     let [Value::Object(given), defaults] =
         [config, &TrainConfig::default()].map(|config| serde_json::json!(config))
@@ -195,9 +228,9 @@ fn warn_of_idle_options(config: &TrainConfig, method: &dyn TrainingMethod, event
 }
 
 /// The model's folder or config, and whether it lacks weights.
-fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
+fn locate(model: &ModelOptions, events: Events<'_>) -> Result<(PathBuf, bool)> {
     let missing = || Error::option("model", "is needed; give a folder, a config.json or a Hub name");
-    let name = config.model.model.as_ref().ok_or_else(missing)?;
+    let name = model.model.as_ref().ok_or_else(missing)?;
     let path = Path::new(name);
     if path.exists() {
         let is_weights =
@@ -205,24 +238,28 @@ fn locate(config: &TrainConfig, events: Events<'_>) -> Result<(PathBuf, bool)> {
         return Ok((path.into(), !path.read_dir().into_iter().flatten().flatten().any(is_weights)));
     }
     let mut hub = HubOptions::from_env()?;
-    hub.local_files_only |= config.model.local_files_only;
-    hub.revision = config.model.revision.clone();
+    hub.local_files_only |= model.local_files_only;
+    hub.revision = model.revision.clone();
     Ok((fetch(name, Needs::Weights, &hub, events)?, false))
 }
 
 /// A frozen weight takes part in two products and a trained one in three. Attention has two forward
 /// and four backward, over half of all pairs of tokens.
-fn flops_per_token(engine: &Engine, workload: &Workload, shape: Shape) -> f64 {
-    let (model, footprint) = (engine.config(), engine.config().footprint());
-    let layers: usize = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).sum();
-    let frozen = layers + model.vocabulary * model.hidden;
-    let trained = engine.adapter().map_or(0, |adapter| adapter.parameters);
-    let training = (4 * frozen + 6 * trained + 6 * shape.length() * footprint.query_width) as f64;
+fn flops_per_token(engine: &Engine, teacher: Option<&Engine>, workload: &Workload, shape: Shape) -> f64 {
+    let forward = |engine: &Engine| {
+        let (model, footprint) = (engine.config(), engine.config().footprint());
+        let layers: usize = footprint.products.iter().map(|[outputs, inputs]| outputs * inputs).sum();
+        [2 * (layers + model.vocabulary * model.hidden), 2 * shape.length() * footprint.query_width]
+    };
+    let ([frozen, attention], trained) =
+        (forward(engine), engine.adapter().map_or(0, |adapter| adapter.parameters));
+    let training = (2 * frozen + 6 * trained + 3 * attention) as f64;
     // The reference's pass, or generation, is one more forward pass. A shared prompt is computed once.
     let passes = if workload.uses_reference || workload.sampling.is_some() { 1.5 } else { 1.0 };
     // Mismatched answers take the policy a forward pass, and the reference half of one.
     let passes = passes + if workload.mismatches_answers { 0.75 } else { 0.0 };
-    training * passes * shape.rows() as f64 / shape.tokens() as f64
+    let teaching = workload.teaching.as_ref().map_or(0, |_| forward(teacher.unwrap_or(engine)).iter().sum());
+    (training * passes + teaching as f64) * shape.rows() as f64 / shape.tokens() as f64
 }
 
 fn median(values: &[f64]) -> f64 {

@@ -14,6 +14,8 @@ use crate::{Batch, Prompt, TrainConfig};
 
 pub(super) struct Steps<'a> {
     engine: Engine,
+    /// A teacher that is not the engine's own reference.
+    teacher: Option<Engine>,
     config: &'a TrainConfig,
     workload: Workload,
     generator: StdRng,
@@ -77,14 +79,19 @@ impl Shape {
 }
 
 impl<'a> Steps<'a> {
-    pub fn new(mut engine: Engine, config: &'a TrainConfig, workload: Workload) -> Result<Self> {
-        engine.restart(config.seed);
+    pub fn new(
+        mut engine: Engine,
+        teacher: Option<Engine>,
+        config: &'a TrainConfig,
+        workload: Workload,
+    ) -> Result<Self> {
         engine.set_optimizer(config.optimizer.clone())?;
         engine.pass.recomputed_layers = if config.recomputes() == Some(false) { 0 } else { usize::MAX };
         engine.pass.offload_inputs = config.offload_activations;
         let seed = config.seed.wrapping_add(engine.world.rank() as u64);
         Ok(Self {
             engine,
+            teacher,
             config,
             workload,
             generator: StdRng::seed_from_u64(seed),
@@ -129,7 +136,11 @@ impl<'a> Steps<'a> {
         let waits = shape.answers > 1 || self.workload.uses_reference;
         let objective: &dyn Objective = if waits { &OnTheHost } else { &CrossEntropy };
         for _ in 0..self.config.gradient_accumulation_steps {
-            let batch = self.batch(shape)?;
+            let mut batch = self.batch(shape)?;
+            if let Some(teaching) = &self.workload.teaching {
+                let teacher = self.teacher.as_ref().unwrap_or(&self.engine);
+                batch = teacher.teach(Policy::Reference, batch)?.with_divergence(teaching.divergence);
+            }
             if self.workload.mismatches_answers {
                 let both = self.batch(Shape { answers: 2 * shape.answers, ..shape })?;
                 self.engine.predict(Policy::Reference, &both)?;

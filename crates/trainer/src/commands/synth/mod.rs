@@ -88,12 +88,12 @@ fn forward(event: synth::Event, config: &SynthConfig, events: Events<'_>) {
 }
 
 fn teacher(config: &SynthConfig, events: Events<'_>) -> Result<Box<dyn Teacher>> {
-    let TeacherOptions { teacher_url, teacher_model, judge_model, .. } = &config.teacher;
+    let TeacherOptions { teacher_url, judge_model, .. } = &config.teacher;
     for option in config.idle_options() {
         let with = if teacher_url.is_some() { "with" } else { "without" };
         events(Event::Warning(format!("--{option} has no effect {with} --teacher-url")));
     }
-    let model = teacher_model.clone().or(config.model.model.clone());
+    let model = config.teacher_model.clone().or(config.model.model.clone());
     if let Some(address) = teacher_url {
         let mut endpoint = endpoint(address, &config.teacher, events)?;
         endpoint = model.into_iter().fold(endpoint, Endpoint::with_model);

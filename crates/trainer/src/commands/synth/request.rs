@@ -14,8 +14,7 @@ const SMOKE_RECORDS: usize = 8;
 
 impl SynthConfig {
     pub(super) fn validate(&self) -> Result<()> {
-        let TeacherOptions { teacher_url, teacher_model, teacher_key_env, teacher_timeout, .. } =
-            &self.teacher;
+        let TeacherOptions { teacher_url, teacher_key_env, teacher_timeout, .. } = &self.teacher;
         self.options().validate()?;
         teacher_url.iter().try_for_each(Address::validate)?;
         let is_timeout = *teacher_timeout > 0.0 && *teacher_timeout <= 86_400.0;
@@ -29,7 +28,7 @@ impl SynthConfig {
             let cause = "give the name of a variable, in capitals, and not the key itself";
             return Err(Error::option("teacher-key-env", cause));
         }
-        if teacher_model.is_some() && self.model.model.is_some() {
+        if self.teacher_model.is_some() && self.model.model.is_some() {
             return Err(Error::option("teacher-model", "--model names the teacher too; give one"));
         }
         let path = self.path();
@@ -94,6 +93,7 @@ impl SyntheticOptions {
             num_records: self.num_synthetic.min(if config.smoke { SMOKE_RECORDS } else { usize::MAX }),
             output: self.synthetic_path.clone(),
             seed: config.data_seed(),
+            teacher_model: config.objective.distill.teacher_model.clone(),
             teacher: self.teacher.clone(),
             model: if self.teacher.teacher_url.is_none() { local } else { ModelOptions::default() },
         })

@@ -24,7 +24,7 @@ pub fn lenient(arg: Arg) -> Arg {
     let path = PathBufValueParser::new().map(from_home);
     if is_boolean(&arg) {
         arg.value_parser(BoolishValueParser::new()).hide_possible_values(true)
-    } else if arg.get_long() == Some("adapter") {
+    } else if matches!(arg.get_long(), Some("adapter" | "teacher-adapter")) {
         arg.value_parser(path.map(|folder: PathBuf| adapter_of(&folder).unwrap_or(folder)))
     } else if arg.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id() {
         arg.value_parser(path)

@@ -66,6 +66,8 @@ pub(super) const TABLE: Table = &[
     ("use_bias_correction_kl", Only("true", "the uncorrected KL estimate")),
     ("generation_batch_size steps_per_generation", Lacks("rollouts of another size than one step's")),
     ("lora_modules_to_save", Lacks(WHOLE_MODULES)),
+    ("seq_kd", Lacks("a teacher that writes during training; `temper synth` writes the data first")),
+    ("teacher_model_init_kwargs", With(teacher_settings)),
     ("sync_ref_model", Lacks("a moving reference")),
     ("reward_model_name_or_path", Lacks("reward models; one of --reward-funcs can run one")),
     ("benchmarks callbacks push_to_hub_revision", Lacks("callbacks")),
@@ -129,6 +131,8 @@ fn method(reading: &Reading) -> String {
     let loss = words(&reading.get("loss_type"));
     if reading.has("method") {
         word(&reading.get("method"))
+    } else if has_any("teacher_model_name_or_path teacher_model") {
+        "distill".into()
     } else if has_any("desirable_weight undesirable_weight")
         || loss == ["kto"]
         || loss == ["apo_zero_unpaired"]
@@ -171,6 +175,9 @@ fn finish(reading: &mut Reading) {
         reading.default_to("grpo:beta", 0.05);
         reading.default_to("grpo:num-generations", 2);
     }
+    if method(reading) == "distill" {
+        distillation_defaults(reading);
+    }
     for (option, value) in [
         ("sft:learning-rate", "2e-5"),
         ("sft:loss-on", "completion"),
@@ -208,6 +215,29 @@ fn finish(reading: &mut Reading) {
             "without it TRL trains all weights. temper trains an adapter, \
              which usually needs ten times the learning rate",
         );
+    }
+}
+
+/// Those of TRL's `GKDTrainer` if the recipe has one of its own keys, and else of its `DistillationTrainer`.
+fn distillation_defaults(reading: &mut Reading) {
+    let is_gkd = ["lmbda", "max_new_tokens", "seq_kd"].iter().any(|key| reading.has(key));
+    let options = ["lmbda", "beta", "temperature", "max-completion-length", "learning-rate"];
+    let values = if is_gkd { [0.5, 0.5, 0.9, 128.0, 2e-5] } else { [1.0, 1.0, 1.0, 512.0, 1e-6] };
+    options.into_iter().zip(values).for_each(|(option, value)| reading.default_to(option, value));
+    reading.default_to("teacher-quantization", "none");
+    if is_gkd {
+        reading.default_to("loss-on", "last-assistant");
+    } else if reading.has("temperature") {
+        reading.default_to("distill-temperature", word(&reading.get("temperature")));
+    }
+}
+
+/// The teacher computes in the student's type.
+fn teacher_settings(reading: &mut Reading, value: &Value) {
+    let idle = ["attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache"];
+    match table(value).filter(|keys| keys.keys().all(|key| idle.contains(&key.as_str()))) {
+        Some(_) => reading.ignore(),
+        None => reading.lack("these options; it has teacher_model_revision and teacher_quantization"),
     }
 }
 
