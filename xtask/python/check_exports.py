@@ -20,6 +20,7 @@ import transformers
 import export_adapters
 import export_gguf
 import export_ollama
+import family_settings
 import peer
 from export_tools import FIXTURES, MIXED_TEXT, Claims, Gguf, Tools
 
@@ -35,6 +36,7 @@ FAMILIES = [
     "qwen3_moe",
     "qwen3_5",
     "qwen3_5_moe",
+    *family_settings.FAMILIES,
 ]
 VARIANTS = {
     "dora": "qwen2",
@@ -76,14 +78,16 @@ def check_transformers(tools: Tools) -> Claims:
     cases = [(name, f"{name}/adapter") for name in FAMILIES]
     for name, adapter in cases + [(name, f"variants/{variant}") for variant, name in VARIANTS.items()]:
         options = ["--model", FIXTURES / name, "--adapter", FIXTURES / adapter]
-        loader = MULTIMODAL if name == "qwen3_5" else TEXT
+        loader = MULTIMODAL if "vision_config" in (FIXTURES / name / "config.json").read_text() else TEXT
         own = (FIXTURES / adapter / "adapter_config.json").read_text()
-        adapted = peft.PeftModel.from_pretrained(
-            load(FIXTURES / name, loader if "language_model" in own else TEXT), options[3]
-        )
-        merged = tools.export(*options)["output_dir"]
-        found = loss(load(merged, loader), merged)
-        yield near(found, loss(adapted, FIXTURES / name), 0.01, f"{adapter}, merged, and PEFT's loss")
+        # Those adapters were made on the text model alone, which transformers does not load from a wrapper.
+        if name not in family_settings.TOWERS:
+            adapted = peft.PeftModel.from_pretrained(
+                load(FIXTURES / name, loader if "language_model" in own else TEXT), options[3]
+            )
+            merged = tools.export(*options)["output_dir"]
+            found = loss(load(merged, loader), merged)
+            yield near(found, loss(adapted, FIXTURES / name), 0.01, f"{adapter}, merged, and PEFT's loss")
 
         options += ["--quantization", "nf4"]
         expected = tools.loss(*options, "--dataset", CHATS)

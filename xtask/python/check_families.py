@@ -44,6 +44,8 @@ WRITTEN = [
         r"--adapter-keys multimodal --lora-target-modules .*language_model.*\.0\..*_proj.*",
         MULTIMODAL,
     ),
+    *((name, "", MULTIMODAL) for name in ("gemma3", "gemma4", "mistral3")),
+    *((name, "", TEXT) for name in ("gemma4_moe", "glm4", "gpt_oss", "granite4", "lfm2", "phi3")),
     ("qwen3_moe", "", TEXT),
     ("qwen3_moe", "--lora-target-modules q_proj gate_proj up_proj", TEXT),
     ("qwen3_5_moe", "", TEXT),

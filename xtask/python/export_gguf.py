@@ -19,6 +19,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2_WORDS
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5_WORDS
 
+import family_settings
 from export_tools import FIXTURES, MIXED_TEXT, Claims, Gguf, Tools, distance
 
 # llama.cpp rounds activations and its cache to f16.
@@ -35,6 +36,7 @@ COMMON: dict[str, Any] = {
     "max_position_embeddings": 512,
     "bos_token_id": None,
     "eos_token_id": 2,
+    "pad_token_id": 0,
 }
 HYBRID = {
     "num_hidden_layers": 3,
@@ -50,6 +52,13 @@ YARN = STRETCHED | {"rope_type": "yarn"}
 LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TOKENS = {"trainable_token_indices": {"embed_tokens": list(range(3, 300, 4)), "lm_head": [2, 70]}}
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]}
+STACKS = {"target_parameters": EXPERTS["target_parameters"][:2]}
+WIDE_HEADS = {"global_head_dim": 128, "final_logit_softcapping": 30.0}
+
+
+def like(fixture: str, **changes: Any) -> dict[str, Any]:
+    return family_settings.FAMILIES[fixture].settings | changes
+
 
 # A `model_type`, what sets the model apart, and what sets its adapter apart.
 FAMILIES: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
@@ -60,11 +69,27 @@ FAMILIES: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("qwen3_moe", MIXTURE | {"norm_topk_prob": True}, {}),
     ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}, {}),
     ("qwen3_5_moe_text", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 64}, EXPERTS),
+    ("gemma3_text", like("gemma3", query_pre_attn_scalar=64), {}),
+    ("gemma4_text", like("gemma4", **WIDE_HEADS, vocab_size_per_layer_input=320), {}),
+    ("gemma4_text", like("gemma4_moe", **WIDE_HEADS, moe_intermediate_size=256), {}),
+    ("glm", {}, {}),
+    ("glm4", {}, {}),
+    ("gpt_oss", like("gpt_oss-mxfp4", swiglu_limit=7.0, rope_parameters=YARN), STACKS),
+    ("granite", like("granite"), {}),
+    ("granitemoehybrid", like("granite4", shared_intermediate_size=288), {}),
+    ("lfm2", like("lfm2", intermediate_size=400), {}),
+    ("ministral3", like("mistral3"), {}),
+    ("olmo2", {}, {}),
+    ("olmo3", like("olmo3", rope_parameters={"full_attention": YARN | {"rope_theta": 5e5}}), {}),
+    # llama.cpp has room for more than 4 tokens, and so takes the long factors, as transformers does here.
+    ("phi3", family_settings.long_rope(4, 24), {}),
+    ("smollm3", {"num_hidden_layers": 4}, {}),
 ]
 # No setting makes llama.cpp agree on the rest, and temper warns of that.
 UNMARKED = "".join(c for c in MIXED_TEXT if not unicodedata.category(c).startswith("M"))
 LIMITED = {
     "Tekken": (UNMARKED, ", without combining marks"),
+    "GPT-4o": (UNMARKED, ", without combining marks"),
     "Llama 2": (MIXED_TEXT.partition("<|")[0], ", without special tokens"),
 }
 
@@ -105,7 +130,10 @@ def check_families(tools: Tools) -> Claims:
         options = ["--model", folder, "--adapter", adapter]
         merged = tools.gguf(*options)
         found = {"merged": tools.last_logits(merged, PROMPT)}
-        if not variant.get("use_dora"):
+        # temper refuses these as separate adapters.
+        if not (
+            variant.get("use_dora") or settings.get("hidden_size_per_layer_input") or model_type == "glm4"
+        ):
             found["as a LoRA"] = tools.last_logits(
                 base, PROMPT, "--lora", tools.gguf(*options, "--adapter-only")
             )
@@ -162,7 +190,9 @@ def check_tokenizers(tools: Tools) -> Claims:
         "GPT-2": byte_level([gpt2]),
         "SmolLM": byte_level([pre_tokenizers.Digits(individual_digits=True), gpt2]),
         "Llama 3": byte_level(WORDS["llama3"], whole_words=True),
+        "Granite": byte_level(WORDS["llama3"]),
         "Tekken": byte_level(WORDS["tekken"], whole_words=True),
+        "GPT-4o": byte_level(WORDS["gpt-4o"], whole_words=True),
         "Qwen2": byte_level(QWEN2_WORDS),
         "Qwen3.5": byte_level(QWEN3_5_WORDS),
     }

@@ -125,7 +125,8 @@ class Gguf:
         return torch.tensor(np.frombuffer(self.data, np.float32, count, self.at + start))
 
     def values(self) -> torch.Tensor:
-        return torch.cat([self.tensor(name) for name in sorted(self.places)])
+        """Those of its weights. A rotary factor may be all but infinite."""
+        return torch.cat([self.tensor(name) for name in sorted(self.places) if not name.startswith("rope_")])
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -75,30 +75,6 @@ FAMILIES: list[tuple[str, str, dict[str, Any]]] = [
     ("qwen3_5_moe", "qwen3_5_moe_text", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 64}),
 ]
 
-# Families that temper does not list. `models` describes them in its tests, for the parts that they vary.
-SMALL = {
-    "vocab_size": 32,
-    "hidden_size": 32,
-    "intermediate_size": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-}
-UNLISTED: dict[str, dict[str, Any]] = {
-    "granite": {
-        "attention_multiplier": 0.125,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 8.0,
-    },
-    "smollm3": {"no_rope_layers": [1, 0]},
-    "olmo2": {},
-    "gemma3_text": {
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 5,
-        "query_pre_attn_scalar": 12,
-    },
-}
-
 # An adapter's folder, its model, and its settings.
 VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
     (
@@ -133,7 +109,7 @@ VARIANTS: list[tuple[str, str, dict[str, Any]]] = [
 @torch.no_grad()
 def randomize(model: Any) -> None:
     """Gives every parameter a visible effect, and some recurrent heads a long memory."""
-    zero_centred = model.config.model_type.startswith(("qwen3_5", "gemma"))
+    zero_centred = model.config.model_type.startswith("qwen3_5")
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.copy_(torch.linspace(-4.0, 1.5, len(parameter)))
@@ -204,27 +180,6 @@ def save_factors(folder: Path, model: Any) -> None:
         if isinstance(saved[key], list):
             saved[key].sort()
     base.write_json(folder / peft.utils.CONFIG_NAME, saved)
-
-
-def save_unlisted(model_type: str, settings: dict[str, Any]) -> None:
-    """A model, an adapter, one sequence's log-probabilities, and their sum's gradient as a second adapter."""
-    folder = Path("unlisted", model_type)
-    config = transformers.AutoConfig.for_model(model_type, **(COMMON | SMALL | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    randomize(model)
-    model.to(torch.bfloat16).save_pretrained(folder)
-    (folder / "generation_config.json").unlink()
-    model = adapt(base.load(f"--model {folder} --quantization none", False), {"trainable_token_indices": [3]})
-    save_factors(folder / "adapter", model)
-
-    ids = torch.cat([torch.tensor([3]), torch.randint(1, config.vocab_size, (23,))])
-    log_probs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    base.write_json(folder / "expected.json", {"ids": ids.tolist(), "log_probs": log_probs.tolist()})
-    log_probs.sum().backward()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.grad
-    save_factors(folder / "gradient", model)
 
 
 def case(model: str, adapter: str, quantization: str) -> dict[str, Any]:
@@ -350,9 +305,6 @@ def write() -> None:
         cases.append(case(model, f"variants/{name}", "nf4" if model.endswith("-nf4") else "none"))
     cases.append(int8_case())
     save_pickled()
-    for seed, (model_type, settings) in enumerate(UNLISTED.items()):
-        transformers.set_seed(seed)
-        save_unlisted(model_type, settings)
     base.write_json(Path("families.json"), {"cases": cases})
 
 

@@ -33,6 +33,25 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     },
+    "gemma": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 6,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+    },
+    "gptoss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 2,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "tie_word_embeddings": False,
+    },
 }
 
 if __name__ == "__main__":
@@ -45,7 +64,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    config = transformers.AutoConfig.for_model(**COMMON, **SHAPES[args.shape], **tokens)
+    config = transformers.AutoConfig.for_model(**(COMMON | SHAPES[args.shape] | tokens))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(args.out, save_original_format=False)
     tokenizer.save_pretrained(args.out)

@@ -29,6 +29,10 @@ pub enum Shape {
     Hybrid,
     /// Qwen3.5-MoE: 8 of 64 experts, and a shared one
     Mixture,
+    /// Gemma 3 1B: GELU, four norms a layer, and heads of 256
+    Gemma,
+    /// gpt-oss: sinks, and 4 of 8 biased experts
+    GptOss,
 }
 
 impl Shape {

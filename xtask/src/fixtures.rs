@@ -11,6 +11,7 @@ pub fn run(binary: &Binary) -> Result<()> {
     process::run_visibly(&mut python.script("make_fixtures.py"))?;
     process::run_visibly(&mut python.script("make_family_fixtures.py"))?;
     process::run_visibly(&mut python.script("make_adapter_fixtures.py"))?;
+    process::run_visibly(&mut python.script("make_compact_fixtures.py"))?;
     process::run_visibly(&mut python.script("make_schedule_fixtures.py"))?;
     process::run_visibly(python.script("make_method_fixtures.py").arg(binary.build(&[])?))?;
     process::run_visibly(python.script("make_rloo_fixtures.py").arg(binary.build(&[])?))?;

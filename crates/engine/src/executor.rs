@@ -112,11 +112,11 @@ pub(crate) trait Executor {
     /// Updates the adapter, unless `settings` is `None`, and clears the totals either way.
     fn finish_step(&mut self, settings: Option<&AdamW>) -> Result<()>;
 
-    fn cache_bytes_per_token(&self) -> usize;
+    fn cache_bytes_per_token(&self) -> [usize; 2];
     fn cache_bytes_per_sequence(&self) -> usize;
     /// The memory that is free for a cache, where the device says.
     fn free_bytes(&self) -> Option<u64>;
-    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>>;
+    fn decoder(&self, rows: usize, window_rows: usize) -> Result<Box<dyn Decoder + '_>>;
 }
 
 /// A batch to read into a cache. It has a row of logits for each span, and then one for each prediction.
@@ -364,7 +364,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         Ok(())
     }
 
-    fn cache_bytes_per_token(&self) -> usize {
+    fn cache_bytes_per_token(&self) -> [usize; 2] {
         self.model.cache_bytes_per_token()
     }
 
@@ -377,8 +377,8 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
         Some(host_memory::available_bytes()?.saturating_sub(host_memory::resident_bytes()?))
     }
 
-    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
-        Ok(Box::new(BurnDecoder { executor: self, cache: self.model.cache(cache_rows) }))
+    fn decoder(&self, rows: usize, window_rows: usize) -> Result<Box<dyn Decoder + '_>> {
+        Ok(Box::new(BurnDecoder { executor: self, cache: self.model.cache_with_windows(rows, window_rows) }))
     }
 }
 

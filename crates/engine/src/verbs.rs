@@ -176,12 +176,17 @@ impl Engine {
     /// than a full batch of sequences needs if each has `longest` tokens.
     pub fn scheduler(&self, cache_memory: Option<usize>, longest: usize) -> Result<Scheduler<'_>> {
         require_count("cache-memory", cache_memory.unwrap_or(1))?;
-        let (least, sequences) = (CacheSize { rows: 2, states: 2 }, Scheduler::BATCH_SEQUENCES);
-        let most = CacheSize { rows: longest.max(1).saturating_mul(sequences), states: 2 * sequences };
-        Scheduler::new(
-            &*self.executor,
-            self.cache_budget(cache_memory).size_between(&*self.executor, least, most)?,
-        )
+        let (executor, budget) = (&*self.executor, self.cache_budget(cache_memory));
+        let mut least = CacheSize { rows: 2, window_rows: 2, states: 2 };
+        if let Some(window) = self.config().window() {
+            // Room for one such sequence comes before room for many short ones.
+            let rows = longest.max(2);
+            let one = CacheSize { rows, window_rows: rows.min(2 * window.rows(rows)), ..least };
+            least = budget.size_between(executor, least, one)?;
+        }
+        let rows = longest.max(1).saturating_mul(Scheduler::BATCH_SEQUENCES);
+        let most = CacheSize { rows, window_rows: rows, states: 2 * Scheduler::BATCH_SEQUENCES };
+        Scheduler::new(executor, budget.size_between(executor, least, most)?)
     }
 
     fn cache_budget(&self, given: Option<usize>) -> CacheBudget {
@@ -220,7 +225,9 @@ impl Engine {
         // Each example must get dropout masks and noise of its own, and recurrent layers work on a group in turn.
         let shares = self.adapter().is_none_or(|adapter| adapter.config.dropout == 0.0)
             && self.pass.noise_alpha == 0.0
-            && self.executor.cache_bytes_per_sequence() == 0;
+            && self.executor.cache_bytes_per_sequence() == 0
+            // LongRoPE turns an opening's keys by the length of what follows it.
+            && self.config().longest_generation().is_none();
         let least = LEAST_SHARED_TOKENS[usize::from(self.device != Device::Cpu)];
         if shares { Batch::sharing_openings(sequences, least) } else { sequences.iter().cloned().collect() }
     }

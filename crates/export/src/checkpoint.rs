@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{DType, TensorData};
 use lora::KeyStyle;
 use models::Fp8Tensors;
-use nf4_quant::{Int8Matrix, Nf4Matrix};
+use nf4_quant::{Int8Matrix, Mxfp4Matrix, Nf4Matrix};
 use tensor_file::{TensorFile, TensorInfo};
 
 use crate::matrix::Form;
@@ -29,6 +29,11 @@ fn int8_parts(name: &str) -> [String; 2] {
     ["SCB", "weight_format"].map(|part| name.trim_end_matches("weight").to_owned() + part)
 }
 
+/// What a stack in MXFP4 is stored as.
+fn mxfp4_parts(name: &str) -> [String; 2] {
+    ["blocks", "scales"].map(|part| format!("{name}_{part}"))
+}
+
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let shards =
@@ -46,6 +51,16 @@ impl Checkpoint {
                 if checkpoint.tensors.insert(KeyStyle::Text.spell(&name), (index, outline)).is_some() {
                     return Err(checkpoint.mismatch(&name, "is stored twice"));
                 }
+            }
+        }
+        // A stack in MXFP4 is also listed as the floats that transformers makes of it.
+        for (name, (shard, blocks)) in checkpoint.tensors.clone() {
+            if let (Some(stack), &[copies, rows, count, _]) =
+                (name.strip_suffix("_blocks"), &blocks.shape[..])
+            {
+                let outline =
+                    TensorInfo::new(stack, DType::BF16, &[copies, count * Mxfp4Matrix::BLOCK, rows]);
+                checkpoint.tensors.insert(stack.into(), (shard, outline));
             }
         }
         Ok(checkpoint)
@@ -95,6 +110,10 @@ impl Checkpoint {
         !self.companions(name).is_empty()
     }
 
+    pub fn is_mxfp4(&self, name: &str) -> bool {
+        self.has(&mxfp4_parts(name)[0])
+    }
+
     pub fn read(&mut self, name: &str) -> Result<TensorData> {
         if let Some(trained) = self.replacements.get(name) {
             return Ok(trained.clone());
@@ -106,7 +125,13 @@ impl Checkpoint {
     /// The matrix `name` in whichever form it has, or matrix `copy` of it if it is a stack.
     pub fn read_matrix(&mut self, name: &str, copy: usize) -> Result<Form> {
         let ([scales, layout], (shard, outline)) = (int8_parts(name), self.entry(name)?.clone());
-        let packed = if !self.is_packed(name) {
+        let packed = if self.is_mxfp4(name) {
+            let [blocks, scales] = mxfp4_parts(name).map(|part| -> Result<_> {
+                let (shard, outline) = self.entry(&part)?.clone();
+                Ok(self.shards[shard].read_slice(&outline.name, copy)?)
+            });
+            Mxfp4Matrix::from_blocks(&blocks?, &scales?).map(Form::Mxfp4)
+        } else if !self.is_packed(name) {
             let index = (outline.shape.len() == 3).then_some(copy);
             return Ok(Form::floats(self.fp8.read(&mut self.shards, (shard, &outline.name), index)?));
         } else if self.has(&scales) {

@@ -8,7 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use kernels::cpu::{Isa, RowSource};
 use lora::Change;
-use nf4_quant::{Int8Matrix, Nf4Matrix};
+use nf4_quant::{Int8Matrix, Mxfp4Matrix, Nf4Matrix};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -66,6 +66,7 @@ pub(crate) enum Form {
     Floats(TensorData),
     Nf4(Nf4Matrix),
     Int8(Int8Matrix),
+    Mxfp4(Mxfp4Matrix),
 }
 
 impl Form {
@@ -78,6 +79,7 @@ impl Form {
             Self::Floats(data) => [data.shape[0], data.shape[1]],
             Self::Nf4(matrix) => matrix.dims(),
             Self::Int8(matrix) => matrix.dims(),
+            Self::Mxfp4(matrix) => matrix.dims(),
         }
     }
 
@@ -86,6 +88,7 @@ impl Form {
         match self {
             Self::Nf4(matrix) => matrix.read(isa, row..row + 1, 0..width, out, width),
             Self::Int8(matrix) => matrix.read(isa, row..row + 1, 0..width, out, width),
+            Self::Mxfp4(matrix) => matrix.read(isa, row..row + 1, 0..width, out, width),
             Self::Floats(data) => {
                 let length = width * data.dtype.size();
                 let bytes = &data.as_bytes()[row * length..][..length];

@@ -109,10 +109,11 @@ impl Prober<'_> {
         let embedded = version(table, &weights.matrix(table, 0)?, &probe.ids)?;
         let mut pass = Layerwise::new(self.folder, &probe.tokens, tensor(embedded, layers[table].dims[1]))?;
         pass.replace_vectors(weights.checkpoint.replacements.clone());
-        for block in 0..weights.config.model.layers {
+        for block in [None].into_iter().chain((0..weights.config.model.layers).map(Some)) {
             let mut matrices = Matrices::new();
-            for (index, layer) in layers.iter().enumerate().filter(|(_, own)| own.layer == Some(block)) {
-                let rows: Vec<usize> = (0..layer.dims[0]).collect();
+            for (index, layer) in layers[..table].iter().enumerate().filter(|(_, own)| own.layer == block) {
+                let is_looked_up = block.is_none() && layer.kind != LayerKind::Module;
+                let rows = if is_looked_up { probe.ids.clone() } else { (0..layer.dims[0]).collect() };
                 let weight = |copy| {
                     Ok(Weight::Dense(tensor(
                         version(index, &weights.matrix(index, copy)?, &rows)?,
@@ -120,6 +121,10 @@ impl Prober<'_> {
                     )))
                 };
                 matrices.insert(layer.name.clone(), (0..layer.copies()).map(weight).collect::<Result<_>>()?);
+            }
+            if block.is_none() {
+                pass = pass.embed_for_layers(matrices)?;
+                continue;
             }
             pass = pass.layer(matrices, on_input)?;
             (self.on_layer)();
@@ -158,7 +163,8 @@ impl Prober<'_> {
         for first in (0..vocabulary).step_by(HEAD_ROWS) {
             let tokens: Vec<usize> = (first..vocabulary.min(first + HEAD_ROWS)).collect();
             let rows = Part::new(Weight::Dense(tensor(version(head, &matrix, &tokens)?, width)), None);
-            let logits = to_floats(ops::linear(hidden.clone(), vec![rows], None).0);
+            let logits = ops::linear(hidden.clone(), vec![rows], None).0;
+            let logits = to_floats(self.weights.config.model.softening(1.0).capped(logits));
             found.par_iter_mut().zip(logits.par_chunks(tokens.len())).enumerate().for_each(
                 |(row, ((own, total), logits))| {
                     let before = own.top.1;

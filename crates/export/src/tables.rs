@@ -35,6 +35,7 @@ impl Weights {
             }
         }
         let model = &mut self.config.model;
+        model.check_new_tokens(adapter.config())?;
         if let Some(rows) = adapter.config().vocabulary {
             model.resize_vocabulary(rows);
         }

@@ -41,7 +41,7 @@ impl Recipe {
 pub(crate) struct Weights {
     pub config: Config,
     pub checkpoint: Checkpoint,
-    /// The decoder's modules, its routers and experts, the embedding, and the head unless it is tied.
+    /// The decoder's modules, its routers and experts, any per-layer table, the embedding, and the head unless it is tied.
     pub layers: Vec<MatrixSpec>,
     /// The tensors that are part of no layer: norms, biases, and what training skips.
     pub others: Vec<String>,
@@ -70,6 +70,7 @@ impl Weights {
             && (!checkpoint.has(&head) || checkpoint.read(&head)? == checkpoint.read(&embedding)?);
         let mut layers: Vec<_> = model.matrices().cloned().collect();
         layers.sort_by_key(|layer| layer.kind != LayerKind::Module);
+        layers.extend(model.layer_embeddings.iter().map(|own| own.table.clone()));
         layers.push(model.embedding.clone());
         layers.extend((!is_tied).then(|| model.head.clone()));
 
@@ -144,13 +145,16 @@ impl Weights {
                     others.remove(&name);
                 }
             }
+            for part in layer.mxfp4_names().iter().filter(|_| checkpoint.is_mxfp4(&layer.name)) {
+                others.remove(part);
+            }
         }
         let mut strays = others.clone();
         for vector in model.vectors() {
             checkpoint.require(&vector.name, &vector.shape)?;
             strays.remove(&vector.name);
         }
-        match strays.iter().find(|name| !is_auxiliary(name)) {
+        match strays.iter().find(|name| !is_auxiliary(name) && !model.ignores(name)) {
             Some(name) => Err(checkpoint.mismatch(name, "has no place in this architecture")),
             None => Ok(others.into_iter().cloned().collect()),
         }
@@ -171,8 +175,7 @@ impl Weights {
     pub fn part_shape(&self, layer: usize) -> Vec<usize> {
         match &self.layers[layer] {
             own if self.is_unfused(own) => vec![own.dims[0] / own.expert_modules.len(), own.dims[1]],
-            own if own.is_stack() => vec![own.copies(), own.dims[0], own.dims[1]],
-            own => own.dims.to_vec(),
+            own => own.stored_shape(),
         }
     }
 
@@ -185,6 +188,11 @@ impl Weights {
     pub fn is_changed(&self, layer: usize) -> bool {
         let is_replaced = |adapter: &SavedAdapter| adapter.is_whole(layer) || adapter.has_saved_table(layer);
         self.rank(layer).is_some() || self.adapter.as_ref().is_some_and(is_replaced)
+    }
+
+    /// Whether a layer is in MXFP4, and can be written so with no loss.
+    pub fn is_unchanged_mxfp4(&self, layer: usize) -> bool {
+        self.checkpoint.is_mxfp4(&self.layers[layer].name) && !self.is_changed(layer)
     }
 
     pub fn change(&mut self, layer: usize, copy: usize) -> Result<Option<Arc<Change>>> {
@@ -204,6 +212,10 @@ impl Weights {
         for name in &names {
             let is_table = self.layers[layer].linear_shape().is_table();
             let form = if is_table { self.table(layer)? } else { self.checkpoint.read_matrix(name, copy)? };
+            let form = match form {
+                Form::Floats(data) => Form::Floats(self.layers[layer].reordered(data)),
+                packed => packed,
+            };
             let dims = [rows / names.len(), columns];
             if form.dims() != dims {
                 return Err(self
@@ -234,6 +246,7 @@ impl Weights {
         let joined;
         let data = match stored {
             _ if self.quantization == Quantization::None => return Ok(None),
+            [Form::Mxfp4(_)] => return Ok(None),
             [Form::Floats(data)] => data,
             [Form::Floats(gate), Form::Floats(up)] if gate.dtype == up.dtype => {
                 let bytes = [gate.as_bytes(), up.as_bytes()].concat();
@@ -249,9 +262,9 @@ impl Weights {
         packed.map(Some).map_err(|source| self.checkpoint.unusable(name, source))
     }
 
-    /// Adds a written matrix to the drift. The embedding and the head would only dilute it.
+    /// Adds a written matrix to the drift. Tables and the head would only dilute it.
     pub fn count(&mut self, layer: usize, sums: Sums) {
-        if !matches!(self.layers[layer].kind, LayerKind::Embedding | LayerKind::Head) {
+        if self.layers[layer].layer.is_some() {
             self.sums += sums;
         }
     }

@@ -4,9 +4,9 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use crate::{
-    AdamW, Attended, Balance, Blend, DecodingPass, DeltaNet, DeltaState, Divergence, Divergences, Draw,
-    Drawn, ExpertProjection, Experts, Heads, LogProbs, Logits, Moments, Norm, PackedMoments, Projected,
-    Projection, Replays, Rotary, Router, Routing, Spans, Weight, reference,
+    Activation, AdamW, Attended, Balance, Blend, DecodingPass, DeltaNet, DeltaState, Divergence, Divergences,
+    Draw, Drawn, ExpertProjection, Experts, Heads, LogProbs, Logits, Moments, Norm, PackedMoments, Projected,
+    Projection, Replays, Rotary, Router, Routing, ShortConv, Softening, Spans, Weight, reference,
 };
 
 /// A backend's kernels. Each defaults to its [`reference`](mod@reference), so an empty `impl` is correct.
@@ -81,6 +81,12 @@ pub trait Kernels: Backend {
         reference::attend(qkv, cache, heads, spans)
     }
 
+    /// Gives each query head one more key, whose score is its f32 sink and whose value is zero.
+    /// [`attend_backward`](Self::attend_backward) takes the result as it is.
+    fn add_sinks(attended: Attended<Self>, sinks: &Tensor<Self, 1>) -> Attended<Self> {
+        reference::add_sinks(attended, sinks)
+    }
+
     /// The gradient of `qkv`, for attention without a cache.
     fn attend_backward(
         qkv: Tensor<Self, 2>,
@@ -95,6 +101,20 @@ pub trait Kernels: Backend {
     /// Copies the keys and values of `qkv` to their rows of `cache`.
     fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
         reference::cache_keys(cache, qkv, heads, spans);
+    }
+
+    /// A gated short convolution, from its projected input to its gated output.
+    fn short_conv(input: Tensor<Self, 2>, conv: &ShortConv<Self>) -> Tensor<Self, 2> {
+        reference::short_conv(input, conv)
+    }
+
+    /// The gradient of [`short_conv`](Self::short_conv)'s input.
+    fn short_conv_backward(
+        input: Tensor<Self, 2>,
+        conv: &ShortConv<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        reference::short_conv_backward(input, conv, d_output)
     }
 
     /// A gated delta-rule layer, from its projected input to its gated output. Its memory and its
@@ -193,25 +213,29 @@ pub trait Kernels: Backend {
         reference::gate_backward(x, logits, d_output)
     }
 
-    /// `silu(gate) · up`, where each row of `gate_up` holds its gate and then its value.
-    fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
-        reference::swiglu(gate_up)
+    /// `activation(gate)·up`. Each row of `gate_up` holds its gates and then its values, unless `activation` says otherwise.
+    fn glu(gate_up: Tensor<Self, 2>, activation: Activation) -> Tensor<Self, 2> {
+        reference::glu(gate_up, activation)
     }
 
     /// The gradient of `gate_up`.
-    fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
-        reference::swiglu_backward(gate_up, d_output)
+    fn glu_backward(
+        gate_up: Tensor<Self, 2>,
+        activation: Activation,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        reference::glu_backward(gate_up, activation, d_output)
     }
 
-    /// `log softmax(hidden·headᵀ / temperature)` at each row's target, without holding all logits.
+    /// The log-softmax of the softened `hidden·headᵀ` at each row's target, without holding all logits.
     fn log_probs(
         hidden: Tensor<Self, 2>,
         head: &Weight<Self>,
         targets: Tensor<Self, 1, Int>,
-        temperature: f32,
+        softening: Softening,
         wants_gradient: bool,
     ) -> LogProbs<Self> {
-        reference::log_probs(hidden, head, targets, temperature, wants_gradient)
+        reference::log_probs(hidden, head, targets, softening, wants_gradient)
     }
 
     /// Each row's divergence between two models' distributions, without holding all logits. With `gradient_tokens`

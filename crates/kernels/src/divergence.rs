@@ -38,13 +38,15 @@ pub struct Logits<B: Backend> {
     pub hidden: Tensor<B, 2>,
     /// `[vocabulary, width]`.
     pub head: Weight<B>,
+    /// The soft cap that they go under, before any temperature.
+    pub cap: Option<f32>,
 }
 
 impl<B: Backend> Logits<B> {
     /// The rows, and the tokens that both heads have. One head may be padded with more.
     pub(crate) fn shape_with(&self, other: &Self) -> [usize; 2] {
         let rows = self.hidden.dims()[0];
-        for Self { hidden, head } in [self, other] {
+        for Self { hidden, head, .. } in [self, other] {
             assert_eq!(hidden.dims(), [rows, head.dims()[1]], "the hidden states' shape");
         }
         [rows, self.head.dims()[0].min(other.head.dims()[0])]
@@ -58,6 +60,6 @@ pub struct Divergences<B: Backend> {
     pub values: Tensor<B, 1>,
     /// `[rows, width]`: each value's gradient for the student's hidden state.
     pub d_hidden: Option<Tensor<B, 2>>,
-    /// `[rows, tokens]`: its gradient for the student's logits of the tokens that were named, if any were.
+    /// `[rows, tokens]`: its gradient for the student's uncapped logits of the tokens that were named, if any were.
     pub d_logits: Option<Tensor<B, 2>>,
 }

@@ -11,6 +11,8 @@ use crate::{LowRank, Part, Projection, Routing, Weight};
 #[derive(Debug, Clone)]
 pub struct Experts<B: Backend> {
     pub(crate) matrices: Arc<[Weight<B>]>,
+    /// Each one's f32 bias, or none at all.
+    pub(crate) biases: Arc<[Tensor<B, 1>]>,
     /// Where they lie, if one kernel can multiply by them all.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(crate) addresses: Option<Tensor<B, 1, Int>>,
@@ -20,7 +22,13 @@ impl<B: Backend> Experts<B> {
     pub(crate) fn new(matrices: Vec<Weight<B>>) -> Self {
         let dims = matrices.first().expect("there is an expert").dims();
         assert!(matrices.iter().all(|matrix| matrix.dims() == dims), "the experts' shapes differ");
-        Self { matrices: matrices.into(), addresses: None }
+        Self { matrices: matrices.into(), biases: Arc::default(), addresses: None }
+    }
+
+    /// Gives each expert an f32 bias. They are then multiplied in turn on every backend.
+    pub fn with_biases(self, biases: Vec<Tensor<B, 1>>) -> Self {
+        assert_eq!(biases.len(), self.matrices.len(), "each expert has a bias");
+        Self { biases: biases.into(), addresses: None, ..self }
     }
 }
 
@@ -85,7 +93,10 @@ impl<B: Backend> ExpertProjection<B> {
         let own = first
             .map(|first| LowRank { offset: first.offset + expert * self.adapter_length(first), ..first });
         Projection::new(
-            vec![Part::new(self.experts.matrices[expert].clone(), None).with_low_rank(own)],
+            vec![
+                Part::new(self.experts.matrices[expert].clone(), self.experts.biases.get(expert).cloned())
+                    .with_low_rank(own),
+            ],
             factors,
         )
     }

@@ -103,6 +103,11 @@ impl<B: Backend> Rotary<B> {
         Self { table, norms: self.norms.clone() }
     }
 
+    /// Its rows, and then those of `other`.
+    pub fn followed_by(self, other: Self) -> Self {
+        Self { table: Tensor::cat(vec![self.table, other.table], 0), ..self }
+    }
+
     /// The tokens that it covers.
     pub fn rows(&self) -> usize {
         self.table.dims()[0]

@@ -3,11 +3,11 @@
 //! ```
 //! use burn::backend::Autodiff;
 //! use burn::tensor::Tensor;
-//! use kernels::{Cpu, ops};
+//! use kernels::{Activation, Cpu, ops};
 //!
 //! // One token, with its gate in the first half and its value in the second.
 //! let x = Tensor::<Autodiff<Cpu>, 2>::from_floats([[0.0, 3.0]], &Default::default()).require_grad();
-//! let gradients = ops::swiglu(x.clone()).sum().backward();
+//! let gradients = ops::glu(x.clone(), Activation::Silu).sum().backward();
 //! let dx = x.grad(&gradients).unwrap().into_data();
 //! assert_eq!(dx.as_slice::<f32>().unwrap(), [1.5, 0.0]);
 //! ```
@@ -24,11 +24,13 @@
 //! low-rank factors and their gradients are always f32. Operands of the wrong shape or type are a
 //! programming error, and panic as burn's own operations do.
 
+mod activation;
 mod adamw;
 mod backend;
 mod balance;
 mod blend;
 pub mod check;
+mod convolution;
 pub mod cpu;
 #[cfg(feature = "cube")]
 pub mod cube;
@@ -50,14 +52,17 @@ mod routing;
 mod rows;
 mod sampler;
 mod simd;
+mod softening;
 mod spans;
 mod tensors;
 mod weight;
 
+pub use activation::Activation;
 pub use adamw::{AdamW, Moments};
 pub use backend::Kernels;
 pub use balance::Balance;
 pub use blend::Blend;
+pub use convolution::ShortConv;
 pub use delta::{DeltaHeads, DeltaNet, DeltaState};
 pub use divergence::{Divergence, Divergences, Logits};
 pub use dropout::Dropout;
@@ -72,6 +77,7 @@ pub use projection::{LowRank, Part, Projection};
 pub use replay::{DecodingPass, Replays};
 pub use routing::{Router, Routing};
 pub use sampler::{Draw, Drawn, Sampler};
+pub use softening::Softening;
 pub use spans::{Span, Spans};
 pub use tensors::{Scalar, add_into, floats, indices, to_floats};
 pub use weight::{PackedWeight, Weight};

@@ -14,8 +14,8 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor, TensorPrimitive};
 
 use crate::{
-    Attended, DeltaNet, ExpertProjection, Heads, InputRows, Kernels, LowRank, Norm, Part, Projection, Rotary,
-    Routing, Spans, Weight,
+    Activation, Attended, Balance, DeltaNet, ExpertProjection, Heads, InputRows, Kernels, LowRank, Norm,
+    Part, Projection, Rotary, Routing, ShortConv, Softening, Spans, Weight,
 };
 
 /// A backend that runs [`Kernels`]: one that has them, or `Autodiff` over one.
@@ -224,11 +224,20 @@ pub fn experts<B: Ops>(
 /// See [`Kernels::blend`]. The weights are those of `routing`, which came from `logits`.
 pub fn blend<B: Ops>(rows: Tensor<B, 2>, logits: Tensor<B, 2>, routing: &Routing<B::Plain>) -> Tensor<B, 2> {
     let (input, routing) = (B::plain(rows.clone()), routing.clone());
-    let output = B::Plain::blend(input.clone(), &routing.blend);
-    B::record([rows, logits], output, move |d_output| {
-        let [d_rows, d_weights] = B::Plain::blend_backward(input.clone(), &routing.blend, d_output);
-        [d_rows, B::Plain::route_backward(&routing, d_weights, None)]
-    })
+    let output = B::Plain::blend(input.clone(), &routing.blend());
+    B::record([rows, logits], output, move |d_output| blend_backward(input.clone(), &routing, d_output, None))
+}
+
+/// The gradients of [`blend`]'s rows and logits. See [`Kernels::route_backward`] for `balance`.
+pub fn blend_backward<B: Kernels>(
+    rows: Tensor<B, 2>,
+    routing: &Routing<B>,
+    d_output: Tensor<B, 2>,
+    balance: Option<&Balance<B>>,
+) -> [Tensor<B, 2>; 2] {
+    let [d_rows, d_weights] = B::blend_backward(rows, &routing.blend(), d_output);
+    let scales = routing.scales.clone().map(|scales| scales.reshape(d_weights.dims()));
+    [d_rows, B::route_backward(routing, scales.into_iter().fold(d_weights, Tensor::mul), balance)]
 }
 
 /// See [`Kernels::rms_norm`].
@@ -257,14 +266,16 @@ pub fn rope<B: Ops>(qkv: Tensor<B, 2>, heads: Heads, rotary: &Rotary<B::Plain>) 
     })
 }
 
-/// See [`Kernels::attend`]. The second result is what [`Kernels::attend_backward`] needs.
+/// See [`Kernels::attend`] and [`Kernels::add_sinks`]. The second result is what [`Kernels::attend_backward`] needs.
 pub fn attention<B: Ops>(
     qkv: Tensor<B, 2>,
     heads: Heads,
     spans: &Spans,
+    sinks: Option<&Tensor<B::Plain, 1>>,
 ) -> (Tensor<B, 2>, Attended<B::Plain>) {
     let (input, spans) = (B::plain(qkv.clone()), spans.clone());
     let attended = B::Plain::attend(input.clone(), None, heads, &spans);
+    let attended = sinks.into_iter().fold(attended, B::Plain::add_sinks);
     let saved = attended.clone();
     let backward =
         move |d_output| [B::Plain::attend_backward(input.clone(), heads, &spans, saved.clone(), d_output)];
@@ -280,11 +291,20 @@ pub fn delta_net<B: Ops>(x: Tensor<B, 2>, net: &DeltaNet<B::Plain>, spans: &Span
     })
 }
 
-/// See [`Kernels::swiglu`].
-pub fn swiglu<B: Ops>(gate_up: Tensor<B, 2>) -> Tensor<B, 2> {
+/// See [`Kernels::short_conv`].
+pub fn short_conv<B: Ops>(x: Tensor<B, 2>, conv: &ShortConv<B::Plain>) -> Tensor<B, 2> {
+    let (input, conv) = (B::plain(x.clone()), conv.clone());
+    let output = B::Plain::short_conv(input.clone(), &conv);
+    B::record([x], output, move |d_output| [B::Plain::short_conv_backward(input.clone(), &conv, d_output)])
+}
+
+/// See [`Kernels::glu`].
+pub fn glu<B: Ops>(gate_up: Tensor<B, 2>, activation: Activation) -> Tensor<B, 2> {
     let input = B::plain(gate_up.clone());
-    let output = B::Plain::swiglu(input.clone());
-    B::record([gate_up], output, move |d_output| [B::Plain::swiglu_backward(input.clone(), d_output)])
+    let output = B::Plain::glu(input.clone(), activation);
+    B::record([gate_up], output, move |d_output| {
+        [B::Plain::glu_backward(input.clone(), activation, d_output)]
+    })
 }
 
 /// See [`Kernels::log_probs`].
@@ -292,10 +312,10 @@ pub fn log_probs<B: Ops>(
     hidden: Tensor<B, 2>,
     head: &Weight<B::Plain>,
     targets: Tensor<B::Plain, 1, Int>,
-    temperature: f32,
+    softening: impl Into<Softening>,
 ) -> Tensor<B, 1> {
     let (dtype, tracking) = (hidden.dtype(), B::ad_enabled(&hidden.device()));
-    let found = B::Plain::log_probs(B::plain(hidden.clone()), head, targets, temperature, tracking);
+    let found = B::Plain::log_probs(B::plain(hidden.clone()), head, targets, softening.into(), tracking);
     let Some(gradients) = found.d_hidden else {
         return B::constant(found.values);
     };

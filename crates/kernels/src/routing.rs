@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Int, Tensor};
 
-use crate::Blend;
 use crate::tensors::to_indices;
+use crate::{Blend, indices};
 
 /// How a router chooses: the likeliest experts under the softmax of its logits, and the lower of two equals.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Routing<B: Backend> {
     /// Each row's token.
     pub(crate) tokens: Tensor<B, 1, Int>,
     pub(crate) choices: Arc<Choices<B>>,
+    /// What each of the blend's weights is multiplied by.
+    pub(crate) scales: Option<Tensor<B, 1>>,
 }
 
 /// What only the kernels that made it read. `probabilities` are `[tokens, experts]`. `chosen` and `weights` are
@@ -76,9 +78,22 @@ impl<B: Backend> Routing<B> {
         Self { first_token, ..self }
     }
 
+    /// The same, with each expert's outputs multiplied by its one of the f32 `scales`.
+    pub fn with_scales(self, scales: &Tensor<B, 1>) -> Self {
+        assert_eq!(scales.dims(), [self.router.experts], "the experts' scales");
+        let chosen = match &*self.choices {
+            Choices::Host(own) => {
+                indices(&own.chosen.iter().map(|expert| *expert as u32).collect::<Vec<_>>(), &scales.device())
+            }
+            Choices::Device(own) => own.chosen.clone(),
+        };
+        Self { scales: Some(scales.clone().select(0, chosen)), ..self }
+    }
+
     /// Brings the experts' outputs back to their tokens.
-    pub fn blend(&self) -> &Blend<B> {
-        &self.blend
+    pub fn blend(&self) -> Blend<B> {
+        let Some(scales) = self.scales.clone() else { return self.blend.clone() };
+        Blend { weights: Some(self.blend.all_weights() * scales), ..self.blend.clone() }
     }
 
     /// Each expert's rows. If only the device knows them, the first call waits for it.

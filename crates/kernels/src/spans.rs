@@ -101,7 +101,7 @@ impl Spans {
     }
 
     /// The row that each row follows in its sequence, for spans without a cache.
-    pub(crate) fn previous_rows(&self) -> Vec<Option<usize>> {
+    pub fn previous_rows(&self) -> Vec<Option<usize>> {
         let rows = |span: &Span| {
             std::iter::once(span.prefix.clone().last())
                 .chain((span.queries.start..span.queries.end - 1).map(Some))

@@ -40,6 +40,7 @@ fn each_divergence_and_its_gradient_match_trl() {
     let [student, teacher] = ["student", "teacher"].map(|side| Logits {
         hidden: matrix(format!("{side}_hidden")),
         head: Weight::Dense(matrix(format!("{side}_head"))),
+        cap: None,
     });
     let cases = stored["cases"].as_array().unwrap();
     assert_eq!(cases.len(), 5);
@@ -54,7 +55,7 @@ fn each_divergence_and_its_gradient_match_trl() {
     }
 }
 
-/// The same numbers in `dtype`, which holds them exactly, and in f32.
+/// The same numbers in `dtype`, which holds them exactly, and in f32. An even vocabulary has a soft cap.
 fn random(generator: &mut StdRng, [rows, vocabulary, width]: [usize; 3], dtype: DType) -> [Logits<Cpu>; 2] {
     let mut values =
         |count| Vec::from_iter((0..count).map(|_| generator.random_range(-64..64) as f32 / 64.0));
@@ -62,6 +63,7 @@ fn random(generator: &mut StdRng, [rows, vocabulary, width]: [usize; 3], dtype: 
     [dtype, DType::F32].map(|dtype| Logits {
         hidden: floats(hidden.clone(), [rows, width], dtype, &Default::default()),
         head: Weight::Dense(floats(head.clone(), [vocabulary, width], dtype, &Default::default())),
+        cap: (vocabulary % 2 == 0).then_some(3.0),
     })
 }
 
@@ -98,6 +100,7 @@ fn distributions_that_are_far_apart_or_the_same_stay_finite() {
     let side = |sign: f32| Logits::<Cpu> {
         hidden: floats(vec![sign], [1, 1], DType::F32, &Default::default()),
         head: Weight::Dense(floats(vec![300.0, -300.0], [2, 1], DType::F32, &Default::default())),
+        cap: None,
     };
     for kernel in [Cpu::divergence, reference::divergence] {
         for (beta, apart) in [(0.0, 600.0), (1.0, 600.0), (0.5, 2f32.ln())] {

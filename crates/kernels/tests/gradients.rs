@@ -4,8 +4,8 @@ use burn::backend::Autodiff;
 use burn::tensor::{DType, Tensor};
 use kernels::ops::{self, Ops};
 use kernels::{
-    Cpu, DeltaHeads, DeltaNet, Dropout, Heads, LowRank, Norm, Part, Rotary, Span, Spans, Weight, floats,
-    indices, to_floats,
+    Activation, Cpu, DeltaHeads, DeltaNet, Dropout, Heads, LowRank, Norm, Part, Rotary, ShortConv, Softening,
+    Span, Spans, Weight, floats, indices, to_floats,
 };
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -86,7 +86,9 @@ fn attention_with_a_shared_prefix() {
         Span::new(4..5).after(0..2),
         Span::new(5..7),
     ]);
-    assert_gradient([7, 24], |qkv| ops::attention(qkv, Heads::new(4, 2, 3), &spans).0);
+    assert_gradient([7, 24], |qkv| ops::attention(qkv, Heads::new(4, 2, 3), &spans, None).0);
+    let (heads, sinks) = (Heads::new(4, 2, 3).within(Some(2)), random(1, [4]));
+    assert_gradient([7, 24], |qkv| ops::attention(qkv, heads, &spans, Some(&sinks)).0);
 }
 
 #[test]
@@ -104,12 +106,25 @@ fn delta_net_with_a_shared_prefix() {
 }
 
 #[test]
-fn swiglu() {
-    assert_gradient([3, 8], |gate_up| ops::swiglu(gate_up * 2.0));
+fn short_conv_with_a_shared_prefix() {
+    let spans = Spans::new(vec![Span::new(0..3), Span::new(3..5).after(0..3), Span::new(5..6).after(0..3)]);
+    let conv = ShortConv::new(random(1, [3, 2]), &spans.previous_rows());
+    assert_gradient([6, 6], |x| ops::short_conv(x, &conv));
+}
+
+#[test]
+fn glu() {
+    for activation in
+        [Activation::Silu, Activation::GeluTanh, Activation::ClampedSilu { slope: 1.7, limit: 1.2 }]
+    {
+        assert_gradient([3, 8], |gate_up| ops::glu(gate_up * 2.0, activation));
+    }
 }
 
 #[test]
 fn log_probs() {
     let (head, targets) = (Weight::Dense(random(1, [9, 4])), indices(&[0, 8, 3], &Default::default()));
     assert_gradient([3, 4], |hidden| ops::log_probs(hidden, &head, targets.clone(), 0.8).unsqueeze());
+    let capped = Softening { temperature: 0.8, cap: Some(0.7) };
+    assert_gradient([3, 4], |hidden| ops::log_probs(hidden, &head, targets.clone(), capped).unsqueeze());
 }

@@ -99,7 +99,12 @@ pub enum KeyStyle {
 impl KeyStyle {
     /// A layer's or a tensor's name in this style, whichever it was in. `Both` gives that of `Text`.
     pub fn spell(self, name: &str) -> String {
-        let text = name.replacen("model.language_model.", "model.", 1);
+        // Before transformers 5, the text model and its head were both inside `language_model`.
+        let text = name.strip_prefix("language_model.").unwrap_or(name).replacen(
+            "model.language_model.",
+            "model.",
+            1,
+        );
         match (self, text.strip_prefix("model.")) {
             (Self::Multimodal, Some(rest)) => format!("model.language_model.{rest}"),
             _ => text,

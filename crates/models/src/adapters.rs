@@ -27,6 +27,18 @@ impl ModelConfig {
         shapes.chain([self.embedding.linear_shape(), head]).collect()
     }
 
+    /// Refuses an adapter that has more tokens than the per-layer embeddings have rows.
+    pub fn check_new_tokens(&self, adapter: &LoraConfig) -> Result<(), lora::Error> {
+        match adapter.vocabulary.zip(self.layer_embeddings.as_ref().map(|own| own.table.dims[0])) {
+            Some((wanted, rows)) if wanted > rows => Err(lora::Error::Setting {
+                setting: "vocabulary",
+                value: wanted.to_string(),
+                allowed: format!("at most {rows}, since this model's per-layer embeddings cannot grow"),
+            }),
+            _ => Ok(()),
+        }
+    }
+
     /// Gives the embedding and the head `rows` rows.
     pub fn resize_vocabulary(&mut self, rows: usize) {
         (self.vocabulary, self.embedding.dims[0], self.head.dims[0]) = (rows, rows, rows);
@@ -39,12 +51,15 @@ impl ModelConfig {
 impl<B: Kernels> Model<B> {
     /// A new adapter, which changes nothing until it is trained.
     pub fn new_adapter(&self, config: LoraConfig, seed: u64) -> Result<Adapter<B>, lora::Error> {
+        self.config.check_new_tokens(&config)?;
         Adapter::over(config, self.linear_layers(), &self.frozen, seed, &self.device())
     }
 
     /// The adapter that PEFT or temper saved in `folder`.
     pub fn load_adapter(&self, folder: &Path) -> Result<Adapter<B>, lora::Error> {
-        Adapter::load_over(folder, self.linear_layers(), &self.frozen, self.dtype(), &self.device())
+        let adapter =
+            Adapter::load_over(folder, self.linear_layers(), &self.frozen, self.dtype(), &self.device())?;
+        self.config.check_new_tokens(adapter.config()).map(|()| adapter)
     }
 
     /// The number of tokens that it has with `adapter`, which may add some.

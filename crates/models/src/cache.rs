@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use burn::tensor::{Bytes, DType, Tensor, TensorData};
-use kernels::{DecodingPass, DeltaState, Kernels, Replays, Span};
+use kernels::{DecodingPass, DeltaState, Kernels, Replays, Span, Spans, indices};
 use lora::Adapter;
 
 use crate::description::MixerConfig;
@@ -22,6 +22,7 @@ use crate::{Model, Tokens};
 pub struct Cache<B: Kernels> {
     layers: Vec<LayerCache<B>>,
     rows: usize,
+    window_rows: usize,
     /// The rows that each slot of the recurrent states stands for. A free slot has none.
     slots: Vec<Range<usize>>,
     /// What is worked out once for each adapter, and the one in use.
@@ -46,7 +47,7 @@ impl<B: Kernels> Cache<B> {
 
     /// Each span's slot, with the state that the span goes on from.
     fn prepare(&mut self, spans: &[Span]) -> Vec<usize> {
-        if !self.layers.iter().any(|layer| matches!(layer, LayerCache::State(_))) {
+        if !self.layers.iter().any(|layer| matches!(layer, LayerCache::State(_) | LayerCache::Recent(_))) {
             return Vec::new();
         }
         let past = |span: &Span| span.keys.start..span.keys.end - span.queries.len();
@@ -78,6 +79,8 @@ impl<B: Kernels> Cache<B> {
             if let LayerCache::State(state) = layer {
                 state.reserve(self.slots.len());
                 starts.iter().for_each(|(slot, source)| state.start(*slot, *source));
+            } else if let LayerCache::Recent(recent) = layer {
+                starts.iter().for_each(|(slot, source)| recent.start(*slot, *source));
             }
         }
         slots
@@ -97,16 +100,25 @@ fn unused_rows<B: Kernels>(shape: [usize; 2], dtype: DType, device: &B::Device) 
 impl<B: Kernels> Model<B> {
     /// An empty cache with room for `rows` tokens.
     pub fn cache(&self, rows: usize) -> Cache<B> {
+        self.cache_with_windows(rows, rows)
+    }
+
+    /// The same, with `window_rows` in the layers that have a window: see [`Tokens::with_window_starts`].
+    pub fn cache_with_windows(&self, rows: usize, window_rows: usize) -> Cache<B> {
         let (device, dtype) = (self.device(), self.dtype());
         let layers = self.config.decoder.iter().map(|layer| match &layer.mixer {
+            MixerConfig::Attention(attention) if attention.cached() == 0 => LayerCache::Borrowed,
             MixerConfig::Attention(attention) => {
-                LayerCache::Keys(unused_rows([rows, 2 * attention.heads.key_width()], dtype, &device))
+                let rows = if attention.heads.window.is_some() { window_rows } else { rows };
+                LayerCache::Keys(unused_rows([rows, attention.cached()], dtype, &device))
             }
+            MixerConfig::Convolution(_) => LayerCache::Recent(Default::default()),
             MixerConfig::Delta(delta) => LayerCache::State(DeltaState::new(delta.heads, 1, &device)),
         });
         Cache {
             layers: layers.collect(),
             rows,
+            window_rows,
             slots: Vec::new(),
             derived: BTreeMap::new(),
             adapter: 0,
@@ -114,9 +126,33 @@ impl<B: Kernels> Model<B> {
         }
     }
 
-    /// The memory that each token takes in a cache.
-    pub fn cache_bytes_per_token(&self) -> usize {
-        self.config.footprint().cached * self.dtype().size()
+    /// The memory that each token takes in a cache: in the layers that see all tokens, and in those with a window.
+    pub fn cache_bytes_per_token(&self) -> [usize; 2] {
+        let windowed: usize = self.config.windowed().map(|own| own.cached()).sum();
+        [self.config.footprint().cached - windowed, windowed].map(|values| values * self.dtype().size())
+    }
+
+    /// Makes room for `tokens` in the layers that have a window, and returns their spans there.
+    fn slide_windows(&self, tokens: &Tokens, cache: &mut Cache<B>) -> Spans {
+        let Some(window) = self.config.window() else { return tokens.spans.clone() };
+        let (spans, moves) = match &tokens.window_starts[..] {
+            [] => (tokens.spans.clone(), Vec::new()),
+            starts => window.place(&tokens.spans, starts),
+        };
+        let is_inside = spans.as_slice().iter().all(|span| span.keys.end <= cache.window_rows);
+        assert!(is_inside, "a span lies outside the windows' cache");
+        for (rows, start) in moves {
+            let sources = indices::<B>(&Vec::from_iter(rows.start as u32..rows.end as u32), &self.device());
+            for (layer, own) in self.config.decoder.iter().zip(&mut cache.layers) {
+                if let (LayerCache::Keys(keys), Some(_)) =
+                    (own, layer.mixer.attention().and_then(|own| own.heads.window))
+                {
+                    let (kept, width) = (keys.clone().select(0, sources.clone()), keys.dims()[1]);
+                    keys.inplace(|keys| keys.slice_assign([start..start + rows.len(), 0..width], kept));
+                }
+            }
+        }
+        spans
     }
 
     /// The memory that each sequence and each shared prefix takes in a cache, until it is released.
@@ -124,6 +160,9 @@ impl<B: Kernels> Model<B> {
         let bytes = self.config.decoder.iter().map(|layer| match &layer.mixer {
             MixerConfig::Attention(_) => 0,
             MixerConfig::Delta(delta) => delta.heads.state_bytes(),
+            MixerConfig::Convolution(own) => {
+                (own.taps.shape[2] - 1) * own.input.dims[0] * self.dtype().size()
+            }
         });
         bytes.sum()
     }
@@ -139,10 +178,14 @@ impl<B: Kernels> Model<B> {
         let spans = tokens.spans.as_slice();
         assert!(spans.iter().all(|span| span.keys.end <= cache.rows), "a span lies outside the cache");
         let (slots, mut pass) = (cache.prepare(spans), self.pass(tokens, adapter, None));
+        let window_spans = self.slide_windows(tokens, cache);
+        let is_alike = window_spans == tokens.spans
+            && (cache.window_rows == cache.rows || self.config.window().is_none());
         pass.derived = cache.derived.entry(cache.adapter).or_insert(pass.derived).clone();
         let last_rows = spans.iter().map(|span| span.queries.end as u32 - 1);
         let read_rows: Vec<u32> = last_rows.chain(tokens.rows.iter().copied()).collect();
         let (embedded, Cache { layers, replays, rows, .. }) = (self.embed(tokens, adapter).sum(), cache);
+        self.embed_for_layers(tokens, &Stream::new(embedded.clone()), &pass);
         let decoding = DecodingPass {
             embedded: &embedded,
             rotary: &pass.rotary,
@@ -152,12 +195,22 @@ impl<B: Kernels> Model<B> {
         };
         let mut run = || {
             let mix = |index: usize, stream| {
-                self.layers[index].mixer_cached(stream, &pass, &mut layers[index], &slots)
+                let layer = &self.layers[index];
+                layer.mixer_cached(
+                    stream,
+                    &pass,
+                    &mut layers[layer.lender().unwrap_or(index)],
+                    (&slots, &window_spans),
+                )
             };
             self.hidden_at(&read_rows, Stream::new(embedded.clone()), &pass, mix)
         };
-        // Recurrent states move between slots and buffers, which a replay would not follow.
-        let is_replayable = slots.is_empty() && tokens.rows.is_empty();
+        // A replay follows one set of spans. It would follow neither recurrent states, which move between slots and
+        // buffers, nor these other inputs from the host.
+        let mut gains = self.config.decoder.iter().filter_map(|layer| layer.mixer.attention()?.query_gain);
+        let has_inputs =
+            self.config.layer_embeddings.is_some() || gains.any(|own| own.bears_on(&tokens.spans));
+        let is_replayable = is_alike && slots.is_empty() && tokens.rows.is_empty() && !has_inputs;
         let hidden = if is_replayable { B::replayed(replays, &decoding, &mut run) } else { run() };
         self.logits(hidden, &pass)
     }

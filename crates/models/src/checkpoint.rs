@@ -7,10 +7,10 @@ use burn::tensor::{DType, TensorData};
 use lora::KeyStyle;
 use tensor_file::TensorFile;
 
-use crate::Error;
 use crate::architectures::auxiliary_modules;
 use crate::fp8::Fp8Tensors;
 use crate::json::Settings;
+use crate::{Error, ModelConfig};
 
 /// Open shards, and the tensors in them that have not been taken yet.
 pub(crate) struct Checkpoint {
@@ -91,14 +91,27 @@ impl Checkpoint {
     pub fn take_from_stack(
         &mut self,
         name: &str,
-        shape: [usize; 3],
+        shape: &[usize],
         index: usize,
     ) -> Result<TensorData, Error> {
-        let matrix = self.read_slice(name, &shape, index)?;
+        let matrix = self.read_slice(name, shape, index)?;
         if index + 1 == shape[0] {
             self.untaken.remove(name);
         }
         Ok(matrix)
+    }
+
+    /// The same for one of the `count` parts of a tensor of any type.
+    pub fn take_part(&mut self, name: &str, count: usize, index: usize) -> Result<TensorData, Error> {
+        let (shard, stored) =
+            self.untaken.get(name).cloned().ok_or_else(|| self.mismatch(name, "is missing"))?;
+        if self.shards[shard].shape(&stored).and_then(<[usize]>::first) != Some(&count) {
+            return Err(self.mismatch(name, format!("does not hold {count} matrices")));
+        }
+        if index + 1 == count {
+            self.untaken.remove(name);
+        }
+        Ok(self.shards[shard].read_slice(&stored, index)?)
     }
 
     /// Reads `tensor[index]` of floats that must have `shape`, and leaves them untaken.
@@ -126,10 +139,10 @@ impl Checkpoint {
         (self.total - self.untaken.len(), self.total)
     }
 
-    /// Refuses any tensor that was not taken.
-    pub fn finish(&self) -> Result<(), Error> {
-        match self.untaken.values().next() {
-            Some((_, name)) => Err(self.mismatch(name, "has no place in this architecture")),
+    /// Refuses any tensor that was not taken, unless `model` ignores it.
+    pub fn finish(&self, model: &ModelConfig) -> Result<(), Error> {
+        match self.untaken.iter().find(|(name, _)| !model.ignores(name)) {
+            Some((_, (_, name))) => Err(self.mismatch(name, "has no place in this architecture")),
             None => Ok(()),
         }
     }

@@ -4,10 +4,13 @@ use std::path::Path;
 
 use burn::tensor::DType;
 use lora::LinearShape;
+use nf4_quant::Mxfp4Matrix;
 
 use crate::checkpoint::Checkpoint;
 use crate::description::packing::{INT8_BITS, NESTED_NF4_BITS, stored_bits};
-use crate::description::{FeedForwardConfig, MatrixSpec, MixerConfig, MlpConfig, ResidualConfig};
+use crate::description::{
+    FeedForwardConfig, KeysAndValues, MatrixSpec, MixerConfig, MlpConfig, ResidualConfig,
+};
 use crate::{ModelConfig, Quantization};
 
 const MOST_EXPERTS_LOOKED_AT: usize = 512;
@@ -29,6 +32,8 @@ pub struct Footprint {
     pub dense: usize,
     /// The part of that which can stay in host memory: the embedding, unless it is the head too.
     pub offloadable: usize,
+    /// The table of per-layer embeddings, which always stays there, and is no part of `dense`.
+    pub on_host: usize,
     /// The `[outputs, inputs]` of every product that a token goes through, the head aside. Layers that
     /// share an input make one.
     pub products: Vec<[usize; 2]>,
@@ -38,6 +43,8 @@ pub struct Footprint {
     pub kept: Vec<usize>,
     /// The most of those that belong to a layer's MLP or mixture.
     pub mlp_kept: usize,
+    /// What a token keeps for the whole pass besides, even if every layer is computed again.
+    pub lasting: usize,
     /// The most gradient values that a token has at one time in a layer's backward pass.
     pub passing: usize,
     /// What a token needs while a GPU takes the delta rule backward, if the model has it.
@@ -74,6 +81,16 @@ impl Footprint {
         (self.packable as f64 * bits / 8.0) as usize + self.packed_bytes + self.dense * dtype.size()
     }
 
+    /// The same, where the checkpoint `has` some stacks of experts in MXFP4. The other layers are loaded from floats.
+    fn with_mxfp4(mut self, model: &ModelConfig, has: impl Fn(&str) -> bool) -> Self {
+        for stack in model.matrices().filter(|own| own.is_stack() && has(&own.mxfp4_names()[0])) {
+            let weights = stack.copies() * stack.dims[0] * stack.dims[1];
+            self.packable -= weights;
+            self.packed_bytes += weights / 2 + weights / Mxfp4Matrix::BLOCK;
+        }
+        self
+    }
+
     /// Each of these three returns the activations that its part keeps.
     fn mlp(&mut self, mlp: &MlpConfig) -> usize {
         let [hidden, width] = mlp.down.dims;
@@ -87,10 +104,11 @@ impl Footprint {
         match mixer {
             MixerConfig::Attention(attention) => {
                 let (heads, queries) = (attention.heads, attention.heads.query_width());
-                self.cached += 2 * heads.key_width();
+                self.cached += attention.cached();
                 self.query_width += queries;
-                heads.width() * (1 + usize::from(attention.norms.is_some()))
-                    + queries * (1 + 2 * usize::from(attention.is_gated))
+                let norms = usize::from(attention.norms.is_some())
+                    + usize::from(attention.value_norm_epsilon.is_some());
+                heads.width() * (1 + norms) + queries * (1 + 2 * usize::from(attention.is_gated))
             }
             MixerConfig::Delta(delta) => {
                 let heads = delta.heads;
@@ -103,6 +121,7 @@ impl Footprint {
                 });
                 heads.width() + values
             }
+            MixerConfig::Convolution(convolution) => convolution.input.dims[0] + convolution.output.dims[1],
         }
     }
 
@@ -119,8 +138,9 @@ impl Footprint {
             self.products.push(gate.dims);
             kept + hidden
         });
+        let parallel = mixture.parallel.as_ref().map_or(0, |own| self.mlp(&own.mlp) + 5 * hidden);
         // The router keeps its logits, and their softmax in f32.
-        active * (3 * width + hidden) + 3 * mixture.routing.experts + shared
+        active * (3 * width + hidden) + 3 * mixture.routing.experts + shared + parallel
     }
 }
 
@@ -138,7 +158,9 @@ impl ModelConfig {
             (Some(checkpoint), _) if checkpoint.is_quantized() => {
                 self.count(Some(&|matrix, copy| stored_bits(matrix, copy, |name| checkpoint.has(name))))
             }
+            (None, Some(packing)) if packing.is_mxfp4 => self.count(None).with_mxfp4(self, |_| true),
             (None, Some(packing)) => self.count(Some(&|matrix, copy| packing.bits(matrix, copy))),
+            (Some(checkpoint), _) => self.count(None).with_mxfp4(self, |name| checkpoint.has(name)),
             _ => self.count(None),
         }
     }
@@ -171,9 +193,22 @@ impl ModelConfig {
         for layer in &self.decoder {
             let mixer = footprint.mixer(&layer.mixer) + stream(&layer.mixer_residual);
             let mlp = footprint.feed_forward(&layer.mlp) + stream(&layer.mlp_residual);
+            let mlp = layer.layer_input.iter().fold(mlp, |kept, own| {
+                footprint.products.extend([own.gate.dims, own.output.dims]);
+                kept + 3 * own.gate.dims[0] + stream(&own.residual)
+            });
             footprint.kept.push(mixer + mlp);
             footprint.mlp_kept = footprint.mlp_kept.max(mlp);
         }
+        if let Some(own) = &self.layer_embeddings {
+            footprint.products.push(own.projection.dims);
+            footprint.on_host = size(&own.table);
+            // The projection and the inputs, and then their gradients.
+            footprint.lasting = 4 * own.projection.dims[0];
+        }
+        let attending = self.decoder.iter().filter_map(|layer| layer.mixer.attention());
+        let lent = attending.filter(|own| matches!(own.source, KeysAndValues::Lent { .. }));
+        footprint.lasting += lent.map(|own| own.heads.width() + 2 * own.cached()).sum::<usize>();
         footprint
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use burn::tensor::{DType, IndexingUpdateOp, Tensor};
 use kernels::ops::{self, Ops};
 use kernels::reference::masked;
-use kernels::{Kernels, LogProbs, Logits, Part, Weight, add_into, floats, indices};
+use kernels::{Kernels, LogProbs, Logits, Part, Softening, Weight, add_into, floats, indices};
 use lora::TokenRows;
 
 use crate::layers::Pass;
@@ -55,7 +55,7 @@ struct TargetTokens<B: Kernels> {
     /// These two are `[1, states]`: each softmax's log-denominator, and its target's probability less one.
     log_totals: Tensor<B, 2>,
     shortfalls: Tensor<B, 2>,
-    temperature: f32,
+    softening: Softening,
 }
 
 /// `x·yᵀ`, by the backend's fastest kernel.
@@ -110,6 +110,10 @@ impl<B: Kernels> Model<B> {
 
     /// The f32 logits of `hidden`, without dropout.
     pub(crate) fn logits(&self, hidden: Tensor<B, 2>, pass: &Pass<'_, B>) -> Tensor<B, 2> {
+        self.config.softening(1.0).capped(self.uncapped_logits(hidden, pass))
+    }
+
+    fn uncapped_logits(&self, hidden: Tensor<B, 2>, pass: &Pass<'_, B>) -> Tensor<B, 2> {
         let Some(table) = self.adapted_head(pass.adapter) else {
             return ops::linear(hidden, vec![Part::new(self.head.clone(), None)], None).0.cast(DType::F32);
         };
@@ -165,7 +169,7 @@ impl<B: Kernels> Model<B> {
             (states, head) =
                 (beside(states, reduced), Weight::Dense(beside(head.decode(dtype), b.transpose())));
         }
-        (Logits { hidden: states, head }, mask)
+        (Logits { hidden: states, head, cap: self.config.softening(1.0).cap }, mask)
     }
 
     /// The log-probabilities of the batch's targets from their rows' `hidden` states, and a tape if one is wanted.
@@ -187,15 +191,17 @@ impl<B: Kernels> Model<B> {
             return (found, tape);
         }
 
-        let Logits { hidden: states, head } = logits;
+        let Logits { hidden: states, head, .. } = logits;
         let targets = indices(self.checked(&tokens.targets, pass.adapter), &device);
-        let mut found = B::log_probs(states.clone(), &head, targets.clone(), temperature, wants_tape);
+        let softening = self.config.softening(temperature);
+        let mut found = B::log_probs(states.clone(), &head, targets.clone(), softening, wants_tape);
         let Some(d_states) = found.d_hidden.take() else { return (found, None) };
         let trained = table.map(|table| {
             let (head, log_probs) = (head.decode(dtype), found.values.clone().unsqueeze::<2>());
             let of_targets =
                 head.clone().select(0, targets).cast(DType::F32) * states.clone().cast(DType::F32);
-            let log_totals = B::sum_along(of_targets, 1).reshape([1, -1]) / temperature - log_probs.clone();
+            let log_totals = softening.capped(B::sum_along(of_targets, 1).reshape([1, -1])) / temperature
+                - log_probs.clone();
             // A few rows cost nothing in f32.
             let (rows, states) = match &table.rows {
                 Some(own) => {
@@ -204,7 +210,7 @@ impl<B: Kernels> Model<B> {
                 None => (head, states),
             };
             let (ids, shortfalls) = (tokens.targets.clone(), log_probs.exp() - 1.0);
-            let targets = Targets::Tokens(TargetTokens { rows, ids, log_totals, shortfalls, temperature });
+            let targets = Targets::Tokens(TargetTokens { rows, ids, log_totals, shortfalls, softening });
             TrainedHead { table, states, targets, mask }
         });
         (found, Some(HeadTape { d_states, dtype, trained }))
@@ -272,8 +278,11 @@ impl<B: Kernels> TrainedHead<B> {
         // f16 would round the many small probabilities to zero.
         let dtype = if own.rows.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
         // Flattened, it is laid out again once, and not for each product.
-        let inputs =
-            (inputs / -own.temperature).cast(dtype).transpose().flatten::<1>(0, 1).reshape([width, count]);
+        let inputs = (inputs / -own.softening.temperature)
+            .cast(dtype)
+            .transpose()
+            .flatten::<1>(0, 1)
+            .reshape([width, count]);
         let row_of = |token: &u32| match &self.table.rows {
             Some(rows) => position(&rows.tokens, *token),
             None => Some(*token as usize),
@@ -287,12 +296,13 @@ impl<B: Kernels> TrainedHead<B> {
             let hits = within().map(|row| f32::from(row.is_some())).collect();
             let hits = floats::<B, 2>(hits, [1, count], DType::F32, &device);
             let logits = product(own.rows.clone().narrow(0, chunk.start, chunk.len()), self.states.clone());
-            let log_probs = logits.cast(DType::F32) / own.temperature - own.log_totals.clone();
+            let logits = own.softening.capped(logits.cast(DType::F32));
+            let log_probs = logits.clone() / own.softening.temperature - own.log_totals.clone();
             // A target's own term comes from its log-probability, so that nothing cancels where the model is sure.
             let others =
                 log_probs.scatter(0, places.clone(), hits.clone() * -NEVER, IndexingUpdateOp::Add).exp();
             let shares = others.scatter(0, places, hits * own.shortfalls.clone(), IndexingUpdateOp::Add);
-            (chunk, product(shares.cast(dtype), inputs.clone()))
+            (chunk, product(own.softening.capped_backward(logits, shares).cast(dtype), inputs.clone()))
         })
     }
 }

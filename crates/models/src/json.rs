@@ -84,10 +84,19 @@ impl Settings {
         Ok(self.get(key)?.map(|values| Self { path: self.path.clone(), parents, values }))
     }
 
-    /// The same settings, with `value` for `key` if they lack it.
-    pub fn with_default(mut self, key: &str, value: Value) -> Self {
-        self.values.entry(key).or_insert(value);
-        self
+    /// The same settings, with each entry of the object `defaults` that they lack.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let (mut own, Value::Object(defaults)) = (self.clone(), defaults) else {
+            panic!("defaults are an object")
+        };
+        defaults.into_iter().for_each(|(key, value)| _ = own.values.entry(key).or_insert(value));
+        own
+    }
+
+    pub fn without(&self, key: &str) -> Self {
+        let mut own = self.clone();
+        own.values.remove(key);
+        own
     }
 
     /// Refuses the setting unless it is absent.

@@ -8,7 +8,7 @@ use kernels::{Cpu, indices};
 use lora::LayerKind;
 
 use crate::checkpoint::Checkpoint;
-use crate::layers::{DecoderLayer, Pass, Stream, scaled};
+use crate::layers::{DecoderLayer, LayerEmbeddings, Links, Pass, Stream, scaled};
 use crate::loader::Loader;
 use crate::{Error, LoadOptions, Matrices, ModelConfig, Quantization, Tokens};
 
@@ -19,6 +19,7 @@ pub struct Layerwise<'a> {
     checkpoint: Checkpoint,
     tokens: &'a Tokens,
     stream: Stream<Cpu>,
+    links: Links<Cpu>,
     layers_done: usize,
 }
 
@@ -27,12 +28,25 @@ impl<'a> Layerwise<'a> {
     pub fn new(folder: &Path, tokens: &'a Tokens, embedded: Tensor<Cpu, 2>) -> Result<Self, Error> {
         let (config, checkpoint) = (ModelConfig::load(folder)?, Checkpoint::open(folder)?);
         let stream = Stream::new(scaled(embedded, config.embedding_scale));
-        Ok(Self { config, checkpoint, tokens, stream, layers_done: 0 })
+        Ok(Self { config, checkpoint, tokens, stream, links: Links::default(), layers_done: 0 })
     }
 
     /// Uses `vectors` in place of the checkpoint's norms and biases of the same names.
     pub fn replace_vectors(&mut self, vectors: BTreeMap<String, TensorData>) {
         self.checkpoint.replacements = vectors;
+    }
+
+    /// Makes the layers' own inputs, if they have any. In `matrices`, their table is only each token's row in turn.
+    pub fn embed_for_layers(mut self, matrices: Matrices<Cpu>) -> Result<Self, Error> {
+        let Some(config) = &self.config.layer_embeddings else { return Ok(self) };
+        let (options, device, on_progress) = (options(), Default::default(), &mut |_, _| {});
+        let mut loader = Loader::new(self.checkpoint, &options, &device, on_progress);
+        loader.given = matrices;
+        let pass = Pass::frozen(self.tokens.spans.clone(), Vec::new(), [Default::default()].into());
+        let rows: Vec<u32> = (0..self.tokens.count() as u32).collect();
+        LayerEmbeddings::load(&mut loader, config)?.forward(&rows, self.stream.clone(), &pass);
+        (self.links, self.checkpoint) = (pass.links, loader.checkpoint);
+        Ok(self)
     }
 
     /// Takes the next layer. `on_input` gets the input of each group of linear modules, with their names.
@@ -54,9 +68,10 @@ impl<'a> Layerwise<'a> {
             }
         };
         let derived = linears.iter().map(|_| Default::default()).collect();
-        let rotary = rotary.at(&self.tokens.spans.positions(), &device);
+        let rotary = rotary.at(&self.tokens.spans, &device);
         let mut pass = Pass::frozen(self.tokens.spans.clone(), rotary, derived);
         pass.on_input = Some(&observe);
+        pass.links = self.links.clone();
         let mixed = layer.mixer_forward(self.stream, &pass).0;
         (self.stream, self.checkpoint) = (layer.mlp_forward(mixed, &pass).0, checkpoint);
         self.layers_done += 1;

@@ -47,6 +47,7 @@ mod tokens;
 mod training;
 mod training_pass;
 mod untrained;
+mod window;
 
 pub use architectures::auxiliary_modules;
 pub use cache::Cache;
@@ -63,3 +64,4 @@ pub use soft_targets::SoftTargets;
 pub use tokens::Tokens;
 pub use training::Tape;
 pub use training_pass::TrainingPass;
+pub use window::Window;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor, TensorData};
 use kernels::{Norm, Weight};
@@ -10,6 +11,7 @@ use nf4_quant::{Int8Matrix, Nf4Backend, Nf4Matrix};
 
 use crate::checkpoint::Checkpoint;
 use crate::description::{MatrixSpec, NormConfig, Transform, VectorSpec};
+use crate::embedding::{Embedding, HostTable};
 use crate::rotary::RotaryTables;
 use crate::stored::Stored;
 use crate::{Error, ModelConfig, random};
@@ -107,6 +109,8 @@ pub(crate) struct Loader<'a, B: Nf4Backend> {
     pub rotary: RotaryTables<B>,
     /// Matrices that stand in for the checkpoint's.
     pub given: Matrices<B>,
+    /// Whether made-up experts are in MXFP4.
+    pub makes_up_mxfp4: bool,
     pub sharding: Option<&'a mut dyn Sharding<B>>,
 }
 
@@ -130,6 +134,7 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
             summary,
             rotary,
             given,
+            makes_up_mxfp4: false,
             sharding: None,
         }
     }
@@ -161,23 +166,35 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     }
 
     pub fn norm(&mut self, config: &NormConfig) -> Result<Norm<B>, Error> {
-        Ok(Norm { weight: self.vector(&config.weight)?, epsilon: config.epsilon })
+        self.scaled_norm(config, 1.0)
+    }
+
+    fn scaled_norm(&mut self, config: &NormConfig, gain: f32) -> Result<Norm<B>, Error> {
+        let (weight, scale) = (self.vector(&config.weight)?, config.scale * gain);
+        Ok(Norm { weight: if scale == 1.0 { weight } else { weight * scale }, epsilon: config.epsilon })
     }
 
     /// The norm before the head. The head is linear, so the logits' scale goes into this one's weight.
     pub fn last_norm(&mut self, model: &ModelConfig) -> Result<Norm<B>, Error> {
-        let norm = self.norm(&model.norm)?;
-        Ok(if model.logit_scale == 1.0 {
-            norm
-        } else {
-            Norm { weight: norm.weight * model.logit_scale, ..norm }
-        })
+        self.scaled_norm(&model.norm, model.logit_scale)
+    }
+
+    /// A table that stays in host memory.
+    pub fn keep_on_host(&mut self, rows: TensorData) -> Embedding<B> {
+        self.count(rows.num_elements(), 0);
+        self.summary.offloaded_bytes += rows.as_bytes().len();
+        Embedding::Host(Arc::new(HostTable { rows, device: self.device.clone() }))
     }
 
     /// Moves a matrix to the device as it is.
     pub fn place(&mut self, stored: Stored) -> Weight<B> {
         let (bytes, form, weight) = match stored {
             Stored::Floats(data) => return Weight::Dense(self.upload(data, self.options.dtype)),
+            // Nothing else of its checkpoint is packed, and the options still say how the rest is held.
+            Stored::Mxfp4(matrix) => {
+                self.count(matrix.dims().iter().product(), matrix.bytes());
+                return B::mxfp4_weight(matrix, self.device);
+            }
             Stored::Nf4(matrix) => match &mut self.sharding {
                 Some(sharding) => (matrix.bytes(), Quantization::Nf4, sharding.hold(matrix)),
                 None => (matrix.bytes(), Quantization::Nf4, B::nf4_weight(matrix, self.device)),
@@ -228,6 +245,10 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
     pub fn matrices(&mut self, spec: &MatrixSpec) -> Result<Vec<Weight<B>>, Error> {
         let weights = match self.given.remove(&spec.name) {
             Some(given) => given,
+            None if self.makes_up_mxfp4 && spec.is_stack() => {
+                let matrix = random::mxfp4(&spec.name, spec.dims);
+                (0..spec.copies()).map(|_| self.place(Stored::Mxfp4(matrix.clone()))).collect()
+            }
             // Making up each of a large mixture's experts would take minutes. Each still has its own memory.
             None if self.makes_up_nf4() && spec.is_stack() => {
                 let matrix = random::nf4(&spec.tensor_name(), spec.dims);
@@ -245,8 +266,11 @@ impl<'a, B: Nf4Backend> Loader<'a, B> {
             return Stored::take(&mut self.checkpoint, &name, spec.dims).map(|stored| self.place(stored));
         }
         if spec.is_stack() && self.checkpoint.has(&name) {
-            let own = self.checkpoint.take_from_stack(&name, [spec.copies(), outputs, inputs], copy)?;
-            return self.pack(&name, Stored::Floats(own));
+            let own = self.checkpoint.take_from_stack(&name, &spec.stored_shape(), copy)?;
+            return self.pack(&name, Stored::Floats(spec.reordered(own)));
+        }
+        if spec.is_stack() && self.checkpoint.has(&spec.mxfp4_names()[0]) {
+            return Stored::take_mxfp4(&mut self.checkpoint, spec, copy).map(|stored| self.place(stored));
         }
         let names = if spec.is_stack() { spec.expert_tensor_names(copy) } else { vec![name] };
         // Made-up weights come fused, as published ones do.

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use burn::tensor::{DType, Int, Tensor};
 use kernels::ops::Ops;
@@ -11,8 +10,11 @@ use lora::{Adapter, LayerKind, LinearShape};
 use nf4_quant::Nf4Backend;
 
 use crate::checkpoint::Checkpoint;
-use crate::embedding::{Embedding, HostTable};
-use crate::layers::{DecoderLayer, Derived, Pass, PassNorm, Stream, scaled, with_gradient};
+use crate::embedding::Embedding;
+use crate::layers::{
+    DecoderLayer, Derived, LayerEmbeddings, LayerEmbeddingsTape, Pass, PassNorm, Stream, scaled,
+    with_gradient,
+};
 use crate::loader::Loader;
 use crate::rotary::RotaryTables;
 use crate::stored::Stored;
@@ -23,6 +25,7 @@ use crate::{Error, LoadOptions, ModelConfig, Sharding, Tokens, TrainingPass, Wei
 pub struct Model<B: Kernels> {
     pub(crate) config: ModelConfig,
     pub(crate) embedding: Embedding<B>,
+    layer_embeddings: Option<LayerEmbeddings<B>>,
     pub(crate) layers: Vec<DecoderLayer<B>>,
     pub(crate) norm: Norm<B>,
     pub(crate) head: Weight<B>,
@@ -70,7 +73,12 @@ impl<B: Nf4Backend> Model<B> {
         let checkpoint =
             if options.random_weights { Checkpoint::random(folder) } else { Checkpoint::open(folder)? };
         let mut loader = Loader::new(checkpoint, options, device, on_progress);
+        loader.makes_up_mxfp4 = options.random_weights && config.has_mxfp4();
+        let config = if options.dtype == DType::F16 { config.within_f16() } else { config };
         let (embedding, own_head) = load_ends(&mut loader, &config)?;
+        let layer_embeddings =
+            config.layer_embeddings.as_ref().map(|own| LayerEmbeddings::load(&mut loader, own));
+        let layer_embeddings = layer_embeddings.transpose()?;
         loader.sharding = sharding.map(|sharding| sharding as _);
         let load_layer = |layer| {
             let loaded = DecoderLayer::load(&mut loader, layer);
@@ -79,7 +87,7 @@ impl<B: Nf4Backend> Model<B> {
         };
         let layers = config.decoder.iter().map(load_layer).collect::<Result<_, _>>()?;
         let norm = loader.last_norm(&config)?;
-        loader.checkpoint.finish()?;
+        loader.checkpoint.finish(&config)?;
 
         let (table, is_tied) = (embedding.as_weight(), config.tied_head && own_head.is_none());
         let head = own_head.unwrap_or(table.clone());
@@ -95,6 +103,7 @@ impl<B: Nf4Backend> Model<B> {
         Ok(Self {
             config,
             embedding,
+            layer_embeddings,
             layers,
             norm,
             head,
@@ -122,10 +131,7 @@ fn load_ends<B: Nf4Backend>(
     let head = head.map(|head| loader.place(head));
     // A table that is the head too must be on the device.
     if loader.options.offload_embedding && head.is_some() {
-        loader.count(embedding.num_elements(), 0);
-        loader.summary.offloaded_bytes += embedding.as_bytes().len();
-        let table = HostTable { rows: embedding, device: loader.device.clone() };
-        return Ok((Embedding::Host(Arc::new(table)), head));
+        return Ok((loader.keep_on_host(embedding), head));
     }
     Ok((Embedding::Device(loader.upload(embedding, loader.options.dtype)), head))
 }
@@ -201,7 +207,9 @@ impl<B: Kernels> Model<B> {
         pass: &Pass<'_, A>,
     ) -> Tensor<A, 2> {
         let mix = |index: usize, stream| self.layers[index].mixer_forward(stream, pass).0;
-        self.hidden_at(&tokens.rows, self.embed(tokens, pass.adapter), pass, mix)
+        let embedded = self.embed(tokens, pass.adapter);
+        self.embed_for_layers(tokens, &embedded, pass);
+        self.hidden_at(&tokens.rows, embedded, pass, mix)
     }
 
     /// Takes `stream` through all layers, whose first halves `mix` does, and returns the normed `rows`.
@@ -212,15 +220,20 @@ impl<B: Kernels> Model<B> {
         pass: &Pass<'_, A>,
         mut mix: impl FnMut(usize, Stream<A>) -> Stream<A>,
     ) -> Tensor<A, 2> {
+        let mut wanted = (!rows.iter().copied().eq(0..pass.spans.tokens() as u32)).then_some(rows);
+        let mut narrow = |stream: Stream<A>| match wanted.take() {
+            Some(rows) => stream.select(&indices(rows, &self.device())),
+            None => stream,
+        };
         for (index, layer) in self.layers.iter().enumerate() {
             stream = mix(index, stream);
             // Nothing reads the other rows after the last mixer.
-            if index + 1 == self.layers.len() && !rows.iter().copied().eq(0..pass.spans.tokens() as u32) {
-                stream = stream.select(&indices(rows, &self.device()));
+            if index + 1 == self.layers.len() && self.layer_embeddings.is_none() {
+                stream = narrow(stream);
             }
             stream = layer.mlp_without_tape(stream, pass, None);
         }
-        let [_, hidden] = self.last_norm(pass).forward(stream, pass);
+        let [_, hidden] = self.last_norm(pass).forward(narrow(stream), pass);
         hidden
     }
 
@@ -265,13 +278,23 @@ impl<B: Kernels> Model<B> {
         Stream::new(scaled(embedded, self.config.embedding_scale))
     }
 
+    /// Leaves each layer's own input in `pass`, if the layers have any.
+    pub(crate) fn embed_for_layers<A: Ops<Plain = B>>(
+        &self,
+        tokens: &Tokens,
+        embedded: &Stream<A>,
+        pass: &Pass<'_, A>,
+    ) -> Option<LayerEmbeddingsTape<B>> {
+        Some(self.layer_embeddings.as_ref()?.forward(&tokens.ids, embedded.clone(), pass))
+    }
+
     pub(crate) fn pass<'a, A: Ops<Plain = B>>(
         &self,
         tokens: &Tokens,
         adapter: Option<&'a Adapter<A>>,
         training: Option<TrainingPass>,
     ) -> Pass<'a, A> {
-        let rotary = self.rotary.at(&tokens.spans.positions(), &self.device());
+        let rotary = self.rotary.at(&tokens.spans, &self.device());
         Pass {
             adapter,
             training,

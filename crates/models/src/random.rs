@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use burn::tensor::TensorData;
 use half::bf16;
-use nf4_quant::Nf4Matrix;
+use nf4_quant::{Mxfp4Matrix, Nf4Matrix};
 
 /// About the largest weight of a freshly initialised model, whose deviation is 0.02.
 const BOUND: f32 = 0.035;
@@ -17,6 +17,10 @@ fn hash(value: impl Hash) -> u64 {
 
 pub(crate) fn nf4(name: &str, dims: [usize; 2]) -> Nf4Matrix {
     Nf4Matrix::random(dims, BOUND, hash(name))
+}
+
+pub(crate) fn mxfp4(name: &str, dims: [usize; 2]) -> Mxfp4Matrix {
+    Mxfp4Matrix::random(dims, hash(name))
 }
 
 /// Ones for a norm's weight, and otherwise uniform values. They repeat with a prime period, which

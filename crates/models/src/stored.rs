@@ -1,15 +1,17 @@
 //! A matrix in host memory, as a checkpoint stores it.
 
 use burn::tensor::TensorData;
-use nf4_quant::{Int8Matrix, Nf4Matrix};
+use nf4_quant::{Int8Matrix, Mxfp4Matrix, Nf4Matrix};
 
 use crate::Error;
 use crate::checkpoint::Checkpoint;
+use crate::description::MatrixSpec;
 
 pub(crate) enum Stored {
     Floats(TensorData),
     Nf4(Nf4Matrix),
     Int8(Int8Matrix),
+    Mxfp4(Mxfp4Matrix),
 }
 
 impl Stored {
@@ -37,6 +39,21 @@ impl Stored {
         match packed.map_err(|source| checkpoint.unusable(name, source))? {
             (found, stored) if found == dims => Ok(stored),
             (found, _) => Err(checkpoint.mismatch(name, format!("has shape {found:?}, not {dims:?}"))),
+        }
+    }
+
+    /// Reads one matrix of a stack that is in MXFP4. Reading the last takes the stack.
+    pub fn take_mxfp4(checkpoint: &mut Checkpoint, spec: &MatrixSpec, copy: usize) -> Result<Self, Error> {
+        let [blocks, scales] =
+            spec.mxfp4_names().map(|name| checkpoint.take_part(&name, spec.copies(), copy));
+        match Mxfp4Matrix::from_blocks(&blocks?, &scales?)
+            .map_err(|source| checkpoint.unusable(&spec.name, source))?
+        {
+            matrix if matrix.dims() == spec.dims => Ok(Self::Mxfp4(matrix)),
+            other => {
+                Err(checkpoint
+                    .mismatch(&spec.name, format!("has shape {:?}, not {:?}", other.dims(), spec.dims)))
+            }
         }
     }
 

@@ -12,13 +12,21 @@ pub struct Tokens {
     pub(crate) rows: Vec<u32>,
     pub(crate) targets: Vec<u32>,
     pub(crate) soft_targets: Option<SoftTargets>,
+    pub(crate) window_starts: Vec<[usize; 2]>,
 }
 
 impl Tokens {
     /// `spans` says where each sequence lies in `ids`.
     pub fn new(ids: Vec<u32>, spans: Spans) -> Self {
         assert!(!ids.is_empty() && ids.len() == spans.tokens(), "the spans must cover the tokens");
-        Self { ids, spans, rows: Vec::new(), targets: Vec::new(), soft_targets: None }
+        Self {
+            ids,
+            spans,
+            rows: Vec::new(),
+            targets: Vec::new(),
+            soft_targets: None,
+            window_starts: Vec::new(),
+        }
     }
 
     /// Asks how likely each of `targets` is to follow the token at its row. A row may repeat, as a
@@ -31,6 +39,13 @@ impl Tokens {
     /// Compares the predictions with `soft_targets`, which were made for the same rows, in place of the targets.
     pub fn with_soft_targets(self, soft_targets: Option<SoftTargets>) -> Self {
         Self { soft_targets, ..self }
+    }
+
+    /// Says where each span's prefix and its own keys start among a cache's rows for [windows](crate::Window). Without
+    /// this, they lie there as they do in the other layers.
+    pub fn with_window_starts(self, window_starts: Vec<[usize; 2]>) -> Self {
+        assert_eq!(window_starts.len(), self.spans.as_slice().len(), "each span has its starts");
+        Self { window_starts, ..self }
     }
 
     /// The tokens in the batch.

@@ -5,13 +5,15 @@ use kernels::{Balance, Kernels, Offloaded, Scalar, floats, indices};
 use lora::{Adapter, LayerKind};
 
 use crate::head::HeadTape;
-use crate::layers::{FeedForwardTape, MixerTape, Pass, Stream, scaled};
+use crate::layers::{FeedForwardTape, LayerEmbeddingsTape, MixerTape, Pass, Stream, scaled};
 use crate::noise::embedding_noise;
 use crate::{Model, Tokens, TrainingPass};
 
 /// What [`Model::backward`] needs from [`Model::forward`].
 pub struct Tape<'a, B: Kernels> {
     pass: Pass<'a, B>,
+    /// Only if the gradient goes through every layer.
+    layer_embeddings: Option<LayerEmbeddingsTape<B>>,
     /// From the lowest layer that has anything to train, or has something below it.
     layers: Vec<Saved<B>>,
     /// The stream before the last norm, at the rows that predict something.
@@ -63,7 +65,7 @@ impl<B: Kernels> Model<B> {
             |layer: &usize| adapter.low_rank(*layer).is_some() || adapter.whole(*layer).is_some();
         let lowest = (0..self.linear_layers().len()).find(is_trained);
         let started = self.layers.partition_point(|layer| lowest.is_none_or(|at| layer.first_linear <= at));
-        started - 1
+        started.saturating_sub(1)
     }
 
     /// The f32 log-probability of each of the batch's targets, and a tape for their gradient.
@@ -78,16 +80,19 @@ impl<B: Kernels> Model<B> {
         if training.noise_alpha > 0.0 {
             let width = self.config.hidden;
             let noise = embedding_noise(&tokens.spans, width, &training);
-            stream = stream.with_noise(floats(noise, [tokens.count(), width], self.dtype(), &self.device()));
+            let noise = floats(noise, [tokens.count(), width], self.dtype(), &self.device());
+            stream = stream.with_noise(scaled(noise, self.config.noise_scale));
         }
         let mut balance = self.config.router().map(|router| Balance::new(&tokens.spans, router.experts));
         let (rows, untrained) = (indices(&tokens.rows, &self.device()), self.untrained_layers(adapter));
+        let layer_embeddings = self.embed_for_layers(tokens, &stream, &pass).filter(|_| untrained == 0);
         // The last layer's tape is needed at once, so dropping it saves nothing unless its MLP is then cut up.
         let last = self.layers.len() - 1;
         let recomputed = training.recomputed_layers.min(last + usize::from(tokens.count() > pass.chunk_rows));
-        // Dropout's masks and the routers' loss go by a token's place in the whole batch.
+        // Dropout's masks, the routers' loss and the layers' own inputs go by a token's place in the whole batch.
         let has_dropout = training.dropout && adapter.config().dropout > 0.0;
-        let is_last_mlp_narrow = recomputed <= last && !has_dropout && balance.is_none();
+        let is_last_mlp_narrow =
+            recomputed <= last && !has_dropout && balance.is_none() && self.config.layer_embeddings.is_none();
 
         for (index, layer) in self.layers.iter().enumerate() {
             let (mixed, mixer_tape) = layer.mixer_forward(stream, &pass);
@@ -112,13 +117,17 @@ impl<B: Kernels> Model<B> {
         let [last, hidden] = self.last_norm(&pass).forward(stream, &pass);
         let (found, head) = self.head_log_probs(hidden, (tokens, &pass), training.temperature, true);
         let (head, ids) = (head.expect("it was asked for"), tokens.ids.clone());
-        (found.values, Tape { pass, layers, last, rows, is_last_mlp_narrow, head, ids, balance })
+        (
+            found.values,
+            Tape { pass, layer_embeddings, layers, last, rows, is_last_mlp_narrow, head, ids, balance },
+        )
     }
 
     /// Adds the adapter's gradient to `gradients`, which is as long as its buffer. `d_log_probs` is
     /// the loss's f32 gradient for each log-probability.
     pub fn backward(&self, tape: Tape<'_, B>, d_log_probs: Tensor<B, 1>, gradients: &mut Tensor<B, 1>) {
-        let Tape { pass, mut layers, last, rows, is_last_mlp_narrow, head, ids, balance } = tape;
+        let Tape { pass, layer_embeddings, mut layers, last, rows, is_last_mlp_narrow, head, ids, balance } =
+            tape;
         let d_log_probs = d_log_probs.unsqueeze_dim(1);
         head.add_gradients(d_log_probs.clone(), gradients);
         let d_last = self.last_norm(&pass).backward(last, head.hidden_gradient(d_log_probs), None, gradients);
@@ -148,8 +157,11 @@ impl<B: Kernels> Model<B> {
             let d_mixed = if std::mem::take(&mut is_narrow) { spread(d_mixed) } else { d_mixed };
             match layer.mixer_backward(tape, d_mixed, gradients, !layers.is_empty() || from_start) {
                 Some(d_input) => d_stream = d_input,
-                None => return,
+                None => return drop(layer_embeddings.map(|tape| tape.backward(gradients))),
             }
+        }
+        if let Some(tape) = layer_embeddings {
+            d_stream = d_stream + tape.backward(gradients);
         }
         if let Some(table) = self.adapted_embedding(pass.adapter) {
             let d_embedded = scaled(d_stream, self.config.embedding_scale);

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use burn::tensor::DType;
-use kernels::Cpu;
-use models::{Error, LoadOptions, Model, ModelConfig, Quantization};
+use kernels::{Cpu, Spans, to_floats};
+use models::{Error, LoadOptions, Model, ModelConfig, Quantization, Tokens};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -42,10 +42,10 @@ fn load(folder: &TempDir) -> Result<Model<Cpu>, Error> {
 #[test]
 fn a_wrong_config_is_refused_by_name() {
     for (changes, message) in [
-        (json!({"model_type": "gpt2"}), "\"gpt2\" is not supported; temper has llama"),
+        (json!({"model_type": "gpt2"}), "\"gpt2\" is not supported; temper has gemma3"),
         (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
         (json!({"attention_dropout": 0.1}), "`attention_dropout` is 0.1"),
-        (json!({"rope_scaling": {"type": "longrope"}}), "`rope_scaling.type` is \"longrope\""),
+        (json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type` is \"dynamic\""),
         (json!({"quantization_config": {"quant_method": "gptq"}}), "`quantization_config.quant_method`"),
         (json!({"hidden_size": 0}), "`hidden_size` is 0"),
         (json!({"hidden_size": "64"}), "`hidden_size` is wrong"),
@@ -108,6 +108,17 @@ fn a_setting_that_a_family_lacks_is_refused_by_name() {
         ("qwen3_5_moe", json!({"moe_intermediate_size": 8}), "gate_up_proj` has shape [5, 32, 64]"),
         ("qwen3_moe", json!({"num_experts_per_tok": 6}), "more than the 5 experts"),
         ("qwen3_moe", json!({"mlp_only_layers": []}), "`model.layers.1.mlp.gate.weight` is missing"),
+        ("qwen3_5_moe", json!({"output_gate_type": "sigmoid"}), "`output_gate_type` is \"sigmoid\""),
+        ("gemma4_moe", json!({"use_bidirectional_attention": "all"}), "`use_bidirectional_attention`"),
+        ("gemma4_moe", json!({"num_kv_shared_layers": 1}), "leaves a kind of layer with no keys"),
+        ("granite4", json!({"layer_types": ["mamba"]}), "layer_types"),
+        ("granite4", json!({"num_local_experts": 4}), "`num_local_experts`"),
+        ("phi3", json!({"resid_pdrop": 0.1}), "`resid_pdrop` is 0.1"),
+        (
+            "gpt_oss-mxfp4",
+            json!({"intermediate_size": 32}),
+            "gate_up_proj` has shape [128, 64], not [64, 64]",
+        ),
         ("mistral-int8", json!({"intermediate_size": 16}), "has shape [64, 64], not [16, 64]"),
     ] {
         let error = load(&edited(name, "config.json", changes)).unwrap_err().to_string();
@@ -132,10 +143,15 @@ fn experts_are_quantised_however_they_are_stored() {
 
 #[test]
 fn the_footprint_counts_what_loading_finds() {
-    for name in ["llama", "qwen2", "qwen3", "mistral", "qwen3_5", "qwen3_moe", "qwen3_5_moe"] {
+    let compact = ["gemma3", "gemma4", "gemma4_moe", "gpt_oss", "granite4", "lfm2", "phi3"];
+    for name in ["llama", "qwen2", "qwen3", "mistral", "qwen3_5", "qwen3_moe", "qwen3_5_moe"]
+        .into_iter()
+        .chain(compact)
+    {
         let model = load(&copy_of(name)).unwrap();
         let footprint = model.config().footprint();
-        let share = (footprint.packable + footprint.dense) as f64 / model.weights().parameters as f64;
+        let share = (footprint.packable + footprint.dense + footprint.on_host) as f64
+            / model.weights().parameters as f64;
         // The rest is norms, biases and convolutions.
         assert!((0.97..=1.0).contains(&share), "{name}: {share}");
         assert_eq!(footprint.linears, model.linear_layers(), "{name}");
@@ -144,19 +160,52 @@ fn the_footprint_counts_what_loading_finds() {
 
 #[test]
 fn a_quantised_checkpoint_s_footprint_is_what_it_takes_once_loaded() {
-    for name in ["llama-nf4", "qwen2-nf4", "mistral-nf4", "mistral-int8", "qwen3_moe-nf4", "qwen3_5_moe-nf4"]
-    {
+    for name in [
+        "llama-nf4",
+        "qwen2-nf4",
+        "mistral-nf4",
+        "mistral-int8",
+        "qwen3_moe-nf4",
+        "qwen3_5_moe-nf4",
+        "gpt_oss-mxfp4",
+    ] {
         // That one's experts are packed, as transformers 4 did it.
         let version = if name == "qwen3_moe-nf4" { "4.57.0" } else { "5.0.0" };
         let folder = edited(name, "config.json", json!({"transformers_version": version}));
         let model = load(&folder).unwrap();
         for weights in [Some(folder.path()), None] {
             let footprint = model.config().checkpoint_footprint(weights);
-            let share = footprint.weight_bytes(Quantization::None, model.dtype()) as f64
+            let share = footprint.weight_bytes(Quantization::Nf4, model.dtype()) as f64
                 / model.weights().bytes as f64;
             assert!((0.95..=1.01).contains(&share), "{name}, {weights:?}: {share}");
         }
     }
+}
+
+#[test]
+fn gemma_3_runs_in_f16_with_a_stream_past_its_range() {
+    let folder = copy_of("gemma3");
+    let path = folder.path().join("model.safetensors");
+    let mut file = std::fs::read(&path).unwrap();
+    let length = u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+    let header: serde_json::Map<_, _> = serde_json::from_slice(&file[8..][..length]).unwrap();
+    // As in the published models, one channel grows far past the others.
+    for (_, tensor) in header.iter().filter(|(name, _)| name.ends_with("post_feedforward_layernorm.weight")) {
+        let start = 8 + length + tensor["data_offsets"][0].as_u64().unwrap() as usize;
+        file[start..][..2].copy_from_slice(&half::bf16::from_f32(3e5).to_le_bytes());
+    }
+    std::fs::write(path, file).unwrap();
+    let tokens = Tokens::new((1..21).collect(), Spans::from_lengths([20]));
+    let tokens = tokens.predicting((0..20).collect(), (2..22).collect());
+    let [exact, found] = [DType::F32, DType::F16].map(|dtype| {
+        let options = LoadOptions::new(Quantization::None, dtype);
+        let model = Model::<Cpu>::load(folder.path(), &options, &Default::default(), |_, _| {}).unwrap();
+        to_floats(model.log_probs::<Cpu>(&tokens, None, 1.0))
+    });
+    assert!(
+        exact.iter().zip(&found).all(|(exact, found)| (exact - found).abs() < 0.02),
+        "{found:?}, {exact:?}"
+    );
 }
 
 #[test]

@@ -276,3 +276,27 @@ fn a_cached_sequence_is_the_same_whatever_shares_its_batch_or_had_its_rows() {
         assert_close(&expected, &to_floats(model.log_probs(&whole, Some(&adapter), 1.0)));
     }
 }
+
+#[test]
+fn a_window_s_cache_holds_a_long_prompt_and_a_long_completion_in_few_rows() {
+    const STRIDE: usize = models::Window::STRIDE;
+    let (ids, prompt) = (sequence(4, 3 * STRIDE as u32 + 9), 2 * STRIDE + 3);
+    // The completion starts with the prompt in sight, and ends just past a stride of its own.
+    let ends = [STRIDE, 2 * STRIDE, prompt, prompt + 1].into_iter().chain(prompt + STRIDE..ids.len());
+    for name in ["gemma4", "gpt_oss-mxfp4"] {
+        let options = LoadOptions::new(Quantization::None, DType::F32);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../test-support/fixtures").join(name);
+        let model = Model::<Cpu>::load(&folder, &options, &Default::default(), |_, _| {}).unwrap();
+        let held = model.config().window().unwrap().rows(usize::MAX);
+        let (mut plain, mut small) = (model.cache(ids.len()), model.cache_with_windows(ids.len(), 2 * held));
+        ends.clone().fold(0, |start, end| {
+            let (first, own) = if start < prompt { (0, 0) } else { (prompt, held) };
+            let spans = Spans::new(vec![Span::cached(0..end - start, first..end).after(0..first)]);
+            let tokens = Tokens::new(ids[start..end].to_vec(), spans);
+            let expected = to_floats(model.next_logits(&tokens, None, &mut plain));
+            let found = model.next_logits(&tokens.with_window_starts(vec![[0, own]]), None, &mut small);
+            assert_close(&to_floats(found), &expected);
+            end
+        });
+    }
+}

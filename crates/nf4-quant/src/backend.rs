@@ -8,7 +8,7 @@ use kernels::{Cpu, Kernels, PackedWeight, Weight, floats};
 
 use crate::int8::Int8Words;
 use crate::reference::ReferenceWeight;
-use crate::{Error, Int8Matrix, Nf4Layout, Nf4Matrix};
+use crate::{Error, Int8Matrix, Mxfp4Matrix, Nf4Layout, Nf4Matrix};
 
 /// A backend that can hold NF4 weights. An empty `impl` decodes them with plain burn operations.
 pub trait Nf4Backend: Kernels {
@@ -31,6 +31,11 @@ pub trait Nf4Backend: Kernels {
     fn int8_weight(matrix: Int8Matrix, device: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(Int8Words::new(&matrix, device)))
     }
+
+    /// The same for MXFP4.
+    fn mxfp4_weight(matrix: Mxfp4Matrix, device: &Self::Device) -> Weight<Self> {
+        Weight::Packed(Arc::new(ReferenceWeight::of_mxfp4(&matrix, device)))
+    }
 }
 
 pub(crate) fn copies_from<B: Nf4Backend>(words: Tensor<B, 1, Int>, layouts: &[Nf4Layout]) -> Vec<Weight<B>> {
@@ -40,6 +45,10 @@ pub(crate) fn copies_from<B: Nf4Backend>(words: Tensor<B, 1, Int>, layouts: &[Nf
 
 impl Nf4Backend for Cpu {
     fn nf4_weight(matrix: Nf4Matrix, _: &Self::Device) -> Weight<Self> {
+        Weight::Packed(Arc::new(matrix))
+    }
+
+    fn mxfp4_weight(matrix: Mxfp4Matrix, _: &Self::Device) -> Weight<Self> {
         Weight::Packed(Arc::new(matrix))
     }
 

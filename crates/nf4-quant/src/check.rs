@@ -5,7 +5,7 @@ use kernels::check::{Depth, ExpertWork, Outcome, attempt, packed_experts};
 use kernels::{Cpu, LowRank, Part, Projection, Weight, floats, to_floats};
 
 use crate::matrix::{BLOCK, Scales};
-use crate::{Nf4Backend, Nf4Matrix};
+use crate::{Mxfp4Matrix, Nf4Backend, Nf4Matrix};
 
 /// Values that vary within a block and between blocks, and are exact in every float type.
 fn values(shape: [usize; 2], seed: usize) -> Vec<f32> {
@@ -97,6 +97,15 @@ pub fn check<B: Nf4Backend>(depth: Depth, device: &B::Device, dtype: DType) -> V
             let kernel = if tokens <= 8 { "nf4_matvec" } else { "nf4_decode" };
             compare(kernel, format!("{tokens} rows times {shape:?}"), &found, &expected, dtype);
         }
+    }
+    // The same kernels read MXFP4.
+    let (matrix, host) = (Mxfp4Matrix::random([18, 96], 1), Default::default());
+    for (kernel, x) in [("nf4_matvec", [2, 96]), ("nf4_decode", [10, 96])] {
+        let decoded = Weight::Dense(floats(matrix.dequantize(), matrix.dims, DType::F32, &host));
+        let expected = product::<Cpu>(floats(values(x, 3), x, DType::F32, &host), [decoded.clone(), decoded]);
+        let weights = || [(); 2].map(|()| B::mxfp4_weight(matrix.clone(), device));
+        let found = || product::<B>(floats(values(x, 3), x, dtype, device), weights());
+        compare(kernel, format!("{} rows times MXFP4", x[0]), &found, &expected, dtype);
     }
     outcomes
 }

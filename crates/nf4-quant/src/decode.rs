@@ -32,7 +32,7 @@ impl Nf4Matrix {
             }
         }
         let scales = (body_start / BLOCK..).map(|block| self.scales.of_block(block));
-        isa.expand_nibbles(&self.codes[body_start / 2..][..body.len() / 2], &LEVELS, scales, body);
+        isa.expand_nibbles::<BLOCK>(&self.codes[body_start / 2..][..body.len() / 2], &LEVELS, scales, body);
     }
 }
 

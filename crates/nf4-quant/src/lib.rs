@@ -33,6 +33,7 @@ mod int8;
 mod layout;
 mod linear;
 mod matrix;
+mod mxfp4;
 mod reference;
 mod weight;
 
@@ -44,6 +45,7 @@ pub use int8::Int8Matrix;
 pub use layout::Nf4Layout;
 pub use linear::{Nf4Linear, Nf4LinearRecord};
 pub use matrix::Nf4Matrix;
+pub use mxfp4::Mxfp4Matrix;
 pub use weight::Nf4Weight;
 
 /// Why a matrix could not be quantised or read.

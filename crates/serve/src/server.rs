@@ -48,6 +48,7 @@ impl Server {
     ) -> Result<()> {
         let options = &self.options;
         let context = options.max_length.or(engine.config().context).unwrap_or(DEFAULT_CONTEXT);
+        let context = context.min(engine.config().longest_generation().unwrap_or(usize::MAX));
         let scheduler = engine.scheduler(options.cache_memory, context)?;
         let limits = Limits {
             length: context.min(scheduler.cache_tokens()),

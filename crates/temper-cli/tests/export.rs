@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use common::{Scratch, assert_near, copy_fixture, edit, fixtures, read_json};
+use common::{Scratch, assert_near, compact_families, copy_fixture, edit, fixtures, read_json};
 use serde_json::{Value, json};
 
 const FAMILIES: [&str; 9] = [
@@ -31,7 +31,8 @@ const LLAMA: &str = "--model llama --adapter llama/adapter";
 
 fn every_adapter() -> impl Iterator<Item = String> {
     let variants = VARIANTS.map(|(model, variant)| format!("--model {model} --adapter variants/{variant}"));
-    FAMILIES.into_iter().map(|model| format!("--model {model} --adapter {model}/adapter")).chain(variants)
+    let families = FAMILIES.map(String::from).into_iter().chain(compact_families());
+    families.map(|model| format!("--model {model} --adapter {model}/adapter")).chain(variants)
 }
 
 fn loss(scratch: &Scratch, options: &str) -> Value {
@@ -125,7 +126,7 @@ fn an_nf4_export_loads_as_quantised_and_leaves_experts_in_16_bits() {
         println!("{options}");
         export(&scratch, &format!("{options} --quantization nf4 --format nf4"));
         for (name, (dtype, ..)) in tensors(&scratch.path("out/model.safetensors")) {
-            if name.ends_with("_proj.weight") || name.contains(".experts.") {
+            if name.ends_with("_proj.weight") && !name.contains("vision") || name.contains(".experts.") {
                 assert_eq!(dtype, if name.contains(".experts.") { "BF16" } else { "U8" }, "{name}");
             }
         }

@@ -4,14 +4,16 @@
 
 mod common;
 
-use common::{Scratch, assert_near, fixtures};
+use common::{Scratch, assert_near, compact_families, fixtures, read_json};
 use serde_json::Value;
 use trainer::{DeviceChoice, Message, ModelOptions, Precision, Prompt, Quantization, Sampling, Trainer};
 
 fn cases() -> Vec<Value> {
-    let read =
-        |file| serde_json::from_slice::<Value>(&std::fs::read(fixtures().join(file)).unwrap()).unwrap();
-    ["expected.json", "families.json"].map(|file| read(file)["cases"].as_array().unwrap().clone()).concat()
+    let shared = ["expected.json", "families.json"].map(|file| fixtures().join(file));
+    let files = shared
+        .into_iter()
+        .chain(compact_families().into_iter().map(|name| fixtures().join(name).join("cases.json")));
+    files.flat_map(|file| read_json(&file)["cases"].as_array().unwrap().clone()).collect()
 }
 
 fn args(run: &Value) -> String {
@@ -32,7 +34,12 @@ fn ten_steps_match() {
         let (found, expected) =
             (scratch.lines("out/metrics.jsonl"), case["train"]["steps"].as_array().unwrap());
         assert_eq!((found.len(), expected.len()), (10, 10));
-        let [loss, grad_norm] = if is_hybrid(&case) { [5e-6, 1e-3] } else { [1e-6, 5e-6] };
+        let [loss, grad_norm] = match case["model"].as_str() {
+            _ if is_hybrid(&case) => [5e-6, 1e-3],
+            // Its twelve random branches are each as large as the stream, and magnify rounding too.
+            Some("gemma4") => [5e-6, 1e-4],
+            _ => [1e-6, 5e-6],
+        };
         for (found, expected) in found.iter().zip(expected) {
             for (name, tolerance) in [
                 ("loss", loss),

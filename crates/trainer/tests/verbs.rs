@@ -100,3 +100,21 @@ fn recomputation_changes_no_gradient() {
     recomputing.set_gradient_checkpointing(true);
     assert_eq!(step(&mut recomputing, &CrossEntropy).grad_norm, step(&mut keeping, &CrossEntropy).grad_norm);
 }
+
+#[test]
+fn prompts_that_outgrow_a_window_s_cache_are_continued_as_a_full_pass_would() {
+    let mut options = ModelOptions::new("../test-support/fixtures/gemma3");
+    (options.device, options.dtype) = (DeviceChoice::Cpu, Some(trainer::Precision::F32));
+    let (trainer, mut sampling) = (Trainer::load(&options, |_| {}).unwrap(), Sampling::default());
+    sampling.max_completion_length = 12;
+    let prompt =
+        |length| Prompt::new((0..length).map(|at: u32| 3 + at * at % 290).collect(), 1).with_count(2);
+    let prompts = [4100, 30, 2060].map(prompt);
+    for (prompt, group) in prompts.iter().zip(trainer.sample(&prompts, &sampling).unwrap()) {
+        for own in group {
+            let whole = Sequence::new([&prompt.tokens[..], &own.tokens].concat(), prompt.tokens.len());
+            let found = trainer.predict(&Batch::from_iter([whole])).unwrap();
+            assert_eq!(found.log_probs, found.best_log_probs);
+        }
+    }
+}

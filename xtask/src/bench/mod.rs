@@ -64,6 +64,10 @@ enum Part {
     Hybrid,
     /// SFT at Qwen3.5-MoE's widths
     Mixture,
+    /// SFT at Gemma 3's widths
+    Gemma,
+    /// SFT at gpt-oss's widths
+    GptOss,
     /// From the command to the first step
     StartUp,
     /// Peak memory with recomputation, beside the peer's
@@ -116,6 +120,8 @@ pub fn run(args: &Args) -> Result<()> {
             Part::LargerGeneration => bench.generation_at_a_larger_shape(),
             Part::Hybrid => bench.sft(Some(Shape::Hybrid)),
             Part::Mixture => bench.sft(Some(Shape::Mixture)),
+            Part::Gemma => bench.sft(Some(Shape::Gemma)),
+            Part::GptOss => bench.sft(Some(Shape::GptOss)),
             Part::StartUp => bench.start_up(),
             Part::Memory => bench.memory_beside_the_peer(),
             Part::Growth => bench.growth(),

@@ -81,7 +81,10 @@ impl Bench<'_> {
             println!("      {name}: {:.0} tokens/s, {peak} MiB", tokens / seconds_per_step(&run.steps));
         }
         match shape {
-            Some(shape) => self.judge(&format!("SFT at the {shape:?} shape"), &runs, [1.5; 2]),
+            Some(shape) => {
+                let goal = if matches!(shape, Shape::Hybrid | Shape::Mixture) { 1.5 } else { 2.0 };
+                self.judge(&format!("SFT at the {shape:?} shape"), &runs, [goal; 2]);
+            }
             None => self.judge("SFT, 8 GSM8K chats", &runs, [2.0, 3.0]),
         }
         Ok(())

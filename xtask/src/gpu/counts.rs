@@ -15,7 +15,7 @@ const MIB: f64 = (1 << 20) as f64;
 /// The steps that are counted, after one that warms up.
 const STEPS: u64 = 2;
 
-/// A way to train a model's shape, and its limits. In each, only the read of a step's loss may idle the card.
+/// A way to train a model's shape, and its limits.
 struct Case {
     name: &'static str,
     shape: fn() -> Value,
@@ -24,6 +24,8 @@ struct Case {
     most_gibibytes: f64,
     /// A step's launches, the head's and the optimizer's among them, stay under this many for each layer.
     launches_per_layer: u64,
+    /// The times that a step may idle the card. One is the read of its loss.
+    waits: u64,
 }
 
 const COMMON: &str =
@@ -38,6 +40,7 @@ const DENSE: [Case; 3] = [
         card_gibibytes: 8,
         most_gibibytes: 7.0,
         launches_per_layer: 120,
+        waits: 1,
     },
     Case {
         name: "Qwen2.5-7B, 16,384 tokens, offloaded",
@@ -47,6 +50,7 @@ const DENSE: [Case; 3] = [
         card_gibibytes: 8,
         most_gibibytes: 7.5,
         launches_per_layer: 500,
+        waits: 1,
     },
     Case {
         name: "Qwen3-1.7B",
@@ -55,6 +59,7 @@ const DENSE: [Case; 3] = [
         card_gibibytes: 24,
         most_gibibytes: 8.0,
         launches_per_layer: 80,
+        waits: 1,
     },
 ];
 
@@ -65,6 +70,7 @@ const HYBRID: Case = Case {
     card_gibibytes: 24,
     most_gibibytes: 8.0,
     launches_per_layer: 100,
+    waits: 1,
 };
 
 /// Making up the weights of all 48 layers would take minutes.
@@ -75,12 +81,36 @@ const MIXTURE: Case = Case {
     card_gibibytes: 24,
     most_gibibytes: 12.0,
     launches_per_layer: 80,
+    waits: 1,
 };
+
+/// Their weights take too long to make up for `gpu-check`.
+const LARGE: [Case; 2] = [
+    Case {
+        name: "Gemma 3 4B, 2,048 tokens",
+        shape: shapes::gemma3_4b,
+        options: "--max-length 2048 --gradient-checkpointing true",
+        card_gibibytes: 8,
+        most_gibibytes: 7.0,
+        launches_per_layer: 140,
+        waits: 1,
+    },
+    // Its experts are multiplied in turn, once their counts have reached the host. Each layer is routed twice.
+    Case {
+        name: "gpt-oss-20b, 2,048 tokens",
+        shape: shapes::gpt_oss_20b,
+        options: "--max-length 2048 --gradient-checkpointing true",
+        card_gibibytes: 16,
+        most_gibibytes: 15.0,
+        launches_per_layer: 1200,
+        waits: 2 * 24,
+    },
+];
 
 /// Routing, the experts and their adapters stay under this many launches a layer, forward and backward. The rest of
 /// the layer is a dense model's.
 const EXPERT_LAUNCHES: f64 = 60.0;
-const EXPERT_KERNELS: [&str; 4] = ["route", "experts", "blend", "swiglu"];
+const EXPERT_KERNELS: [&str; 4] = ["route", "experts", "blend", "glu"];
 
 /// What `temper bench --json` prints.
 #[derive(Deserialize)]
@@ -94,10 +124,11 @@ struct Kernel {
     operand_bytes: Option<u64>,
 }
 
-/// Prints the counts of a dense, a hybrid and a mixture's step, and holds them to their limits. `temper` must have CUDA.
+/// Prints the counts of each kind of model's step, and holds them to their limits. `temper` must have CUDA.
 pub fn report(temper: &Path, verdict: &mut Verdict) -> Result<()> {
     let rig = Rig::new(temper)?;
-    [dense, hybrid, mixture].iter().try_for_each(|check| check(&rig, verdict))
+    [dense, hybrid, mixture].iter().try_for_each(|check| check(&rig, verdict))?;
+    LARGE.iter().try_for_each(|case| case.check(&rig, verdict))
 }
 
 pub(super) fn dense(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
@@ -132,7 +163,7 @@ fn copies(counts: &Tally) -> String {
 
 impl Case {
     fn check(&self, rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
-        let Self { name, most_gibibytes, launches_per_layer, .. } = *self;
+        let Self { name, most_gibibytes, launches_per_layer, waits, .. } = *self;
         let shape = (self.shape)();
         let card = rig.idle_card(86, self.card_gibibytes << 10).with("--model", rig.config(&shape)?);
         let options = card.and(COMMON).and(self.options).with("--max-steps", STEPS.to_string());
@@ -160,9 +191,9 @@ impl Case {
             verdict.check(own > 0.0 && own < EXPERT_LAUNCHES, message);
         }
         verdict.check(
-            counts.waits == STEPS,
+            (STEPS..=STEPS * waits).contains(&counts.waits),
             format!(
-                "{name}: a step has {}, {} waits with work queued and {} that leave the card idle, limit 1",
+                "{name}: a step has {}, {} waits with work queued and {} that leave the card idle, limit {waits}",
                 copies(&counts),
                 each_step(counts.throttles),
                 each_step(counts.waits)

@@ -37,8 +37,8 @@ pub fn fatal_kernels(rig: &Rig<'_>, verdict: &mut Verdict) -> Result<()> {
     let messages = rig.temper.run("generate", &options)?.stderr;
     only_warning(verdict, name, &messages, ["`cuda-kernels` failed", "ILLEGAL_ADDRESS"]);
 
-    let last = refusal(rig, "doctor", &card("crash:swiglu_kernel", "delta_net_backward").and("--quick"));
-    let is_right = last.contains("SIGABRT") && last.ends_with("will avoid swiglu");
+    let last = refusal(rig, "doctor", &card("crash:glu_kernel", "delta_net_backward").and("--quick"));
+    let is_right = last.contains("SIGABRT") && last.ends_with("will avoid glu");
     verdict.check(is_right, format!("`doctor` after a crash: {last}"));
     Ok(())
 }

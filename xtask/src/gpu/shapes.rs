@@ -44,6 +44,23 @@ pub fn qwen3_30b_a3b() -> Value {
     })
 }
 
+/// Five layers in six have a window.
+pub fn gemma3_4b() -> Value {
+    json!({
+        "model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 1024,
+        "vocab_size": 262_208,
+    })
+}
+
+pub fn gpt_oss_20b() -> Value {
+    json!({
+        "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_local_experts": 32,
+        "num_experts_per_tok": 4, "vocab_size": 201_088, "quantization_config": {"quant_method": "mxfp4"},
+    })
+}
+
 pub fn with_layers(mut config: Value, layers: u64) -> Value {
     config["num_hidden_layers"] = layers.into();
     config

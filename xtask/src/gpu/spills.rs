@@ -12,8 +12,7 @@ use crate::process;
 use crate::verdict::Verdict;
 
 /// The starts of the names of kernels that must be among those that were compiled.
-const EXPECTED: &str =
-    "attend attend_backward low_rank nf4_decode log_probs rms_norm rope swiglu adamw delta";
+const EXPECTED: &str = "attend attend_backward low_rank nf4_decode log_probs rms_norm rope glu adamw delta";
 const BEFORE_AMPERE: &str = "nf4_matvec";
 const FROM_AMPERE: &str = "attend_pieces few_rows draw delta_solve experts route";
 

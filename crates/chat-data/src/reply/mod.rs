@@ -1,6 +1,7 @@
 //! What a model wrote, taken apart as it comes into reasoning, content and tool calls.
 
 mod calls;
+mod channels;
 mod results;
 mod stop;
 
@@ -41,6 +42,8 @@ pub struct ReplyParser {
     /// What has come and has not been given out, since it may begin a marker.
     held: String,
     skips_space: bool,
+    /// That of the message being read, if the reply is in channels.
+    header: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +53,15 @@ enum Place {
     AnswerStart,
     Answer,
     Call(CallFormat),
+    Channels,
 }
 
 impl ChatTokenizer {
     /// A parser for the reply to `prompt`. With `tools`, it reads calls as the chat template writes them.
     pub fn reply_parser(&self, prompt: &[u32], tools: &[Value]) -> Result<ReplyParser> {
+        if channels::are_used(&self.template) {
+            return Ok(ReplyParser { place: Place::Channels, ..ReplyParser::new(None, tools, false) });
+        }
         let unknown = || {
             let cause = "this model's chat template writes no tool calls, or none in a format that is known";
             DataError::Template(cause.into())
@@ -69,13 +76,23 @@ impl ChatTokenizer {
 impl ReplyParser {
     fn new(format: Option<CallFormat>, tools: &[Value], is_thinking: bool) -> Self {
         let place = if is_thinking { Place::Reasoning } else { Place::Start };
-        Self { format, tools: tools.into(), place, held: String::new(), skips_space: is_thinking }
+        Self {
+            format,
+            tools: tools.into(),
+            place,
+            held: String::new(),
+            skips_space: is_thinking,
+            header: None,
+        }
     }
 
     /// The markers that it must be shown, even where they are special tokens: see [`TextStream::showing`].
     ///
     /// [`TextStream::showing`]: crate::TextStream::showing
     pub fn markers(&self) -> Vec<&'static str> {
+        if self.place == Place::Channels {
+            return channels::MARKERS.into();
+        }
         let mut markers = vec![THINK, END_THINK];
         markers.extend(
             self.format.iter().flat_map(|format| format.closer().into_iter().chain([format.opener()])),
@@ -116,6 +133,10 @@ impl ReplyParser {
         }
         let start = self.held.trim_start();
         match (self.place, self.format) {
+            (Place::Channels, _) => {
+                parts.extend(channels::read(&mut self.held, &mut self.header, has_ended));
+                None
+            }
             (Place::Start, _) if start.starts_with(THINK) => {
                 self.skip(self.held.len() - start.len() + THINK.len());
                 Some(Place::Reasoning)

@@ -41,7 +41,10 @@ impl Files {
                 config.insert("tokenizer_class".into(), "Qwen3_5Tokenizer".into())
             }
             // This class keeps `tokenizer.json` as it is.
-            Some("mistral") if config.contains_key("tokenizer_class") => {
+            Some(
+                "glm" | "glm4" | "granite" | "granitemoehybrid" | "ministral3" | "mistral" | "mistral3"
+                | "olmo2" | "olmo3" | "phi3",
+            ) if config.contains_key("tokenizer_class") => {
                 config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into())
             }
             _ => None,

@@ -87,3 +87,14 @@ fn tokens_give_their_own_bytes_and_a_stream_shows_only_the_markers_asked_for() {
     let shown: String = ids.iter().map(|id| stream.push(*id).unwrap()).collect();
     assert_eq!(shown, text.replace("<|im_start|>", ""));
 }
+
+#[test]
+fn a_template_with_channels_has_its_replies_read_by_channel() {
+    let template = "{% for m in messages %}<|im_start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final\
+                    {% endif %}<|message|>{{ m.content }}<|im_end|>{% endfor %}\
+                    {% if add_generation_prompt %}<|im_start|>assistant{% endif %}";
+    let mut parser = Bench::with_template(template).tokenizer.reply_parser(&[], &tools()).unwrap();
+    let reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes";
+    let expected = [ReplyPart::Reasoning("Hm.".into()), ReplyPart::Content("Yes".into())];
+    assert_eq!([parser.push(reply), parser.finish()].concat(), expected);
+}

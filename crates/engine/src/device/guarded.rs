@@ -222,7 +222,7 @@ impl Executor for Guarded {
         self.guard.run(|| self.inner.finish_step(settings))
     }
 
-    fn cache_bytes_per_token(&self) -> usize {
+    fn cache_bytes_per_token(&self) -> [usize; 2] {
         self.inner.cache_bytes_per_token()
     }
 
@@ -235,10 +235,10 @@ impl Executor for Guarded {
         self.guard.run(|| Ok(self.guard.device.free_bytes())).ok()?
     }
 
-    fn decoder(&self, cache_rows: usize) -> Result<Box<dyn Decoder + '_>> {
+    fn decoder(&self, rows: usize, window_rows: usize) -> Result<Box<dyn Decoder + '_>> {
         // The cache takes the memory that training's activations have left, and leaves it to them again.
         self.guard.release();
-        let inner = self.guard.run_exactly(|| self.inner.decoder(cache_rows))?;
+        let inner = self.guard.run_exactly(|| self.inner.decoder(rows, window_rows))?;
         Ok(Box::new(GuardedDecoder { inner, guard: Releasing(&self.guard) }))
     }
 }

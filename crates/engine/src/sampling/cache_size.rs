@@ -1,5 +1,7 @@
 //! How large a KV cache is made.
 
+use models::Window;
+
 use super::group::{PASS_LOGITS, PASS_TOKENS};
 use super::request::Request;
 use crate::executor::Executor;
@@ -15,21 +17,32 @@ const LIBRARY_BYTES: usize = 256 << 20;
 pub(crate) struct CacheSize {
     /// One for each token's keys and values.
     pub rows: usize,
+    /// The same in the layers that have a window, where a long sequence takes fewer.
+    pub window_rows: usize,
     /// One for each prompt's and each completion's recurrent state.
     pub states: usize,
 }
 
 impl CacheSize {
     /// What a request holds while it runs.
-    pub fn of(Request { prompt, sampling, .. }: &Request) -> Self {
-        let rows = prompt.count.saturating_mul(sampling.max_completion_length);
-        Self { rows: rows.saturating_add(prompt.tokens.len()), states: prompt.count.saturating_add(1) }
+    pub fn of(Request { prompt, sampling, .. }: &Request, window: Option<Window>) -> Self {
+        let lengths = [prompt.tokens.len(), sampling.max_completion_length];
+        let [rows, window_rows] = [lengths, held(lengths, window)]
+            .map(|[shared, each]| prompt.count.saturating_mul(each).saturating_add(shared));
+        Self { rows, window_rows, states: prompt.count.saturating_add(1) }
     }
 
     fn bytes(self, executor: &dyn Executor) -> usize {
         let states = self.states.saturating_mul(executor.cache_bytes_per_sequence());
-        self.rows.saturating_mul(executor.cache_bytes_per_token()).saturating_add(states)
+        let [whole, windowed] = executor.cache_bytes_per_token();
+        let rows = self.rows.saturating_mul(whole).saturating_add(self.window_rows.saturating_mul(windowed));
+        rows.saturating_add(states)
     }
+}
+
+/// The rows that sequences of these `lengths` take in the layers that have a window.
+pub(super) fn held(lengths: [usize; 2], window: Option<Window>) -> [usize; 2] {
+    lengths.map(|length| window.map_or(length, |window| window.rows(length)))
 }
 
 /// The memory that a cache may take.
@@ -49,6 +62,7 @@ impl CacheBudget {
         let fold = |join: fn(usize, usize) -> usize| {
             needs.iter().fold(CacheSize::default(), |size, need| CacheSize {
                 rows: join(size.rows, need.rows),
+                window_rows: join(size.window_rows, need.window_rows),
                 states: join(size.states, need.states),
             })
         };
@@ -82,15 +96,20 @@ impl CacheBudget {
             return Err(Error::Option { option: "cache-memory", cause });
         };
         // States get half of the rest, and whatever the rows do not want.
-        let more = CacheSize { rows: most.rows - least.rows, states: most.states - least.states };
-        let [row_bytes, state_bytes] =
-            [executor.cache_bytes_per_token(), executor.cache_bytes_per_sequence()];
-        let for_states = (spare / 2).max(spare.saturating_sub(more.rows.saturating_mul(row_bytes)));
-        let states =
-            for_states.checked_div(state_bytes).map_or(more.states, |fitting| fitting.min(more.states));
-        let for_rows = spare - states * state_bytes;
-        let rows = for_rows.checked_div(row_bytes).map_or(more.rows, |fitting| fitting.min(more.rows));
-        Ok(CacheSize { rows: (least.rows + rows).max(1), states: least.states + states })
+        let row_bytes = CacheSize { states: least.states, ..most }.bytes(executor) - needed;
+        let for_states = (spare / 2).max(spare.saturating_sub(row_bytes));
+        let fitting = for_states.checked_div(executor.cache_bytes_per_sequence()).unwrap_or(usize::MAX);
+        let states = least.states.saturating_add(fitting).min(most.states);
+        // Both kinds of layer get as many rows, as far as their bounds allow.
+        let with_rows = |rows: usize| CacheSize {
+            rows: rows.clamp(least.rows, most.rows).max(1),
+            window_rows: rows.clamp(least.window_rows, most.window_rows).max(1),
+            states,
+        };
+        let try_bit = |rows: usize, bit: u32| {
+            if with_rows(rows | 1 << bit).bytes(executor) <= budget { rows | 1 << bit } else { rows }
+        };
+        Ok(with_rows((0..usize::BITS).rev().fold(0, try_bit)))
     }
 
     /// The part of the `free` bytes that is taken when none was given.

@@ -3,18 +3,19 @@
 use std::ops::Range;
 
 use kernels::{Draw, Span, Spans};
-use models::Tokens;
+use models::{Tokens, Window};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rayon::prelude::*;
 
+use super::cache_size::held;
 use super::request::{Finish, Progress, Request, Token};
 use crate::executor::{AdapterChoice, Decoded, GenerationPass};
 
 /// Bounds the activations of one pass: a long prompt is read in pieces of this many tokens.
-const READ_TOKENS: usize = 2048;
+const READ_TOKENS: usize = Window::STRIDE;
 /// The same for a prompt that is scored, where each token has a row of logits.
-const SCORED_TOKENS: usize = 128;
+const SCORED_TOKENS: usize = READ_TOKENS / 16;
 /// Bounds the logits of one pass: no prompt joins a batch that already has this many sequences.
 pub(super) const BATCH_SEQUENCES: usize = 256;
 /// About the most tokens and rows of logits in a pass, since its last piece may begin just short of a bound.
@@ -26,6 +27,9 @@ pub(super) struct Group {
     pub id: u64,
     pub request: Request,
     pub rows: Range<usize>,
+    /// The same in the layers that have a window, and how many of those are the prompt's and each completion's.
+    pub window_rows: Range<usize>,
+    held: [usize; 2],
     /// The prompt's tokens that are in the cache.
     read: usize,
     unfinished: Vec<Unfinished>,
@@ -60,6 +64,7 @@ enum Next {
 pub(super) struct PassBuilder {
     ids: Vec<u32>,
     spans: Vec<Span>,
+    window_starts: Vec<[usize; 2]>,
     draws: Vec<Draw>,
     /// The spans whose logits are read whole.
     whole_spans: Vec<u32>,
@@ -75,6 +80,7 @@ impl PassBuilder {
         GenerationPass {
             whole_rows: scored.chain(self.whole_spans).collect(),
             tokens: Tokens::new(self.ids, Spans::new(self.spans))
+                .with_window_starts(self.window_starts)
                 .predicting(self.scored_rows, self.scored_tokens),
             draws: self.draws,
             adapter,
@@ -82,7 +88,14 @@ impl PassBuilder {
     }
 
     /// Adds `ids`, whose keys end the cache's rows `keys`. Returns the span's index.
-    fn push(&mut self, ids: &[u32], keys: Range<usize>, prefix: Range<usize>) -> usize {
+    fn push(
+        &mut self,
+        ids: &[u32],
+        keys: Range<usize>,
+        prefix: Range<usize>,
+        window_starts: [usize; 2],
+    ) -> usize {
+        self.window_starts.push(window_starts);
         self.spans.push(Span::cached(self.ids.len()..self.ids.len() + ids.len(), keys).after(prefix));
         self.ids.extend(ids);
         self.spans.len() - 1
@@ -134,7 +147,12 @@ impl Unfinished {
 }
 
 impl Group {
-    pub fn new(id: u64, request: Request, rows: Range<usize>) -> Self {
+    pub fn new(
+        id: u64,
+        request: Request,
+        [rows, window_rows]: [Range<usize>; 2],
+        window: Option<Window>,
+    ) -> Self {
         let completion = |index| {
             let mut rng = ChaCha8Rng::seed_from_u64(request.prompt.seed);
             rng.set_stream(index as u64);
@@ -142,7 +160,19 @@ impl Group {
         };
         let (unfinished, is_scored) =
             ((0..request.prompt.count).map(completion).collect(), !request.scores_prompt);
-        Self { id, request, rows, read: 0, unfinished, scores: Vec::new(), scoring: 0..0, is_scored }
+        let held = held([request.prompt.tokens.len(), request.sampling.max_completion_length], window);
+        Self {
+            id,
+            request,
+            rows,
+            window_rows,
+            held,
+            read: 0,
+            unfinished,
+            scores: Vec::new(),
+            scoring: 0..0,
+            is_scored,
+        }
     }
 
     /// The sequences that it has in the batch.
@@ -179,14 +209,18 @@ impl Group {
     pub fn join(&mut self, pass: &mut PassBuilder) {
         let Self { request, unfinished, .. } = self;
         let (prompt, start) = (&request.prompt.tokens, self.rows.start);
-        let prefix = start..start + prompt.len();
+        let (prefix, window_start) = (start..start + prompt.len(), self.window_rows.start);
         if self.read == prompt.len() {
             for completion in unfinished.iter_mut().filter(|completion| !completion.is_paused) {
                 let own = prefix.end + completion.index * request.sampling.max_completion_length;
-                let room = READ_TOKENS.saturating_sub(pass.ids.len()).max(1);
+                let room = READ_TOKENS
+                    .saturating_sub(pass.ids.len())
+                    .clamp(1, Window::STRIDE - completion.read % Window::STRIDE);
                 let piece = completion.read..completion.tokens.len().min(completion.read + room);
                 completion.read = piece.end;
-                let span = pass.push(&completion.tokens[piece], own..own + completion.read, prefix.clone());
+                let starts = [window_start, window_start + self.held[0] + completion.index * self.held[1]];
+                let span =
+                    pass.push(&completion.tokens[piece], own..own + completion.read, prefix.clone(), starts);
                 if completion.read == completion.tokens.len() {
                     completion.draw_from(span, request, pass);
                 }
@@ -201,7 +235,7 @@ impl Group {
                 pass.scored_tokens.extend(next);
             }
             self.read = piece.end;
-            let span = pass.push(&prompt[piece], start..start + self.read, 0..0);
+            let span = pass.push(&prompt[piece], start..start + self.read, 0..0, [window_start; 2]);
             if self.read == prompt.len() {
                 unfinished.iter_mut().for_each(|completion| completion.draw_from(span, request, pass));
             }

@@ -22,7 +22,8 @@ pub(crate) fn schedule<'a>(
     requests: Vec<Request>,
 ) -> Result<Scheduler<'a>> {
     requests.iter().try_for_each(|request| request.validate(executor.vocabulary(request.adapter)))?;
-    let needs: Vec<_> = requests.iter().map(CacheSize::of).collect();
+    let needs: Vec<_> =
+        requests.iter().map(|request| CacheSize::of(request, executor.config().window())).collect();
     let mut scheduler = Scheduler::new(executor, budget.size_for(executor, &needs)?)?;
     for (id, request) in (0..).zip(requests).filter(|(_, request)| request.prompt.count > 0) {
         scheduler.submit(id, request)?;

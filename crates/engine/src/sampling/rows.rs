@@ -11,6 +11,10 @@ impl FreeRows {
     }
 
     /// The first run that is long enough.
+    pub fn has(&self, count: usize) -> bool {
+        self.0.iter().any(|run| run.len() >= count)
+    }
+
     pub fn take(&mut self, count: usize) -> Option<Range<usize>> {
         let run = self.0.iter_mut().find(|run| run.len() >= count)?;
         run.start += count;

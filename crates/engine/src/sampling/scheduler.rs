@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use models::Window;
+
 use super::cache_size::CacheSize;
 use super::group::{BATCH_SEQUENCES, Group, PassBuilder};
 use super::request::{Progress, Request};
@@ -16,7 +18,9 @@ pub struct Scheduler<'a> {
     decoder: Box<dyn Decoder + 'a>,
     executor: &'a dyn Executor,
     size: CacheSize,
+    window: Option<Window>,
     free_rows: FreeRows,
+    free_window_rows: FreeRows,
     free_states: usize,
     waiting: VecDeque<(u64, Request)>,
     running: Vec<Group>,
@@ -28,10 +32,12 @@ impl<'a> Scheduler<'a> {
 
     pub(crate) fn new(executor: &'a dyn Executor, size: CacheSize) -> Result<Self> {
         Ok(Self {
-            decoder: executor.decoder(size.rows).map_err(with_own_remedy)?,
+            decoder: executor.decoder(size.rows, size.window_rows).map_err(with_own_remedy)?,
             executor,
             size,
+            window: executor.config().window(),
             free_rows: FreeRows::new(size.rows),
+            free_window_rows: FreeRows::new(size.window_rows),
             free_states: size.states,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -62,8 +68,19 @@ impl<'a> Scheduler<'a> {
     /// Queues a request under an `id` of the caller's choice. It is refused if it could never run.
     pub fn submit(&mut self, id: u64, request: Request) -> Result<()> {
         request.validate(self.executor.vocabulary(request.adapter))?;
-        let need = CacheSize::of(&request);
-        if need.rows > self.size.rows || need.states > self.size.states {
+        let length = request.prompt.tokens.len().saturating_add(request.sampling.max_completion_length);
+        if let Some(most) = self.executor.config().longest_generation().filter(|most| length > *most) {
+            let cause = format!(
+                "this model's LongRoPE changes past {most} tokens, so a prompt and its completion may have only \
+                 that many, not {length}"
+            );
+            return Err(Error::Option { option: "max-completion-length", cause });
+        }
+        let need = CacheSize::of(&request, self.window);
+        if need.rows > self.size.rows
+            || need.window_rows > self.size.window_rows
+            || need.states > self.size.states
+        {
             let cause = "the cache cannot hold this prompt and its completions; raise this".into();
             return Err(Error::Option { option: "cache-memory", cause });
         }
@@ -119,14 +136,16 @@ impl<'a> Scheduler<'a> {
     }
 
     fn admit(&mut self) {
-        while let Some(need) = self.waiting.front().map(|(_, request)| CacheSize::of(request))
+        while let Some(need) = self.waiting.front().map(|(_, request)| CacheSize::of(request, self.window))
             && self.running.iter().map(Group::sequences).sum::<usize>() < BATCH_SEQUENCES
             && need.states <= self.free_states
+            && self.free_window_rows.has(need.window_rows)
             && let Some(rows) = self.free_rows.take(need.rows)
+            && let Some(window_rows) = self.free_window_rows.take(need.window_rows)
             && let Some((id, request)) = self.waiting.pop_front()
         {
             self.free_states -= need.states;
-            self.running.push(Group::new(id, request, rows));
+            self.running.push(Group::new(id, request, [rows, window_rows], self.window));
         }
         // A request may ask for nothing at all.
         self.remove(Group::is_finished);
@@ -135,8 +154,9 @@ impl<'a> Scheduler<'a> {
     fn remove(&mut self, is_over: impl Fn(&Group) -> bool) {
         for group in self.running.extract_if(.., |group| is_over(group)) {
             self.decoder.release(&group.rows);
-            self.free_states += CacheSize::of(&group.request).states;
+            self.free_states += CacheSize::of(&group.request, self.window).states;
             self.free_rows.give_back(group.rows);
+            self.free_window_rows.give_back(group.window_rows);
         }
     }
 }

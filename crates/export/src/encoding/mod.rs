@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use kernels::cpu::Isa;
 
 use crate::feedback::Feedback;
-use simple::{Q5, Q8};
+use simple::{Mxfp4, Q5, Q8};
 use super_blocks::{Q4K, Q6K};
 
 /// `WEIGHTS` weights that share their scales.
@@ -59,6 +59,7 @@ pub(crate) enum Encoding {
     Q4K = 12,
     Q6K = 14,
     Bf16 = 30,
+    Mxfp4 = 39,
 }
 
 impl Encoding {
@@ -67,6 +68,7 @@ impl Encoding {
         match self {
             Self::F32 => (1, 4),
             Self::F16 | Self::Bf16 => (1, 2),
+            Self::Mxfp4 => (32, 17),
             Self::Q5_0 => (32, 22),
             Self::Q8_0 => (32, 34),
             Self::Q4K => (256, 144),
@@ -92,6 +94,7 @@ impl Encoding {
                 Self::F32 => out.extend_from_slice(bytemuck::cast_slice(row)),
                 Self::F16 => halve::<f16>(row, out),
                 Self::Bf16 => halve::<bf16>(row, out),
+                Self::Mxfp4 => quantize::<32, Mxfp4>(row, feedback, out),
                 Self::Q5_0 => quantize::<32, Q5>(row, feedback, out),
                 Self::Q8_0 => quantize::<32, Q8>(row, feedback, out),
                 Self::Q4K => quantize::<256, Q4K>(row, feedback, out),

@@ -39,6 +39,13 @@ pub(crate) fn write_adapter(job: &mut Job<'_>, kind: GgufType) -> Result<()> {
     if is_tied_in_base && tables.any(|layer| weights.rank(layer).is_some()) {
         return Err(refusal("LoRA on a tied embedding or head"));
     }
+    for (index, layer) in weights.layers.iter().enumerate() {
+        if weights.rank(index).is_some()
+            && layer.gguf_names.iter().any(|own| model.gguf.unadaptable.contains(own))
+        {
+            return Err(refusal(&format!("LoRA on {}", layer.name)));
+        }
+    }
     if weights.has_other_tables()? {
         return Err(refusal("an embedding or a head that replaces the model's"));
     }

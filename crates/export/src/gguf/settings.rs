@@ -25,6 +25,7 @@ pub(super) fn add_architecture(model: &GgufConfig, metadata: &mut Metadata) {
             GgufValue::Float(number) => metadata.set(&key, *number),
             GgufValue::Text(text) => metadata.set(&key, *text),
             GgufValue::Integers(numbers) => metadata.set(&key, numbers.clone()),
+            GgufValue::Flags(flags) => metadata.set(&key, flags.clone()),
         }
     }
 }

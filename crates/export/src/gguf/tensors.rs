@@ -34,7 +34,7 @@ pub(super) fn matrices(layers: &[MatrixSpec]) -> Vec<GgufMatrix> {
         let [height, width] = [spec.dims[0] / spec.gguf_names.len(), spec.dims[1]];
         for (part, &role) in spec.gguf_names.iter().enumerate() {
             let order = Order {
-                rows: sources(spec.gguf_rows, height).map(|row| part * height + row).collect(),
+                rows: sources(spec.gguf_rows, spec.dims[0]).skip(part * height).take(height).collect(),
                 columns: spec.gguf_columns.map(|own| sources(Some(own), width).collect()),
             };
             let shape = spec.is_stack().then(|| spec.copies()).into_iter().chain([height, width]).collect();
@@ -48,17 +48,27 @@ pub(super) fn matrices(layers: &[MatrixSpec]) -> Vec<GgufMatrix> {
 /// The small tensors, which stay f32, with their values.
 pub(super) fn vectors(weights: &mut Weights) -> Result<Vec<(Entry, Vec<f32>)>> {
     let (model, mut vectors) = (&weights.config.model, Vec::new());
-    if let Some(divisors) = &model.gguf.rope_divisors {
-        vectors.push((entry(None, "rope_freqs.weight", vec![divisors.len()]), divisors.clone()));
-    }
+    vectors.extend(
+        model.gguf.tensors.iter().map(|(name, own)| (entry(None, name, vec![own.len()]), own.clone())),
+    );
     for spec in model.vectors() {
         let stored = weights.checkpoint.read(&spec.name)?;
         let values: Vec<f32> = stored.iter().map(|value| spec.transform.apply(value)).collect();
-        let order = Order::of_rows(sources(spec.gguf_rows, spec.shape[0]));
-        // A convolution's taps are stored with an axis of one between.
-        let shape = spec.shape.iter().step_by(2).copied().collect();
-        let values = order.select(&values, values.len() / spec.shape[0]);
-        vectors.push((entry(spec.layer, &spec.gguf_name, shape), values));
+        // A stack has a row of biases for each expert. A convolution's taps are stored with an axis of one between.
+        let (experts, channels, taps) = match spec.shape[..] {
+            [experts, channels] => (Some(experts), channels, None),
+            [channels, _, taps] => (None, channels, Some(taps)),
+            _ => (None, values.len(), None),
+        };
+        let (height, width) = (channels / spec.gguf_names.len(), taps.unwrap_or(1));
+        for (part, name) in spec.gguf_names.iter().enumerate() {
+            let order = Order::of_rows(sources(spec.gguf_rows, channels).skip(part * height).take(height));
+            let own = values.chunks(channels * width).flat_map(|own| order.select(own, width)).collect();
+            vectors.push((
+                entry(spec.layer, name, experts.into_iter().chain([height]).chain(taps).collect()),
+                own,
+            ));
+        }
     }
     Ok(vectors)
 }

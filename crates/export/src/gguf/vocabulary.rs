@@ -116,13 +116,15 @@ fn word_splitter(file: &Value, config: &Value) -> Option<&'static str> {
         ([digits], true) if digits["individual_digits"] == true => Some("smollm"),
         ([split], false) => {
             let pattern = split["pattern"]["Regex"].as_str()?;
-            known_patterns().into_iter().find(|(_, known)| known == pattern).map(|(name, _)| name)
+            let (name, _) = known_patterns().into_iter().find(|(_, known)| known == pattern)?;
+            // Granite and OLMo have Llama 3's words, but look none up whole.
+            Some(if name == "llama-bpe" && file["model"]["ignore_merges"] != true { "dbrx" } else { name })
         }
         _ => None,
     }
 }
 
-fn known_patterns() -> [(&'static str, String); 4] {
+fn known_patterns() -> [(&'static str, String); 5] {
     let (lead, spaces) = (r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+");
     let usual = |letter: &str, number: &str, not_symbols: &str| {
         format!(
@@ -130,12 +132,17 @@ fn known_patterns() -> [(&'static str, String); 4] {
         )
     };
     let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-    let cased = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
+    let cased = |ending: &str, number: &str| {
+        format!(
+            r"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{spaces}"
+        )
+    };
     [
         ("llama-bpe", usual(r"\p{L}", r"\p{N}{1,3}", r"\p{L}\p{N}")),
         ("qwen2", usual(r"\p{L}", r"\p{N}", r"\p{L}\p{N}")),
         ("qwen35", usual(r"[\p{L}\p{M}]", r"\p{N}", r"\p{L}\p{M}\p{N}")),
-        ("tekken", [&cased, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", spaces].join("|")),
+        ("tekken", cased("", r"\p{N}")),
+        ("gpt-4o", cased("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")),
     ]
 }
 
@@ -176,7 +183,7 @@ pub(super) fn describe(job: &mut Job<'_>, metadata: &mut Metadata) -> Result<Vec
     } else {
         let splitter = word_splitter(&file, &config)
             .ok_or_else(|| Error::not_in_llama_cpp("this tokenizer's `pre_tokenizer`"))?;
-        if splitter == "tekken" {
+        if matches!(splitter, "tekken" | "gpt-4o") {
             job.warnings
                 .push("llama.cpp splits words at combining marks, and this tokenizer does not".into());
         }

@@ -47,6 +47,15 @@ fn floats(job: &Job<'_>) -> Result<(DType, Encoding, &'static str)> {
     Ok((dtype, encoding, torch_name))
 }
 
+/// Whether the experts stay in MXFP4. A config has one method of quantisation, and states it of all of them.
+fn keeps_mxfp4(job: &Job<'_>) -> bool {
+    let weights = &job.weights;
+    let mut stacks = (0..weights.layers.len()).filter(|layer| weights.layers[*layer].is_stack());
+    job.export.format == Format::Merged
+        && weights.config.model.has_mxfp4()
+        && stacks.all(|layer| weights.is_unchanged_mxfp4(layer))
+}
+
 fn targets(job: &Job<'_>, encoding: Encoding) -> Vec<Target> {
     let is_packed = |kind: &LayerKind| job.export.format == Format::Nf4 && *kind == LayerKind::Module;
     let layers = job.weights.layers.iter();
@@ -58,8 +67,9 @@ fn targets(job: &Job<'_>, encoding: Encoding) -> Vec<Target> {
 pub(crate) fn write(job: &mut Job<'_>) -> Result<Option<Fidelity>> {
     let ((dtype, encoding, torch_name), usual) = (floats(job)?, job.weights.usual_dtype()?);
     let fidelity = job.choose(&targets(job, encoding))?;
+    let keeps_mxfp4 = keeps_mxfp4(job);
     let mut layout = Layout { weights: &mut job.weights, dtype, steps: Vec::new(), groups: Vec::new() };
-    layout.add_layers(job.export.format == Format::Nf4)?;
+    layout.add_layers(job.export.format == Format::Nf4, keeps_mxfp4)?;
     layout.add_others(usual)?;
     let Layout { steps, groups, .. } = layout;
 
@@ -83,12 +93,17 @@ struct Layout<'a> {
 
 impl Layout<'_> {
     /// Only modules are quantised: bitsandbytes has no form for a router or a stack of experts.
-    fn add_layers(&mut self, quantizes: bool) -> Result<()> {
+    fn add_layers(&mut self, quantizes: bool, keeps_mxfp4: bool) -> Result<()> {
         let (weights, checkpoint) = (&*self.weights, &self.weights.checkpoint);
         for (index, layer) in weights.layers.iter().enumerate() {
             let mut names: Vec<_> = (0..layer.copies()).flat_map(|copy| weights.parts(index, copy)).collect();
             names.dedup();
-            if !quantizes || layer.kind != LayerKind::Module {
+            if keeps_mxfp4 && layer.is_stack() {
+                for name in layer.mxfp4_names() {
+                    self.groups.push(vec![checkpoint.outline(&name)?.clone()]);
+                    self.steps.push(Step::Carry(name, DType::U8));
+                }
+            } else if !quantizes || layer.kind != LayerKind::Module {
                 self.steps.push(Step::Floats(index));
                 for name in &names {
                     let stored = weights.stored_name(name)?;
@@ -140,6 +155,19 @@ impl Step {
         shards: &mut Shards,
     ) -> Result<()> {
         match self {
+            &Self::Floats(layer) if weights.layers[layer].is_transposed => {
+                let own = weights.layers[layer].clone();
+                for copy in 0..own.copies() {
+                    let (matrix, mut all) = (weights.matrix(layer, copy)?, Vec::new());
+                    let sums = matrix.write(&Order::of_rows(0..own.dims[0]), encoding, &mut |bytes| {
+                        all.extend_from_slice(bytes);
+                        Ok(())
+                    })?;
+                    weights.count(layer, sums);
+                    let stored = own.reordered(TensorData::from_bytes_vec(all, own.dims, dtype));
+                    shards.append(&weights.stored_name(&own.name)?, stored.as_bytes())?;
+                }
+            }
             &Self::Floats(layer) => {
                 for copy in 0..weights.layers[layer].copies() {
                     let (matrix, parts) = (weights.matrix(layer, copy)?, weights.parts(layer, copy));

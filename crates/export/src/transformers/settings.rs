@@ -76,7 +76,9 @@ fn generation_config(job: &Job<'_>) -> Result<Value> {
 fn config(job: &Job<'_>, dtype: &str) -> Value {
     let revise = |settings: &mut Value| {
         let Some(settings) = settings.as_object_mut() else { return };
-        settings.shift_remove("quantization_config");
+        if !super::keeps_mxfp4(job) {
+            settings.shift_remove("quantization_config");
+        }
         for (key, value) in settings {
             match key.as_str() {
                 "dtype" | "torch_dtype" => *value = dtype.into(),

@@ -3,10 +3,10 @@
 use burn::tensor::Tensor;
 
 use super::inputs::{Inputs, Results, SmallUpdate};
-use super::{generation, hybrid, mixture};
+use super::{families, generation, hybrid, mixture};
 use crate::{
-    AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Span, Spans, Weight,
-    indices, reference, to_floats,
+    Activation, AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Softening,
+    Span, Spans, Weight, indices, reference, to_floats,
 };
 
 /// Calls a kernel, or its reference in the reference's run.
@@ -51,8 +51,10 @@ pub(super) enum Case {
     Hybrid(hybrid::Case),
     Generation(generation::Case),
     Mixture(mixture::Case),
-    Swiglu {
+    Family(families::Case),
+    Glu {
         shape: [usize; 2],
+        activation: Activation,
     },
     /// The plain product and sums.
     Plain {
@@ -61,7 +63,7 @@ pub(super) enum Case {
     LogProbs {
         shape: [usize; 2],
         vocabulary: usize,
-        temperature: f32,
+        softening: Softening,
     },
     AdamW {
         count: usize,
@@ -81,8 +83,8 @@ impl Case {
             Self::Rope { tokens: 33, heads: Heads::new(4, 2, 128), pairs: 64, norms: true },
             Self::Attention { heads: Heads::new(2, 1, 128), spans: shared },
             Self::CachedAttention { heads: Heads::new(2, 1, 128), spans: cached },
-            Self::Swiglu { shape: [9, 1536] },
-            Self::LogProbs { shape: [40, 64], vocabulary: 2560, temperature: 0.9 },
+            Self::Glu { shape: [9, 1536], activation: Activation::Silu },
+            Self::LogProbs { shape: [40, 64], vocabulary: 2560, softening: 0.9.into() },
             Self::AdamW { count: 30_000 },
         ];
         cases.extend(generation::Case::typical().into_iter().map(Self::Generation));
@@ -105,14 +107,14 @@ impl Case {
             Self::Rope { tokens: 70, heads: Heads::new(9, 3, 64), pairs: 32, norms: false },
             Self::Rope { tokens: 9, heads: Heads::new(4, 2, 128), pairs: 64, norms: true },
             Self::Rope { tokens: 5, heads: Heads::new(2, 1, 34), pairs: 5, norms: true },
-            Self::LogProbs { shape: [1, 1], vocabulary: 1, temperature: 1.0 },
-            Self::LogProbs { shape: [7, 64], vocabulary: 1535, temperature: 1.0 },
-            Self::LogProbs { shape: [25, 33], vocabulary: 3073, temperature: 0.7 },
-            Self::LogProbs { shape: [2049, 16], vocabulary: 65, temperature: 1.3 },
+            Self::LogProbs { shape: [1, 1], vocabulary: 1, softening: 1.0.into() },
+            Self::LogProbs { shape: [7, 64], vocabulary: 1535, softening: 1.0.into() },
+            Self::LogProbs { shape: [25, 33], vocabulary: 3073, softening: 0.7.into() },
+            Self::LogProbs { shape: [2049, 16], vocabulary: 65, softening: 1.3.into() },
         ];
         for shape in [[1, 1], [3, 15], [2, 16], [5, 17], [70, 576], [2, 4097]] {
             cases.extend([false, true].map(|residual| Self::Norm { shape, residual }));
-            cases.extend([Self::Swiglu { shape }, Self::Plain { shape }]);
+            cases.extend([Self::Glu { shape, activation: Activation::Silu }, Self::Plain { shape }]);
         }
         cases.extend([1, 15, 8192, 20_001].map(|count| Self::AdamW { count }));
         cases.extend([3, 70].map(|tokens| Self::SmallUpdate { tokens }));
@@ -120,6 +122,7 @@ impl Case {
         cases.extend(generation::Case::edges().into_iter().map(Self::Generation));
         cases.extend(hybrid::Case::edges().into_iter().map(Self::Hybrid));
         cases.extend(mixture::Case::edges().into_iter().map(Self::Mixture));
+        cases.extend(families::Case::edges().into_iter().map(Self::Family));
         cases
     }
 
@@ -163,6 +166,7 @@ impl Case {
             plain(Heads::new(2, 1, 16), &[513]),
             plain(Heads::new(2, 1, 16).within(Some(1)), &[3]),
             plain(Heads::new(2, 1, 64).within(Some(17)), &[16, 17, 18, 200]),
+            plain(Heads::new(2, 1, 16).within(Some(70)), &[600]),
             Self::Attention { heads: Heads::new(4, 2, 64).within(Some(40)), spans: shared.clone() },
             Self::CachedAttention { heads: Heads::new(4, 2, 64).within(Some(40)), spans: cached.clone() },
             Self::Attention { heads: Heads::new(4, 2, 64), spans: shared },
@@ -183,10 +187,11 @@ impl Case {
             Self::Hybrid(ref case) => case.run(inputs),
             Self::Generation(ref case) => case.run(inputs),
             Self::SmallUpdate { tokens } => small_update(inputs, tokens),
-            Self::Swiglu { shape } => swiglu(inputs, shape),
+            Self::Family(ref case) => case.run(inputs),
+            Self::Glu { shape, activation } => glu(inputs, shape, activation),
             Self::Plain { shape } => plain(inputs, shape),
-            Self::LogProbs { shape, vocabulary, temperature } => {
-                log_probs(inputs, shape, vocabulary, temperature)
+            Self::LogProbs { shape, vocabulary, softening } => {
+                log_probs(inputs, shape, vocabulary, softening)
             }
             Self::AdamW { count } => {
                 [adamw(inputs, count), super::packed_moments::adamw_8bit(inputs, count)].concat()
@@ -303,14 +308,15 @@ fn cached_attention<B: Kernels, const REFERENCE: bool>(
     vec![("cache_keys", to_floats(cache)), ("attend", to_floats(attended.output))]
 }
 
-fn swiglu<B: Kernels, const REFERENCE: bool>(
+pub(super) fn glu<B: Kernels, const REFERENCE: bool>(
     inputs: &mut Inputs<B, REFERENCE>,
     [tokens, width]: [usize; 2],
+    activation: Activation,
 ) -> Results {
     let (gate_up, dy) = (inputs.matrix([tokens, 2 * width], 6.0), inputs.matrix([tokens, width], 1.0));
-    let output = call!(swiglu(gate_up.clone()));
-    let dx = call!(swiglu_backward(gate_up, dy));
-    vec![("swiglu", to_floats(output)), ("swiglu_backward", to_floats(dx))]
+    let output = call!(glu(gate_up.clone(), activation));
+    let dx = call!(glu_backward(gate_up, activation, dy));
+    vec![("glu", to_floats(output)), ("glu_backward", to_floats(dx))]
 }
 
 /// In f32, as the layers use them. The CPU's own are the reference.
@@ -321,11 +327,11 @@ fn plain<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, s
     [&sums[..], &[whole, ("multiply", to_floats(B::multiply(a, b.transpose())))]].concat()
 }
 
-fn log_probs<B: Kernels, const REFERENCE: bool>(
+pub(super) fn log_probs<B: Kernels, const REFERENCE: bool>(
     inputs: &mut Inputs<B, REFERENCE>,
     shape: [usize; 2],
     vocabulary: usize,
-    temperature: f32,
+    softening: Softening,
 ) -> Results {
     let hidden = inputs.matrix(shape, 8.0 / (shape[1] as f32).sqrt());
     let head = Weight::Dense(inputs.matrix([vocabulary, shape[1]], 1.0));
@@ -336,7 +342,7 @@ fn log_probs<B: Kernels, const REFERENCE: bool>(
             hidden.clone(),
             &head,
             indices(&targets, &inputs.device),
-            temperature,
+            softening,
             wants_gradient
         ));
         [

@@ -5,6 +5,7 @@
 
 #[macro_use]
 mod cases;
+mod families;
 mod generation;
 mod hybrid;
 mod inputs;
@@ -74,6 +75,8 @@ pub struct Usage {
     pub has_delta_rule: bool,
     /// Some are mixtures of experts.
     pub has_experts: bool,
+    /// It has something that only a few families have: GELU, sinks, a soft cap or a short convolution.
+    pub has_rare_parts: bool,
     /// It is trained.
     pub trains: bool,
     /// It generates, with a cache.
@@ -92,14 +95,16 @@ impl Case {
     pub fn all(depth: Depth) -> Vec<Self> {
         let hybrid = hybrid::Case::typical().into_iter().map(cases::Case::Hybrid);
         let mixture = mixture::Case::typical().into_iter().map(cases::Case::Mixture);
+        let families = families::Case::typical().into_iter().map(cases::Case::Family);
         let edges = if depth == Depth::Full { cases::Case::edges() } else { Vec::new() };
-        let kinds = cases::Case::typical().into_iter().chain(hybrid).chain(mixture).chain(edges);
+        let kinds =
+            cases::Case::typical().into_iter().chain(hybrid).chain(mixture).chain(families).chain(edges);
         kinds.enumerate().map(|(seed, kind)| Self { seed, kind }).collect()
     }
 
     /// Whether its kernels are among those that `usage` calls.
     pub fn bears_on(&self, usage: Usage) -> bool {
-        use cases::Case::{AdamW, CachedAttention, Generation, Hybrid, Mixture};
+        use cases::Case::{AdamW, CachedAttention, Family, Generation, Hybrid, Mixture};
         match self.kind {
             AdamW { .. } => usage.trains,
             CachedAttention { .. } | Generation(_) => usage.generates,
@@ -108,6 +113,7 @@ impl Case {
             // The families that have the delta rule gate their attention.
             Mixture(mixture::Case::Gate { per_row: false, .. }) => usage.has_delta_rule,
             Hybrid(hybrid::Case::Blend { .. }) | Mixture(_) => usage.has_experts,
+            Family(_) => usage.has_rare_parts,
             _ => true,
         }
     }

@@ -23,7 +23,7 @@ pub(super) fn divergence(
     gradient_tokens: Option<&[u32]>,
 ) -> Divergences<Cpu> {
     let ([rows, vocabulary], width) = (student.shape_with(teacher), student.hidden.dims()[1]);
-    let sides = [student, teacher].map(|Logits { hidden, head }| {
+    let sides = [student, teacher].map(|Logits { hidden, head, .. }| {
         (Isa::for_dtype(hidden.dtype()), Held::new(hidden.clone()), WeightRows::new(head), head.dims()[1])
     });
     let (isa, _, head, _) = &sides[0];
@@ -46,8 +46,17 @@ pub(super) fn divergence(
         (values, own.par_chunks_mut(vocabulary), other.par_chunks_mut(vocabulary))
             .into_par_iter()
             .for_each_init(
-                || [(); 3].map(|()| vec![0.0; vocabulary]),
-                |scratch, (value, own, other)| *value = of_row(*isa, own, other, beta, scratch),
+                || ([(); 3].map(|()| vec![0.0; vocabulary]), vec![0.0; vocabulary]),
+                |(scratch, d_cap), (value, own, other)| {
+                    // The student comes last, so that its cap's derivatives are the ones that stay.
+                    for (cap, logits) in [(teacher.cap, &mut *other), (student.cap, &mut *own)] {
+                        cap.into_iter().for_each(|cap| isa.soft_cap(logits, cap / temperature, d_cap));
+                    }
+                    *value = of_row(*isa, own, other, beta, scratch);
+                    if student.cap.is_some() {
+                        isa.multiply(own, d_cap);
+                    }
+                },
             );
 
         let Some(tokens) = gradient_tokens else { continue };

@@ -15,7 +15,7 @@ use super::matrix::{Held, Matrix};
 use super::output::Block;
 use crate::rows::RowSource;
 use crate::simd::Isa;
-use crate::{Cpu, LogProbs, Weight, floats};
+use crate::{Cpu, LogProbs, Softening, Weight, floats};
 
 /// The logits that exist at one time: 6 MiB.
 const CHUNK_ROWS: usize = 1024;
@@ -47,6 +47,8 @@ impl RowSource for From<'_> {
 struct Softmax {
     target: usize,
     target_logit: f32,
+    /// That of the soft cap, at the target's logit.
+    target_derivative: f32,
     largest: f32,
     /// `Σ e^(logit - largest)` over the other tokens.
     others: f32,
@@ -66,6 +68,18 @@ impl Softmax {
         shrink
     }
 
+    /// The same for logits that are yet to be capped. Each weight is left times the cap's derivative.
+    fn absorb_capped(&mut self, isa: Isa, tokens: &Range<usize>, logits: &mut [f32], cap: f32) -> f32 {
+        let derivatives = &mut [0.0; CHUNK_TOKENS][..logits.len()];
+        isa.soft_cap(logits, cap, derivatives);
+        if tokens.contains(&self.target) {
+            self.target_derivative = derivatives[self.target - tokens.start];
+        }
+        let shrink = self.absorb(isa, tokens, logits);
+        isa.multiply(logits, derivatives);
+        shrink
+    }
+
     fn total(&self) -> f32 {
         self.others + (self.target_logit - self.largest).exp()
     }
@@ -75,7 +89,7 @@ pub(super) fn log_probs(
     hidden: Tensor<Cpu, 2>,
     head: &Weight<Cpu>,
     targets: Tensor<Cpu, 1, Int>,
-    temperature: f32,
+    Softening { temperature, cap }: Softening,
     wants_gradient: bool,
 ) -> LogProbs<Cpu> {
     let ([rows, width], [vocabulary, head_width], device) = (hidden.dims(), head.dims(), hidden.device());
@@ -84,7 +98,13 @@ pub(super) fn log_probs(
     let (hidden, head) = (Held::new(hidden), WeightRows::new(head));
     let start = |target: i64| {
         assert!((0..vocabulary as i64).contains(&target), "token {target} is outside the vocabulary");
-        Softmax { target: target as usize, target_logit: f32::NAN, largest: f32::NEG_INFINITY, others: 0.0 }
+        Softmax {
+            target: target as usize,
+            target_logit: f32::NAN,
+            target_derivative: 1.0,
+            largest: f32::NEG_INFINITY,
+            others: 0.0,
+        }
     };
     let mut softmaxes: Vec<_> = targets.into_data().iter::<i64>().map(start).collect();
     // Without gradients each row gets one idle value, so that the same loops serve both cases.
@@ -109,7 +129,10 @@ pub(super) fn log_probs(
             let by_row =
                 (&mut *softmaxes, logits.par_chunks_mut(tokens.len()), means.par_chunks_mut(gradient_width));
             by_row.into_par_iter().with_min_len(16).for_each(|(softmax, logits, mean)| {
-                let shrink = softmax.absorb(isa, &tokens, logits);
+                let shrink = match cap {
+                    Some(cap) => softmax.absorb_capped(isa, &tokens, logits, cap / temperature),
+                    None => softmax.absorb(isa, &tokens, logits),
+                };
                 if shrink != 1.0 {
                     isa.scale(mean, shrink);
                 }
@@ -127,11 +150,12 @@ pub(super) fn log_probs(
         let mut target_row = vec![0.0; width];
         for (softmax, gradient) in softmaxes.iter().zip(gradients.chunks_mut(width)) {
             head.read(isa, softmax.target..softmax.target + 1, 0..width, &mut target_row, width);
-            let scale = 1.0 / (softmax.total() * temperature);
+            let (scale, share) =
+                (1.0 / (softmax.total() * temperature), softmax.others * softmax.target_derivative);
             gradient
                 .iter_mut()
                 .zip(&target_row)
-                .for_each(|(gradient, own)| *gradient = (own * softmax.others - *gradient) * scale);
+                .for_each(|(gradient, own)| *gradient = (own * share - *gradient) * scale);
         }
         floats(gradients, [rows, width], DType::F32, &device)
     });

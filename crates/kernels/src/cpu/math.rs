@@ -2,6 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
+use crate::Activation;
 use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
 /// The first values of a row that may be shorter than a vector, with `fill` after them.
@@ -49,6 +50,23 @@ fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let one = simd.splat(1.0);
     one / (one + exp(simd, simd.splat(0.0) - x))
+}
+
+/// Lambert's continued fraction at a quarter of `x`, and the formula for a double angle twice. Unlike a difference of
+/// exponentials, it keeps its precision near zero.
+#[inline(always)]
+fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let x = simd.min(simd.splat(2.5), simd.max(simd.splat(-2.5), x * simd.splat(0.25)));
+    let (square, [mut above, mut below]) = (x * x, [simd.splat(1.0), simd.splat(28.0)]);
+    for [upper, lower] in [[378.0, 3150.0], [17_325.0, 62_370.0], [135_135.0, 135_135.0]] {
+        above = simd.mul_add(above, square, simd.splat(upper));
+        below = simd.mul_add(below, square, simd.splat(lower));
+    }
+    above = above * x;
+    for _ in 0..2 {
+        (above, below) = ((above + above) * below, simd.mul_add(above, above, below * below));
+    }
+    above / below
 }
 
 #[inline(always)]
@@ -235,29 +253,49 @@ impl Isa {
         });
     }
 
-    /// `out = silu(gate)·up`.
-    pub(crate) fn swiglu(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    /// `out = activation(gate)·up`, for operands that are clamped already.
+    pub(crate) fn glu(self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        let [a, b] = activation.coefficients();
         dispatch!(self, |simd| {
             let step = lanes(simd);
             for ((gate, up), out) in gate.chunks(step).zip(up.chunks(step)).zip(out.chunks_mut(step)) {
-                let gate = load_short(simd, gate, 0.0);
-                store_short(simd, gate * sigmoid(simd, gate) * load_short(simd, up, 0.0), out);
+                let x = load_short(simd, gate, 0.0);
+                let open = sigmoid(simd, x * simd.mul_add(x * simd.splat(b), x, simd.splat(a)));
+                store_short(simd, x * open * load_short(simd, up, 0.0), out);
             }
         });
     }
 
     /// Replaces `gate` and `up` with their gradients.
-    pub(crate) fn swiglu_backward(self, gate: &mut [f32], up: &mut [f32], d_output: &[f32]) {
+    pub(crate) fn glu_backward(
+        self,
+        activation: Activation,
+        gate: &mut [f32],
+        up: &mut [f32],
+        d_output: &[f32],
+    ) {
+        let [a, b] = activation.coefficients();
         dispatch!(self, |simd| {
             let step = lanes(simd);
             for ((gate, up), dy) in gate.chunks_mut(step).zip(up.chunks_mut(step)).zip(d_output.chunks(step))
             {
                 let (x, dy) = (load_short(simd, gate, 0.0), load_short(simd, dy, 0.0));
-                let open = sigmoid(simd, x);
-                let silu = x * open;
-                let silu_derivative = simd.mul_add(silu, simd.splat(1.0) - open, open);
-                store_short(simd, dy * load_short(simd, up, 0.0) * silu_derivative, gate);
-                store_short(simd, dy * silu, up);
+                let open = sigmoid(simd, x * simd.mul_add(x * simd.splat(b), x, simd.splat(a)));
+                let (passed, steepness) = (x * open, simd.mul_add(x * simd.splat(3.0 * b), x, simd.splat(a)));
+                let derivative = simd.mul_add(passed * steepness, simd.splat(1.0) - open, open);
+                store_short(simd, dy * load_short(simd, up, 0.0) * derivative, gate);
+                store_short(simd, dy * passed, up);
+            }
+        });
+    }
+
+    /// Replaces each value `x` with `cap·tanh(x / cap)`, and writes the derivative of that to `derivatives`.
+    pub(crate) fn soft_cap(self, values: &mut [f32], cap: f32, derivatives: &mut [f32]) {
+        dispatch!(self, |simd| {
+            for (values, out) in values.chunks_mut(lanes(simd)).zip(derivatives.chunks_mut(lanes(simd))) {
+                let saturated = tanh(simd, load_short(simd, values, 0.0) * simd.splat(cap.recip()));
+                store_short(simd, saturated * simd.splat(cap), values);
+                store_short(simd, simd.splat(1.0) - saturated * saturated, out);
             }
         });
     }
@@ -279,17 +317,18 @@ impl Isa {
         });
     }
 
-    /// Expands blocks of 64 four-bit codes, high nibble first, to `levels[code]` times the block's scale.
-    pub fn expand_nibbles(
+    /// Expands blocks of `BLOCK` four-bit codes, high nibble first, to `levels[code]` times the block's scale.
+    pub fn expand_nibbles<const BLOCK: usize>(
         self,
         codes: &[u8],
         levels: &[f32; 16],
         mut scales: impl Iterator<Item = f32>,
         out: &mut [f32],
     ) {
-        assert!(codes.len() * 2 == out.len() && out.len().is_multiple_of(64), "whole blocks");
+        assert!(codes.len() * 2 == out.len() && out.len().is_multiple_of(BLOCK), "whole blocks");
+        const { assert!(BLOCK.is_multiple_of(MAX_LANES)) };
         dispatch!(self, |simd| {
-            for (codes, out) in codes.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<64>().0) {
+            for (codes, out) in codes.chunks_exact(BLOCK / 2).zip(out.as_chunks_mut::<BLOCK>().0) {
                 let scale = simd.splat(scales.next().expect("a scale for each block"));
                 for (codes, out) in codes.chunks_exact(lanes(simd) / 2).zip(out.chunks_exact_mut(lanes(simd)))
                 {
@@ -303,6 +342,24 @@ impl Isa {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_soft_cap_is_accurate_near_zero_and_far_beyond_it_and_keeps_nan() {
+        for isa in Isa::available() {
+            let inputs: Vec<f32> =
+                (-2000..2000).map(|x| (x as f32 / 200.0).powi(3)).chain([f32::NAN]).collect();
+            let (mut values, mut derivatives) = (inputs.clone(), inputs.clone());
+            isa.soft_cap(&mut values, 30.0, &mut derivatives);
+            assert!(values.pop().is_some_and(f32::is_nan), "{isa}");
+            for (x, value) in inputs.iter().zip(values) {
+                let expected = 30.0 * (f64::from(*x) / 30.0).tanh();
+                assert!(
+                    (f64::from(value) - expected).abs() <= 6e-7 * expected.abs(),
+                    "{isa}: {x} gives {value}"
+                );
+            }
+        }
+    }
 
     #[test]
     fn exp_is_accurate_over_its_range_and_keeps_nan() {

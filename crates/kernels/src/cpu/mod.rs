@@ -4,9 +4,11 @@
 mod adamw;
 mod attention;
 mod blend;
+mod convolution;
 mod delta;
 mod divergence;
 mod gemm;
+mod glu;
 mod linear;
 mod log_probs;
 mod math;
@@ -21,8 +23,9 @@ pub use crate::rows::{NibbleSource, RowSource};
 pub use crate::simd::Isa;
 
 use crate::{
-    AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Divergence, Divergences, Heads, Kernels, LogProbs,
-    Logits, Moments, Norm, PackedMoments, Projected, Projection, Rotary, Spans, Weight,
+    Activation, AdamW, Attended, Blend, Cpu, DeltaNet, DeltaState, Divergence, Divergences, Heads, Kernels,
+    LogProbs, Logits, Moments, Norm, PackedMoments, Projected, Projection, Rotary, ShortConv, Softening,
+    Spans, Weight,
 };
 
 type Rows = Tensor<Cpu, 2>;
@@ -80,6 +83,19 @@ impl Kernels for Cpu {
             .in_scope(|| attention::attend_backward(qkv, heads, spans, attended, d_output))
     }
 
+    fn add_sinks(attended: Attended<Self>, sinks: &Flat) -> Attended<Self> {
+        trace_span!("add_sinks").in_scope(|| attention::add_sinks(attended, sinks))
+    }
+
+    fn short_conv(input: Rows, conv: &ShortConv<Self>) -> Rows {
+        trace_span!("short_conv").in_scope(|| convolution::short_conv(input, conv))
+    }
+
+    fn short_conv_backward(input: Rows, conv: &ShortConv<Self>, d_output: Rows) -> Rows {
+        trace_span!("short_conv_backward")
+            .in_scope(|| convolution::short_conv_backward(input, conv, d_output))
+    }
+
     fn cache_keys(cache: &mut Rows, qkv: Rows, heads: Heads, spans: &Spans) {
         trace_span!("cache_keys").in_scope(|| attention::cache_keys(cache, qkv, heads, spans));
     }
@@ -110,23 +126,23 @@ impl Kernels for Cpu {
         trace_span!("blend_backward").in_scope(|| blend::blend_backward(rows, blend, d_output))
     }
 
-    fn swiglu(gate_up: Rows) -> Rows {
-        trace_span!("swiglu").in_scope(|| rowwise::swiglu(gate_up))
+    fn glu(gate_up: Rows, activation: Activation) -> Rows {
+        trace_span!("glu").in_scope(|| glu::glu(gate_up, activation))
     }
 
-    fn swiglu_backward(gate_up: Rows, d_output: Rows) -> Rows {
-        trace_span!("swiglu_backward").in_scope(|| rowwise::swiglu_backward(gate_up, d_output))
+    fn glu_backward(gate_up: Rows, activation: Activation, d_output: Rows) -> Rows {
+        trace_span!("glu_backward").in_scope(|| glu::glu_backward(gate_up, activation, d_output))
     }
 
     fn log_probs(
         hidden: Rows,
         head: &Weight<Self>,
         targets: Tensor<Self, 1, Int>,
-        temperature: f32,
+        softening: Softening,
         wants_gradient: bool,
     ) -> LogProbs<Self> {
         trace_span!("log_probs")
-            .in_scope(|| log_probs::log_probs(hidden, head, targets, temperature, wants_gradient))
+            .in_scope(|| log_probs::log_probs(hidden, head, targets, softening, wants_gradient))
     }
 
     fn divergence(

@@ -1,4 +1,4 @@
-//! Operations that work on each token alone: RMSNorm, RoPE and SwiGLU.
+//! Operations that work on each token alone: RMSNorm and RoPE.
 
 use burn::tensor::Tensor;
 
@@ -36,7 +36,7 @@ pub(super) fn normalise_backward(isa: Isa, x: &[f32], weight: &[f32], epsilon: f
 }
 
 /// Holds an operand that must have `shape`.
-fn hold(tensor: Tensor<Cpu, 2>, shape: [usize; 2]) -> Held {
+pub(super) fn hold(tensor: Tensor<Cpu, 2>, shape: [usize; 2]) -> Held {
     assert_eq!(tensor.dims(), shape, "the operands' shapes differ");
     Held::new(tensor)
 }
@@ -163,27 +163,5 @@ pub(super) fn rope_backward(
         for ((dx, x), (weight, epsilon)) in by_head.zip(turner.head_norms()) {
             normalise_backward(isa, x, weight, epsilon, dx);
         }
-    })
-}
-
-pub(super) fn swiglu(gate_up: Tensor<Cpu, 2>) -> Tensor<Cpu, 2> {
-    let ([rows, both], dtype, isa) = (gate_up.dims(), gate_up.dtype(), Isa::current());
-    let gate_up = hold(gate_up, [rows, both / 2 * 2]);
-    let gate_up = gate_up.matrix();
-    map_rows(isa, [rows, both / 2], dtype, both, |row, output, input| {
-        gate_up.read_row(isa, row, input);
-        isa.swiglu(&input[..both / 2], &input[both / 2..], output);
-    })
-}
-
-pub(super) fn swiglu_backward(gate_up: Tensor<Cpu, 2>, d_output: Tensor<Cpu, 2>) -> Tensor<Cpu, 2> {
-    let ([rows, width], dtype, isa) = (d_output.dims(), gate_up.dtype(), Isa::current());
-    let (gate_up, d_output) = (hold(gate_up, [rows, 2 * width]), Held::new(d_output));
-    let (gate_up, d_output) = (gate_up.matrix(), d_output.matrix());
-    map_rows(isa, [rows, 2 * width], dtype, width, |row, dx, dy| {
-        gate_up.read_row(isa, row, dx);
-        d_output.read_row(isa, row, dy);
-        let (gate, up) = dx.split_at_mut(width);
-        isa.swiglu_backward(gate, up, dy);
     })
 }

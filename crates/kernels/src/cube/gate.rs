@@ -3,9 +3,9 @@
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
+use super::glu::sigmoid;
 use super::grid::{UNITS, cube_sum, cubes, lanes, total, widen};
 use super::matrix::{Matrix, Rows};
-use super::swiglu::sigmoid;
 
 #[cube]
 fn opening<E: Float, N: Size, M: Size>(

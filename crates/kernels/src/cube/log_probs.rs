@@ -8,12 +8,44 @@ use super::copy::copy_rows;
 use super::grid::{LOWEST, UNITS, cube_max, cube_sum, cubes, fast_exp, lanes, widen};
 use super::matrix::{Matrix, Rows, bucket};
 use super::product::{self, Addends};
+use crate::Softening;
 
 /// Enough rows to keep the largest card's tensor cores busy.
 const MOST_ROWS: usize = 2048;
 
 /// Probabilities are stored times this, or f16 would round the many small ones to zero.
 const GAIN: f32 = 16384.0;
+
+/// `tanh(logits / cap)`, by the same fraction as on the CPU.
+#[cube]
+fn saturation<N: Size>(logits: Vector<f32, N>, cap: f32) -> Vector<f32, N> {
+    let mut result = logits;
+    #[unroll]
+    for index in 0..logits.size() {
+        let quarter = logits[index] / (4.0 * cap);
+        let x = select(quarter > 2.5, 2.5f32, select(quarter < -2.5, -2.5f32, quarter));
+        let square = x * x;
+        let above = x * (135135.0 + square * (17325.0 + square * (378.0 + square)));
+        let below = 135135.0 + square * (62370.0 + square * (3150.0 + square * 28.0));
+        let half = 2.0 * above * below / (above * above + below * below);
+        result[index] = 2.0 * half / (1.0 + half * half);
+    }
+    result
+}
+
+#[cube]
+fn softened<N: Size>(
+    logits: Vector<f32, N>,
+    sharpness: f32,
+    cap: f32,
+    #[comptime] is_capped: bool,
+) -> Vector<f32, N> {
+    if is_capped {
+        saturation(logits, cap) * Vector::new(cap * sharpness)
+    } else {
+        logits * Vector::new(sharpness)
+    }
+}
 
 /// A cube for each row. If `wants_gradient` is set, logits are replaced by `GAIN·(one-hot - softmax)`.
 #[cube(launch_unchecked)]
@@ -25,6 +57,8 @@ fn log_probs_kernel<E: Float, N: Size>(
     first_row: usize,
     vectors: usize,
     sharpness: f32,
+    cap: f32,
+    #[comptime] is_capped: bool,
     #[comptime] wants_gradient: bool,
     #[comptime] lanes: usize,
     #[define(E)] _dtype: StorageType,
@@ -35,7 +69,7 @@ fn log_probs_kernel<E: Float, N: Size>(
     let mut sum = 0f32;
     let mut picked = 0f32;
     for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
-        let logit = widen(logits.get(row, column)) * Vector::new(sharpness);
+        let logit = softened(widen(logits.get(row, column)), sharpness, cap, is_capped);
         let mut raised = largest;
         #[unroll]
         for index in 0..logit.size() {
@@ -58,12 +92,16 @@ fn log_probs_kernel<E: Float, N: Size>(
     }
     if wants_gradient {
         for column in range_stepped(UNIT_POS as usize, vectors, UNITS) {
-            let logit = widen(logits.get(row, column)) * Vector::new(sharpness);
+            let logit = softened(widen(logits.get(row, column)), sharpness, cap, is_capped);
             let mut d_logit = logit;
             #[unroll]
             for index in 0..logit.size() {
                 let hit = select(column * logit.size() + index == target, 1f32, 0f32);
                 d_logit[index] = (hit - fast_exp(logit[index] - log_total)) * GAIN;
+            }
+            if is_capped {
+                let saturated = logit / Vector::new(cap * sharpness);
+                d_logit *= Vector::new(1f32) - saturated * saturated;
             }
             logits.set(row, column, Vector::cast_from(d_logit));
         }
@@ -82,7 +120,7 @@ pub(super) fn forward<R: CubeRuntime>(
     hidden: &Matrix<R>,
     head: &Matrix<R>,
     targets: Matrix<R>,
-    temperature: f32,
+    Softening { temperature, cap }: Softening,
     wants_gradient: bool,
 ) -> ([Matrix<R>; 2], Option<Matrix<R>>) {
     let (client, count, width, dtype) = (hidden.client(), hidden.rows(), hidden.columns(), hidden.dtype());
@@ -113,6 +151,8 @@ pub(super) fn forward<R: CubeRuntime>(
                 first_row,
                 head.rows() / vector,
                 1.0 / temperature,
+                cap.unwrap_or(1.0),
+                cap.is_some(),
                 wants_gradient,
                 lanes(client),
                 dtype.into(),

@@ -7,11 +7,13 @@
 mod adamw;
 mod attention;
 mod blend;
+mod convolution;
 mod copy;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod delta;
 mod gate;
+mod glu;
 // `#[cube]` generates undocumented items beside each public one.
 #[allow(missing_docs)]
 pub mod grid;
@@ -27,7 +29,6 @@ mod pieces;
 pub mod pool;
 mod product;
 mod rope;
-mod swiglu;
 pub mod switches;
 mod tile;
 mod uploaded;
@@ -39,8 +40,9 @@ use tracing::span::EnteredSpan;
 
 use crate::tensors::update;
 use crate::{
-    AdamW, Attended, Balance, Blend, DeltaNet, DeltaState, ExpertProjection, Heads, Kernels, LogProbs,
-    Moments, Norm, Projected, Projection, Rotary, Router, Routing, Spans, Weight, reference,
+    Activation, AdamW, Attended, Balance, Blend, DeltaNet, DeltaState, ExpertProjection, Heads, Kernels,
+    LogProbs, Moments, Norm, Projected, Projection, Rotary, Router, Routing, ShortConv, Softening, Spans,
+    Weight, reference,
 };
 use matrix::Matrix;
 use switches::enabled;
@@ -241,6 +243,28 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         }
     }
 
+    fn add_sinks(attended: Attended<Self>, sinks: &Tensor<Self, 1>) -> Attended<Self> {
+        enter!(sinks, "add_sinks", reference::add_sinks(attended, sinks));
+        let both = [attended.output, attended.log_sum_exp].map(Matrix::new);
+        let [output, log_sum_exp] =
+            attention::add_sinks(both, Matrix::new(sinks.clone())).map(Matrix::into_tensor);
+        Attended { output, log_sum_exp }
+    }
+
+    fn short_conv(input: Tensor<Self, 2>, conv: &ShortConv<Self>) -> Tensor<Self, 2> {
+        enter!(input, "short_conv", reference::short_conv(input, conv));
+        convolution::forward(Matrix::new(input), conv).into_tensor()
+    }
+
+    fn short_conv_backward(
+        input: Tensor<Self, 2>,
+        conv: &ShortConv<Self>,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        enter!(input, "short_conv_backward", reference::short_conv_backward(input, conv, d_output));
+        convolution::backward(Matrix::new(input), conv, Matrix::new(d_output)).into_tensor()
+    }
+
     fn cache_keys(cache: &mut Tensor<Self, 2>, qkv: Tensor<Self, 2>, heads: Heads, spans: &Spans) {
         enter!(qkv, "cache_keys", reference::cache_keys(cache, qkv, heads, spans));
         attention::cache_keys(&in_place(cache), &Matrix::new(qkv), heads, spans);
@@ -354,28 +378,32 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         gate::backward(&Matrix::new(x), &Matrix::new(logits), Matrix::new(d_output)).map(Matrix::into_tensor)
     }
 
-    fn swiglu(gate_up: Tensor<Self, 2>) -> Tensor<Self, 2> {
-        enter!(gate_up, "swiglu", reference::swiglu(gate_up));
-        swiglu::forward(&Matrix::new(gate_up)).into_tensor()
+    fn glu(gate_up: Tensor<Self, 2>, activation: Activation) -> Tensor<Self, 2> {
+        enter!(gate_up, "glu", reference::glu(gate_up, activation));
+        glu::forward(&Matrix::new(gate_up), activation).into_tensor()
     }
 
-    fn swiglu_backward(gate_up: Tensor<Self, 2>, d_output: Tensor<Self, 2>) -> Tensor<Self, 2> {
-        enter!(gate_up, "swiglu_backward", reference::swiglu_backward(gate_up, d_output));
-        swiglu::backward(Matrix::new(gate_up), Matrix::new(d_output)).into_tensor()
+    fn glu_backward(
+        gate_up: Tensor<Self, 2>,
+        activation: Activation,
+        d_output: Tensor<Self, 2>,
+    ) -> Tensor<Self, 2> {
+        enter!(gate_up, "glu_backward", reference::glu_backward(gate_up, activation, d_output));
+        glu::backward(Matrix::new(gate_up), activation, Matrix::new(d_output)).into_tensor()
     }
 
     fn log_probs(
         hidden: Tensor<Self, 2>,
         head: &Weight<Self>,
         targets: Tensor<Self, 1, Int>,
-        temperature: f32,
+        softening: Softening,
         wants_gradient: bool,
     ) -> LogProbs<Self> {
-        enter!(hidden, "log_probs", reference::log_probs(hidden, head, targets, temperature, wants_gradient));
+        enter!(hidden, "log_probs", reference::log_probs(hidden, head, targets, softening, wants_gradient));
         let (head, hidden) = (Matrix::new(head.decode(hidden.dtype())), Matrix::new(hidden));
         let targets = Matrix::from_primitive(targets.into_primitive());
         let ([values, best], gradients) =
-            log_probs::forward(&hidden, &head, targets, temperature, wants_gradient);
+            log_probs::forward(&hidden, &head, targets, softening, wants_gradient);
         LogProbs { values: flat(values), best: flat(best), d_hidden: gradients.map(Matrix::into_tensor) }
     }
 

@@ -18,7 +18,7 @@ pub const CMMA: &str = "cmma";
 pub const AUTOTUNE: &str = "autotune";
 
 /// The kernels that can give way to their references.
-pub const KERNELS: [&str; 26] = [
+pub const KERNELS: [&str; 29] = [
     "project",
     "project_backward",
     "rms_norm",
@@ -27,7 +27,10 @@ pub const KERNELS: [&str; 26] = [
     "rope_backward",
     "attend",
     "attend_backward",
+    "add_sinks",
     "cache_keys",
+    "short_conv",
+    "short_conv_backward",
     "delta_net",
     "delta_net_backward",
     "delta_net_cached",
@@ -37,8 +40,8 @@ pub const KERNELS: [&str; 26] = [
     "blend_backward",
     "gate",
     "gate_backward",
-    "swiglu",
-    "swiglu_backward",
+    "glu",
+    "glu_backward",
     "log_probs",
     "draw",
     REPLAY,

@@ -71,6 +71,15 @@ pub fn attend<B: Backend>(
     Attended { output: Tensor::cat(outputs, 0).cast(qkv.dtype()), log_sum_exp: Tensor::cat(totals, 0) }
 }
 
+/// See [`Kernels::add_sinks`](crate::Kernels::add_sinks).
+pub fn add_sinks<B: Backend>(attended: Attended<B>, sinks: &Tensor<B, 1>) -> Attended<B> {
+    let (totals, [tokens, heads]) = (attended.log_sum_exp.clone(), attended.log_sum_exp.dims());
+    let sinks = sinks.clone().unsqueeze::<2>().expand([tokens, heads]);
+    let both = log_sum_exp(Tensor::stack::<3>(vec![totals.clone(), sinks], 2)).reshape([tokens, heads]);
+    let output = by_head(attended.output.clone(), heads) * by_head((totals - both.clone()).exp(), heads);
+    Attended { output: by_token(output).cast(attended.output.dtype()), log_sum_exp: both }
+}
+
 /// See [`Kernels::attend_backward`](crate::Kernels::attend_backward).
 pub fn attend_backward<B: Backend>(
     qkv: Tensor<B, 2>,

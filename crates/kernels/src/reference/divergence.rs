@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::{rows, widen};
-use crate::{Divergence, Divergences, Kernels, Logits, Part, Projection, Weight, indices};
+use crate::{Divergence, Divergences, Kernels, Logits, Part, Projection, Softening, Weight, indices};
 
 /// The logits' gradient goes into its product times this, or f16 would round the many small ones to zero.
 const GAIN: f32 = 256.0;
@@ -17,16 +17,19 @@ pub fn divergence<B: Kernels>(
     let [own, other] =
         [student, teacher].map(|side| rows(&side.head.decode(side.hidden.dtype()), 0..vocabulary));
     let (mut values, mut d_hidden, mut d_named) = (Vec::new(), Vec::new(), Vec::new());
+    let softening = |side: &Logits<B>| Softening { temperature, cap: side.cap };
     let height = Divergence::chunk_rows(vocabulary);
     for start in (0..count).step_by(height) {
-        let [log_q, log_p] = [(student, &own), (teacher, &other)].map(|(side, head)| {
+        let [capped, taught] = [(student, &own), (teacher, &other)].map(|(side, head)| {
             let head = Projection::new(vec![Part::new(Weight::Dense(head.clone()), None)], None);
             let logits = B::project(rows(&side.hidden, start..count.min(start + height)), &head).output;
-            log_softmax(widen(logits) / temperature)
+            softening(side).capped(widen(logits))
         });
-        let (value, d_logits) = of_log_probs(log_q, log_p, beta);
+        let [log_q, log_p] = [capped.clone(), taught].map(|logits| log_softmax(logits / temperature));
+        let (value, d_capped) = of_log_probs(log_q, log_p, beta);
         values.push(value.squeeze_dim(1));
         let Some(tokens) = gradient_tokens else { continue };
+        let d_logits = softening(student).capped_backward(capped, d_capped);
         if !tokens.is_empty() {
             // A token that only the student has takes no part, and so has no gradient.
             let padding = Tensor::zeros([d_logits.dims()[0], 1], (&d_logits.device(), DType::F32));

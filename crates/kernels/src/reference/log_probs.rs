@@ -2,7 +2,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor};
 
 use super::{log_sum_exp, rows, widen};
-use crate::{LogProbs, Weight};
+use crate::{LogProbs, Softening, Weight};
 
 /// Rows whose logits exist at one time.
 const CHUNK_ROWS: usize = 256;
@@ -12,7 +12,7 @@ pub fn log_probs<B: Backend>(
     hidden: Tensor<B, 2>,
     head: &Weight<B>,
     targets: Tensor<B, 1, Int>,
-    temperature: f32,
+    softening: Softening,
     wants_gradient: bool,
 ) -> LogProbs<B> {
     let (count, dtype) = (hidden.dims()[0], hidden.dtype());
@@ -21,13 +21,17 @@ pub fn log_probs<B: Backend>(
     for start in (0..count).step_by(CHUNK_ROWS) {
         let chunk = start..count.min(start + CHUNK_ROWS);
         let targets = targets.clone().narrow(0, start, chunk.len());
-        let logits = widen(rows(&hidden, chunk).matmul(head.clone().transpose())) / temperature;
+        let capped = softening.capped(widen(rows(&hidden, chunk).matmul(head.clone().transpose())));
+        let logits = capped.clone() / softening.temperature;
         let log_probs = logits.clone() - log_sum_exp(logits);
         values.push(log_probs.clone().gather(1, targets.clone().unsqueeze_dim(1)).squeeze_dim(1));
         best.push(log_probs.clone().max_dim(1).squeeze_dim(1));
         if wants_gradient {
-            let expected_row = widen(log_probs.exp().cast(dtype).matmul(head.clone()));
-            gradients.push((widen(head.clone().select(0, targets)) - expected_row) / temperature);
+            let own = capped.clone().gather(1, targets.clone().unsqueeze_dim(1));
+            let target_row = softening.capped_backward(own, widen(head.clone().select(0, targets)));
+            let weights = softening.capped_backward(capped, log_probs.exp());
+            gradients
+                .push((target_row - widen(weights.cast(dtype).matmul(head.clone()))) / softening.temperature);
         }
     }
     LogProbs {

@@ -46,6 +46,7 @@ pub fn route<B: Backend>(logits: Tensor<B, 2>, router: Router) -> Routing<B> {
     Routing {
         router,
         first_token: 0,
+        scales: None,
         blend: Blend::new(&rows, &weights, router.active, &device),
         tokens: indices(&tokens, &device),
         choices: Arc::new(Choices::Host(HostChoices { dtype, probabilities, chosen, weights, groups })),

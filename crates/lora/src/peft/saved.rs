@@ -269,5 +269,6 @@ fn read_floats(file: &mut TensorFile, name: &str) -> Result<TensorData, Error> {
 }
 
 fn is_vision(name: &str) -> bool {
-    name.starts_with("model.visual.")
+    let parts = ["visual", "vision_", "multi_modal_projector", "audio_tower", "embed_vision", "embed_audio"];
+    parts.iter().any(|part| name.strip_prefix("model.").unwrap_or(name).starts_with(part))
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::layout::Layout;
 use crate::targets::{is_named, kinds};
-use crate::{Error, LayerKind, LoraConfig, Targets};
+use crate::{Error, KeyStyle, LayerKind, LoraConfig, Targets};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
@@ -31,6 +31,10 @@ const INERT: [&str; 14] = [
 
 /// Settings that take layers away from the targets. The file's tensors say which are left.
 const NARROWING: [&str; 2] = ["exclude_modules", "layers_to_transform"];
+
+/// A tower's layers can have the same short names as the text model's, and PEFT cannot wrap Gemma 4's at all.
+const TOWERS: &str =
+    r".*\.(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*";
 
 /// Initialisations that leave the base weights alone. The others change them, and the adapter then
 /// fits only the changed ones.
@@ -123,7 +127,8 @@ impl<'a> Settings<'a> {
 
     /// The targets, unless only the tensors can tell.
     pub fn targets(&self) -> Option<Targets> {
-        let narrows = |key: &&str| self.rest.get(*key).is_some_and(|value| !is_unset(value));
+        let narrows =
+            |key: &&str| self.rest.get(*key).is_some_and(|value| !is_unset(value) && value != TOWERS);
         if self.rest.get("target_modules").is_none_or(Value::is_null) {
             return Some(Targets::Names(Vec::new()));
         }
@@ -176,6 +181,9 @@ pub(super) fn describe(layout: &Layout, base_model: &str, task: Option<&str>) ->
         "rank_pattern": config.rank_patterns.iter().cloned().collect::<Value>(),
         "alpha_pattern": config.alpha_patterns.iter().map(|(key, alpha)| (key, number(*alpha))).collect::<Value>(),
     });
+    if config.key_style != KeyStyle::Text {
+        settings["exclude_modules"] = TOWERS.into();
+    }
     if config.decomposed {
         settings["use_dora"] = true.into();
     }

@@ -16,4 +16,9 @@ impl Family {
     pub const fn new(model_type: &'static str, describe: Describe) -> Self {
         Self { model_type, describe, auxiliary_modules: &[] }
     }
+
+    /// Sets [`auxiliary_modules`](Self::auxiliary_modules), for a family that transformers has a multimodal class for.
+    pub const fn beside(self, auxiliary_modules: &'static [&'static str]) -> Self {
+        Self { auxiliary_modules, ..self }
+    }
 }

@@ -1,15 +1,24 @@
 //! One file a family. Each assembles its description from the standard decoder's parts and its own.
 
 mod family;
+mod gemma3;
+mod gemma4;
+mod glm4;
+mod gpt_oss;
+mod granite;
+mod lfm2;
 mod llama;
+mod ministral3;
 mod mistral;
+mod olmo2;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod smollm3;
 mod standard;
-#[cfg(test)]
-mod tests;
+mod windows;
 
 use std::path::Path;
 
@@ -19,13 +28,28 @@ use crate::{Error, ModelConfig};
 use family::Family;
 
 const FAMILIES: &[Family] = &[
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gemma4::UNIFIED_FAMILY,
+    glm4::FIRST_FAMILY,
+    glm4::FAMILY,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite::FUSED_FAMILY,
+    lfm2::FAMILY,
     llama::FAMILY,
+    ministral3::FAMILY,
     mistral::FAMILY,
+    ministral3::WRAPPER_FAMILY,
+    olmo2::FAMILY,
+    olmo2::WINDOWED_FAMILY,
+    phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_5::FAMILY,
     qwen3_5::MIXTURE_FAMILY,
+    smollm3::FAMILY,
 ];
 
 /// The modules that any family's checkpoints may hold beside the text model, such as a vision tower.
@@ -72,6 +96,12 @@ impl ModelConfig {
             (family.describe)(&settings.child("text_config")?.unwrap_or_else(|| settings.clone()))?;
         model.architecture = family.model_type.into();
         model.tied_head |= settings.flag("tie_word_embeddings")?;
+        model.has_multimodal_class = !family.auxiliary_modules.is_empty();
+        for token in standard::stop_tokens(&settings)? {
+            if !model.stop_tokens.contains(&token) {
+                model.stop_tokens.push(token);
+            }
+        }
         model.is_merged = settings.flag("temper_merged")?;
         model.packing = packing;
         Ok(model)

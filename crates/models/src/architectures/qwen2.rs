@@ -10,8 +10,7 @@ pub(super) const FAMILY: Family = Family::new("qwen2", describe);
 fn describe(settings: &Settings) -> Result<ModelConfig, Error> {
     let decoder = Decoder::read(settings, None)?;
     let (windows, mut gguf) = (windows(&decoder, settings)?, decoder.gguf("qwen2"));
-    let has_own_head_size = decoder.heads.size != decoder.hidden / decoder.heads.queries;
-    gguf.refuse_if(has_own_head_size, "a Qwen2 with a `head_dim` of its own");
+    gguf.refuse_if(decoder.has_own_head_size(), "a Qwen2 with a `head_dim` of its own");
     Ok(decoder.model(gguf, |layer| {
         layer.assemble(layer.attention().with_biases(true, false).within(windows[layer.index]), layer.mlp())
     }))

@@ -7,6 +7,7 @@ use super::family::Family;
 use super::qwen3;
 use super::qwen3_moe::Experts;
 use super::standard::{Decoder, Layer};
+use super::windows::{all_but_every, period_of};
 use crate::description::{
     DeltaConfig, FeedForwardConfig, GgufConfig, GgufValue, LayerConfig, MatrixSpec, MixerConfig,
     MixtureConfig, NormConfig, Permutation, Transform, VectorSpec,
@@ -15,8 +16,7 @@ use crate::json::Settings;
 use crate::{Error, ModelConfig};
 
 /// Its checkpoints also hold a vision tower, and a head for multi-token prediction.
-pub(super) const FAMILY: Family =
-    Family { model_type: "qwen3_5", describe, auxiliary_modules: &["model.visual", "mtp"] };
+pub(super) const FAMILY: Family = Family::new("qwen3_5", describe).beside(&["model.visual", "mtp"]);
 pub(super) const MIXTURE_FAMILY: Family =
     Family { model_type: "qwen3_5_moe", describe: describe_mixture, ..FAMILY };
 
@@ -30,7 +30,7 @@ fn describe_mixture(settings: &Settings) -> Result<ModelConfig, Error> {
     settings.only("mlp_only_layers", Vec::<usize>::new())?;
     settings.only("norm_topk_prob", true)?;
     let width = settings.size("shared_expert_intermediate_size", None)?;
-    let hybrid = Hybrid::read(&settings.clone().with_default("intermediate_size", json!(width)))?;
+    let hybrid = Hybrid::read(&settings.with_defaults(json!({"intermediate_size": width})))?;
     let experts = Experts::read(settings, true)?;
 
     let mut gguf = hybrid.gguf("qwen35moe");
@@ -58,8 +58,11 @@ struct Hybrid {
 
 impl Hybrid {
     fn read(settings: &Settings) -> Result<Self, Error> {
-        let settings = &settings.clone().with_default("partial_rotary_factor", json!(0.25));
+        let settings = &settings.with_defaults(json!({"partial_rotary_factor": 0.25}));
         settings.only("attn_output_gate", true)?;
+        if settings.get::<String>("output_gate_type")?.is_some_and(|own| own != "swish" && own != "silu") {
+            return Err(settings.unsupported("output_gate_type"));
+        }
         settings.only("mamba_ssm_dtype", "float32".to_owned())?;
         let mut decoder = Decoder::read_with_partial_rotary(settings, Some(256))?;
         decoder.norm_transform = Transform::AddOne;
@@ -81,7 +84,7 @@ impl Hybrid {
         let stated = decoder.layers_of_type(settings, "linear_attention")?;
         let interval = settings.size("full_attention_interval", Some(4))?;
         Ok(Self {
-            is_linear: stated.unwrap_or_else(|| linear_layers(decoder.layers, interval)),
+            is_linear: stated.unwrap_or_else(|| all_but_every(interval, decoder.layers)),
             decoder,
             has_bias: settings.flag("attention_bias")?,
             heads: DeltaHeads::new(keys, values, taps),
@@ -98,26 +101,22 @@ impl Hybrid {
     }
 
     fn model(&self, mut gguf: GgufConfig, mlp: impl Fn(Layer<'_>) -> FeedForwardConfig) -> ModelConfig {
-        let (heads, interval) = (self.heads, self.is_linear.iter().take_while(|own| **own).count() + 1);
+        let (heads, interval) = (self.heads, period_of(&self.is_linear));
         gguf.refuse_if(heads.key_size != heads.value_size, "delta-rule keys and values of different widths");
-        gguf.refuse_if(
-            self.is_linear != linear_layers(self.decoder.layers, interval),
-            "`layer_types` whose attention does not come at an even interval",
-        );
+        gguf.refuse_if(interval.is_none(), "`layer_types` whose attention does not come at an even interval");
         gguf.add_sizes(&[
-            ("full_attention_interval", interval),
+            ("full_attention_interval", interval.unwrap_or(1)),
             ("ssm.conv_kernel", heads.taps),
             ("ssm.state_size", heads.value_size),
             ("ssm.group_count", heads.keys),
             ("ssm.time_step_rank", heads.values),
             ("ssm.inner_size", heads.value_width()),
         ]);
-        let model = self.decoder.model(gguf, |layer| {
+        self.decoder.model(gguf, |layer| {
             let mixer = if self.is_linear[layer.index] { self.delta(layer) } else { self.attention(layer) };
             let mlp_residual = layer.pre_norm("post_attention_layernorm", "post_attention_norm");
             LayerConfig { mlp_residual, ..layer.assemble(mixer, mlp(layer)) }
-        });
-        ModelConfig { has_multimodal_class: true, ..model }
+        })
     }
 
     fn attention(&self, layer: Layer<'_>) -> MixerConfig {
@@ -164,16 +163,11 @@ impl Hybrid {
             },
             decay_biases: vector("dt_bias", "ssm_dt.bias", &[heads.values], each_head),
             // Unlike the model's other norms, this one stores its weight as it is.
-            norm: NormConfig {
-                weight: vector("norm.weight", "ssm_norm.weight", &[heads.value_size], None),
-                epsilon: self.decoder.epsilon,
-            },
+            norm: NormConfig::new(
+                vector("norm.weight", "ssm_norm.weight", &[heads.value_size], None),
+                self.decoder.epsilon,
+            ),
             output: MatrixSpec { gguf_columns: values, ..output },
         }))
     }
-}
-
-/// Every layer but the last of each `interval`.
-fn linear_layers(layers: usize, interval: usize) -> Vec<bool> {
-    (1..=layers).map(|count| !count.is_multiple_of(interval)).collect()
 }

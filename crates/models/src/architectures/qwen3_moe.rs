@@ -76,6 +76,11 @@ impl Experts {
     }
 
     pub fn mixture(&self, layer: Layer<'_>) -> MixtureConfig {
+        self.mixture_in(layer, "mlp.experts")
+    }
+
+    /// The same, with the experts in another `module`.
+    pub fn mixture_in(&self, layer: Layer<'_>, module: &str) -> MixtureConfig {
         let (experts, width, hidden) = (self.routing.experts, self.width, layer.decoder.hidden);
         // A bare parameter, which was once the `modules` of `parent`.
         let parameter = |parent: &str, modules: &[&str], copies| {
@@ -84,8 +89,8 @@ impl Experts {
             LayerKind::Parameter { copies, former_names }
         };
         let stack = |name, expert_modules: &'static [_], gguf_names: Vec<_>, dims| {
-            let linear = layer.linear(&format!("mlp.experts.{name}"), gguf_names[0], dims);
-            let kind = parameter("mlp.experts", expert_modules, experts);
+            let linear = layer.linear(&format!("{module}.{name}"), gguf_names[0], dims);
+            let kind = parameter(module, expert_modules, experts);
             MatrixSpec { kind, expert_modules, gguf_names, ..linear }
         };
         let router = layer.linear("mlp.gate.weight", "ffn_gate_inp", [experts, hidden]);
@@ -103,7 +108,9 @@ impl Experts {
                 activation: layer.decoder.activation,
                 down: stack("down_proj", &["down_proj"], vec!["ffn_down_exps"], [hidden, width]),
             },
+            scales: None,
             shared: None,
+            parallel: None,
         }
     }
 }

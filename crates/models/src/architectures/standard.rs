@@ -8,8 +8,8 @@ use lora::LayerKind;
 use serde::Deserialize;
 
 use crate::description::{
-    Activation, AttentionConfig, FeedForwardConfig, GgufConfig, LayerConfig, MatrixSpec, MixerConfig,
-    MlpConfig, NormConfig, ResidualConfig, Rope, Transform, VectorSpec,
+    Activation, AttentionConfig, FeedForwardConfig, GgufConfig, KeysAndValues, LayerConfig, MatrixSpec,
+    MixerConfig, MlpConfig, NormConfig, ResidualConfig, Rope, Transform, VectorSpec,
 };
 use crate::json::Settings;
 use crate::{Error, ModelConfig};
@@ -21,6 +21,7 @@ const DEFAULT_WINDOW: usize = 4096;
 const DEFAULT_CONTEXT: usize = 2048;
 
 /// The settings that every family has. A family may change them before it assembles its layers.
+#[derive(Clone)]
 pub(super) struct Decoder {
     pub hidden: usize,
     pub layers: usize,
@@ -31,11 +32,11 @@ pub(super) struct Decoder {
     pub epsilon: f32,
     /// How the norms' weights are stored.
     pub norm_transform: Transform,
-    vocabulary: usize,
-    context: Option<usize>,
-    stop_tokens: Vec<u32>,
-    padding_token: Option<u32>,
-    tied_head: bool,
+    pub vocabulary: usize,
+    pub context: Option<usize>,
+    pub stop_tokens: Vec<u32>,
+    pub padding_token: Option<u32>,
+    pub tied_head: bool,
 }
 
 impl Decoder {
@@ -90,6 +91,11 @@ impl Decoder {
         })
     }
 
+    /// Whether its heads together are not as wide as the stream, which some of llama.cpp's architectures take for granted.
+    pub fn has_own_head_size(&self) -> bool {
+        self.heads.query_width() != self.hidden
+    }
+
     /// Whether `layer_types`, if it is there, says `kind` for each layer. The rest must be full attention.
     pub fn layers_of_type(&self, settings: &Settings, kind: &str) -> Result<Option<Vec<bool>>, Error> {
         let Some(types) = settings.get::<Vec<String>>("layer_types")? else { return Ok(None) };
@@ -122,8 +128,6 @@ impl Decoder {
         ]);
         gguf.add_float("attention.layer_norm_rms_epsilon", self.epsilon.into());
         gguf.add_rope(&self.rope);
-        let ignores_divisors = gguf.rope_divisors.is_some() && architecture != "llama";
-        gguf.refuse_if(ignores_divisors, &format!("{architecture} with llama3 rotary scaling"));
         gguf
     }
 
@@ -131,10 +135,8 @@ impl Decoder {
     pub fn model(&self, mut gguf: GgufConfig, describe: impl Fn(Layer<'_>) -> LayerConfig) -> ModelConfig {
         let decoder: Vec<_> =
             (0..self.layers).map(|index| describe(Layer { decoder: self, index })).collect();
-        let windows = decoder.iter().filter_map(|layer| match &layer.mixer {
-            MixerConfig::Attention(attention) => attention.heads.window,
-            MixerConfig::Delta(_) => None,
-        });
+        let windows = decoder.iter().filter_map(|layer| layer.mixer.attention()?.heads.window);
+        let windows = windows.filter(|_| !gguf.has("attention.sliding_window"));
         if let Some(window) = windows.min().filter(|own| *own < self.context.unwrap_or(DEFAULT_CONTEXT)) {
             let warning = format!(
                 "llama.cpp has no sliding window for this architecture, so its answers match only up to \
@@ -158,11 +160,16 @@ impl Decoder {
             is_merged: false,
             embedding: table("model.embed_tokens", "token_embd", LayerKind::Embedding),
             embedding_scale: 1.0,
+            noise_scale: 1.0,
+            layer_embeddings: None,
             decoder,
             norm: self.norm(norm),
             head: table("lm_head", "output", LayerKind::Head),
             tied_head: self.tied_head,
             logit_scale: 1.0,
+            logit_cap: None,
+            f16_stream_scale: 1.0,
+            ignored: Vec::new(),
             gguf,
             has_multimodal_class: false,
             packing: None,
@@ -170,7 +177,7 @@ impl Decoder {
     }
 
     fn norm(&self, weight: VectorSpec) -> NormConfig {
-        NormConfig { weight: VectorSpec { transform: self.norm_transform, ..weight }, epsilon: self.epsilon }
+        NormConfig::new(VectorSpec { transform: self.norm_transform, ..weight }, self.epsilon)
     }
 }
 
@@ -205,21 +212,32 @@ impl Layer<'_> {
         let Decoder { hidden, heads, .. } = *self.decoder;
         AttentionConfig {
             heads,
-            inputs: [
+            inputs: vec![
                 self.linear("self_attn.q_proj", "attn_q", [heads.query_width(), hidden]),
                 self.linear("self_attn.k_proj", "attn_k", [heads.key_width(), hidden]),
                 self.linear("self_attn.v_proj", "attn_v", [heads.key_width(), hidden]),
             ],
+            source: KeysAndValues::Own,
             is_gated: false,
             norms: None,
+            value_norm_epsilon: None,
             rope: Some(self.decoder.rope.clone()),
+            turns_neighbours: false,
             scale: None,
+            query_gain: None,
+            sinks: None,
             output: self.linear("self_attn.o_proj", "attn_output", [hidden, heads.query_width()]),
         }
     }
 
     pub fn mlp(self) -> MlpConfig {
         self.mlp_named("mlp", ["ffn_gate", "ffn_up", "ffn_down"], self.decoder.mlp_width)
+    }
+
+    /// One matrix has the gate and the up projection.
+    pub fn fused_mlp(self) -> MlpConfig {
+        let dims = [2 * self.decoder.mlp_width, self.decoder.hidden];
+        MlpConfig { gate_up: vec![self.linear("mlp.gate_up_proj", "ffn_up", dims)], ..self.mlp() }
     }
 
     pub fn mlp_named(self, name: &str, [gate, up, down]: [&'static str; 3], width: usize) -> MlpConfig {
@@ -234,10 +252,14 @@ impl Layer<'_> {
         }
     }
 
+    /// A norm as wide as the stream, for a residual connection.
+    pub fn stream_norm(self, name: &str, gguf_name: &str) -> Option<NormConfig> {
+        Some(self.norm(name, gguf_name, self.decoder.hidden))
+    }
+
     /// A residual connection with a norm before its part.
     pub fn pre_norm(self, name: &str, gguf_name: &str) -> ResidualConfig {
-        let pre_norm = Some(self.norm(name, gguf_name, self.decoder.hidden));
-        ResidualConfig { pre_norm, post_norm: None, scale: 1.0 }
+        ResidualConfig { pre_norm: self.stream_norm(name, gguf_name), post_norm: None, scale: 1.0 }
     }
 
     /// The layer that has these two parts, each after a norm.
@@ -247,12 +269,14 @@ impl Layer<'_> {
             mixer_residual: self.pre_norm("input_layernorm", "attn_norm"),
             mlp: mlp.into(),
             mlp_residual: self.pre_norm("post_attention_layernorm", "ffn_norm"),
+            layer_input: None,
+            output_scale: None,
         }
     }
 }
 
 pub(super) fn sliding_window(settings: &Settings) -> Result<Option<usize>, Error> {
-    let settings = settings.clone().with_default("sliding_window", DEFAULT_WINDOW.into());
+    let settings = settings.with_defaults(serde_json::json!({"sliding_window": DEFAULT_WINDOW}));
     settings.get::<usize>("sliding_window")?.map(|_| settings.size("sliding_window", None)).transpose()
 }
 

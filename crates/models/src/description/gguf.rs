@@ -12,8 +12,10 @@ pub struct GgufConfig {
     pub architecture: &'static str,
     /// Keys and their values, in the file's order.
     pub settings: Vec<(&'static str, GgufValue)>,
-    /// What each rotary frequency is divided by, where llama.cpp takes that as a tensor.
-    pub rope_divisors: Option<Vec<f32>>,
+    /// Tensors that the checkpoint lacks, such as what each rotary frequency is divided by.
+    pub tensors: Vec<(&'static str, Vec<f32>)>,
+    /// The matrices, by their names in a block, to which llama.cpp cannot apply a separate adapter.
+    pub unadaptable: &'static [&'static str],
     /// Where llama.cpp's answers will differ from the model's.
     pub warnings: Vec<String>,
     /// The kind of model that this is, if llama.cpp cannot run it.
@@ -28,11 +30,19 @@ pub enum GgufValue {
     Float(f32),
     Text(&'static str),
     Integers(Vec<i32>),
+    Flags(Vec<bool>),
 }
 
 impl GgufConfig {
     pub(crate) fn new(architecture: &'static str) -> Self {
-        Self { architecture, settings: Vec::new(), rope_divisors: None, warnings: Vec::new(), refusal: None }
+        Self {
+            architecture,
+            settings: Vec::new(),
+            tensors: Vec::new(),
+            unadaptable: &[],
+            warnings: Vec::new(),
+            refusal: None,
+        }
     }
 
     /// Sizes go before the first number that is not one.
@@ -44,6 +54,29 @@ impl GgufConfig {
 
     pub(crate) fn add_float(&mut self, key: &'static str, value: f64) {
         self.settings.push((key, GgufValue::Float(value as f32)));
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.settings.iter().any(|(own, _)| *own == key)
+    }
+
+    /// It takes the place of any value that `key` had.
+    pub(crate) fn set(&mut self, key: &'static str, value: GgufValue) {
+        self.settings.retain(|(own, _)| *own != key);
+        self.settings.push((key, value));
+    }
+
+    /// The rotary embedding of the layers that have a window, if that is not the others'.
+    pub(crate) fn add_window_rope(&mut self, rope: &Rope) {
+        self.add_float("rope.freq_base_swa", rope.theta);
+        self.refuse_if(rope.scaling != Scaling::None, "rotary scaling in this family's sliding layers");
+    }
+
+    /// Only some of llama.cpp's architectures read such a tensor.
+    fn add_divisors(&mut self, name: &'static str, divisors: Vec<f32>, (kind, readers): (&str, &[&str])) {
+        let what = format!("{} with {kind} rotary scaling", self.architecture);
+        self.refuse_if(!readers.contains(&self.architecture), &what);
+        self.tensors.push((name, divisors));
     }
 
     /// `what` ends the sentence "llama.cpp cannot run". The first refusal stands.
@@ -87,7 +120,26 @@ impl GgufConfig {
                     let slowed = ((high - turns) / (high - low)).clamp(0.0, 1.0);
                     (1.0 - slowed + slowed / factor).recip() as f32
                 };
-                self.rope_divisors = Some((0..pairs).map(divisor).collect());
+                let readers = ("llama3", &["llama", "granite", "mistral3"][..]);
+                self.add_divisors("rope_freqs.weight", (0..pairs).map(divisor).collect(), readers);
+            }
+            Scaling::Proportional { factor, .. } => {
+                // A divisor this large stops a pair from turning.
+                let divisors =
+                    rope.frequencies.iter().map(|own| if *own > 0.0 { factor as f32 } else { 1e30 });
+                self.add_divisors("rope_freqs.weight", divisors.collect(), ("proportional", &["gemma4"]));
+            }
+            Scaling::Long { context, gain, ref divisors } => {
+                self.set("rope.scaling.original_context_length", GgufValue::Size(context));
+                self.add_float("rope.scaling.attn_factor", gain);
+                for (name, own) in
+                    ["rope_factors_short.weight", "rope_factors_long.weight"].into_iter().zip(divisors)
+                {
+                    self.add_divisors(name, own.clone(), ("longrope", &["phi3"]));
+                }
+                self.warnings.push(format!(
+                    "llama.cpp chooses LongRoPE's factors by its --ctx-size; give it at most {context} for shorter chats"
+                ));
             }
         }
     }

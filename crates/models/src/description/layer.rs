@@ -1,10 +1,11 @@
 //! What a decoder layer is made of.
 
-use std::sync::Arc;
+use std::slice;
 
-use kernels::{DeltaHeads, Heads};
+use kernels::{Activation, DeltaHeads};
 
-use super::rope::Rope;
+use super::attention::{AttentionConfig, QueryKeyNorms};
+use super::norm::{NormConfig, ResidualConfig};
 use super::tensors::{MatrixSpec, VectorSpec};
 
 /// A mixer of tokens and then an MLP, each of which adds to the residual stream.
@@ -19,28 +20,36 @@ pub struct LayerConfig {
     pub mlp: FeedForwardConfig,
     /// How that is joined to the stream.
     pub mlp_residual: ResidualConfig,
+    /// What follows that, in a model with per-layer embeddings.
+    pub layer_input: Option<LayerInputConfig>,
+    /// One number, which the whole stream is multiplied by at the end.
+    pub output_scale: Option<VectorSpec>,
 }
 
-/// `x + scale·post_norm(f(pre_norm(x)))`, for a mixer or an MLP `f`.
+/// A third branch, which mixes in the layer's own embedding `e`: `output(activation(gate(x))·e)`.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub struct ResidualConfig {
-    /// On the input of `f`.
-    pub pre_norm: Option<NormConfig>,
-    /// On its output.
-    pub post_norm: Option<NormConfig>,
-    /// What that is then multiplied by.
-    pub scale: f32,
+pub struct LayerInputConfig {
+    /// The projection from the stream.
+    pub gate: MatrixSpec,
+    /// What that goes through.
+    pub activation: Activation,
+    /// The projection back to the stream.
+    pub output: MatrixSpec,
+    /// How it is joined to the stream.
+    pub residual: ResidualConfig,
 }
 
-/// An RMS norm.
+/// Every layer's own embedding of a token, side by side: `(√width·table[token] + norm(projection(embedding)))/√2`.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub struct NormConfig {
-    /// Its gains.
-    pub weight: VectorSpec,
-    /// Added to the mean square.
-    pub epsilon: f32,
+pub struct LayerEmbeddingsConfig {
+    /// A row for each token. It is never quantised or adapted.
+    pub table: MatrixSpec,
+    /// From the ordinary embedding.
+    pub projection: MatrixSpec,
+    /// Over each layer's part of that.
+    pub norm: NormConfig,
 }
 
 /// The first half of a layer.
@@ -51,36 +60,20 @@ pub enum MixerConfig {
     Attention(Box<AttentionConfig>),
     /// Linear attention by the gated delta rule.
     Delta(Box<DeltaConfig>),
+    /// A gated convolution over a few tokens.
+    Convolution(Box<ConvolutionConfig>),
 }
 
-/// Causal attention with grouped queries.
+/// `output(c·convolve(b·x))`, where `input` gives `b`, `c` and `x`.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub struct AttentionConfig {
-    /// The heads' number and width, and the sliding window.
-    pub heads: Heads,
-    /// The projections to queries, keys and values.
-    pub inputs: [MatrixSpec; 3],
-    /// Whether the first gives each head a gate for its output, after its query.
-    pub is_gated: bool,
-    /// What normalises the queries and the keys.
-    pub norms: Option<QueryKeyNorms>,
-    /// The rotary embedding. A layer with none has no positions.
-    pub rope: Option<Arc<Rope>>,
-    /// What the scores are multiplied by, in place of `1/√(head size)`. It needs whole heads to turn, or none.
-    pub scale: Option<f32>,
+pub struct ConvolutionConfig {
+    /// The projection from the stream.
+    pub input: MatrixSpec,
+    /// `[channels, 1, taps]`.
+    pub taps: VectorSpec,
     /// The projection back to the stream.
     pub output: MatrixSpec,
-}
-
-/// A norm for the queries, and one for the keys.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub enum QueryKeyNorms {
-    /// Over each head. The two have the same epsilon.
-    EachHead([NormConfig; 2]),
-    /// Over all heads together.
-    AllHeads([NormConfig; 2]),
 }
 
 /// A gated delta-rule layer.
@@ -125,16 +118,6 @@ pub struct MlpConfig {
     pub down: MatrixSpec,
 }
 
-/// An MLP's nonlinearity.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x·sigmoid(x)`.
-    Silu,
-    /// GELU's approximation by `tanh`.
-    GeluTanh,
-}
-
 /// Routed experts, and perhaps one that every token passes through.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -145,8 +128,24 @@ pub struct MixtureConfig {
     pub router: MatrixSpec,
     /// The routed experts, as one stack of gate and up projections, and one of down projections.
     pub experts: MlpConfig,
+    /// What each expert's output is multiplied by.
+    pub scales: Option<VectorSpec>,
     /// The shared expert, and the projection to the gate on its output.
     pub shared: Option<(MlpConfig, MatrixSpec)>,
+    /// An MLP that has no gate on its output, in place of that.
+    pub parallel: Option<ParallelConfig>,
+}
+
+/// An MLP beside a mixture, where each has its own norms.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ParallelConfig {
+    /// The MLP.
+    pub mlp: MlpConfig,
+    /// Before it, before the router, and before the experts.
+    pub pre_norms: [NormConfig; 3],
+    /// After it, and after the experts.
+    pub post_norms: [NormConfig; 2],
 }
 
 /// How a router chooses.
@@ -172,8 +171,10 @@ impl LayerConfig {
             FeedForwardConfig::Mixture(mixture) => {
                 all.extend([&mixture.router].into_iter().chain(mixture.experts.matrices()));
                 all.extend(mixture.shared.iter().flat_map(|(mlp, gate)| mlp.matrices().chain([gate])));
+                all.extend(mixture.parallel.iter().flat_map(|own| own.mlp.matrices()));
             }
         }
+        all.extend(self.layer_input.iter().flat_map(|own| [&own.gate, &own.output]));
         all
     }
 
@@ -183,19 +184,21 @@ impl LayerConfig {
         let mut all: Vec<_> = norms.map(|norm| &norm.weight).collect();
         match &self.mixer {
             MixerConfig::Attention(attention) => {
-                all.extend(attention.norms.iter().flat_map(QueryKeyNorms::both).map(|norm| &norm.weight));
+                all.extend(attention.norms.iter().flat_map(QueryKeyNorms::all).map(|norm| &norm.weight));
+                all.extend(&attention.sinks);
             }
             MixerConfig::Delta(delta) => {
                 all.extend([&delta.convolution, &delta.decay_rates, &delta.decay_biases, &delta.norm.weight]);
             }
+            MixerConfig::Convolution(convolution) => all.push(&convolution.taps),
         }
+        if let FeedForwardConfig::Mixture(mixture) = &self.mlp {
+            let norms = mixture.parallel.iter().flat_map(|own| own.pre_norms.iter().chain(&own.post_norms));
+            all.extend(norms.map(|norm| &norm.weight).chain(&mixture.scales));
+        }
+        let norms = self.layer_input.iter().flat_map(|own| own.residual.norms());
+        all.extend(norms.map(|norm| &norm.weight).chain(&self.output_scale));
         all
-    }
-}
-
-impl ResidualConfig {
-    pub(crate) fn norms(&self) -> impl Iterator<Item = &NormConfig> {
-        self.pre_norm.iter().chain(&self.post_norm)
     }
 }
 
@@ -205,6 +208,7 @@ impl MixerConfig {
         match self {
             Self::Attention(attention) => &attention.inputs,
             Self::Delta(delta) => &delta.inputs,
+            Self::Convolution(convolution) => slice::from_ref(&convolution.input),
         }
     }
 
@@ -213,27 +217,13 @@ impl MixerConfig {
         match self {
             Self::Attention(attention) => &attention.output,
             Self::Delta(delta) => &delta.output,
+            Self::Convolution(convolution) => &convolution.output,
         }
     }
-}
 
-impl AttentionConfig {
-    /// With biases on the projections from the stream if `inputs` is set, and on the one back if `output` is.
-    pub(crate) fn with_biases(mut self, inputs: bool, output: bool) -> Self {
-        self.inputs.iter_mut().for_each(|input| input.has_bias = inputs);
-        self.output.has_bias = output;
-        self
-    }
-
-    pub(crate) fn within(self, window: Option<usize>) -> Self {
-        Self { heads: self.heads.within(window), ..self }
-    }
-}
-
-impl QueryKeyNorms {
-    pub(crate) fn both(&self) -> &[NormConfig; 2] {
-        let (Self::EachHead(both) | Self::AllHeads(both)) = self;
-        both
+    /// Its attention, if that is what it is.
+    pub fn attention(&self) -> Option<&AttentionConfig> {
+        if let Self::Attention(attention) = self { Some(attention) } else { None }
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Packing {
     skipped: Vec<String>,
     /// bitsandbytes packs only linear modules, and from transformers 5 on, experts are none.
     skips_experts: bool,
+    /// Whether it is the experts that are packed, in MXFP4, and nothing else.
+    pub is_mxfp4: bool,
 }
 
 impl Packing {
@@ -26,6 +28,9 @@ impl Packing {
         // FP8 is decoded as it is read, and is then floats like any others.
         if Fp8Config::read(&own)?.is_some() {
             return Ok(None);
+        }
+        if own.get::<String>("quant_method")?.is_some_and(|method| method == "mxfp4") {
+            return Ok(Some(Self { bits: 0.0, skipped: Vec::new(), skips_experts: false, is_mxfp4: true }));
         }
         own.only("quant_method", "bitsandbytes".to_owned())?;
         let nf4_bits = if own.flag("bnb_4bit_use_double_quant")? { NESTED_NF4_BITS } else { PLAIN_NF4_BITS };
@@ -38,6 +43,7 @@ impl Packing {
                 .map(|name| format!(".{name}.").replace(".language_model.", "."))
                 .collect(),
             skips_experts: !version.is_some_and(|version| version.starts_with("4.")),
+            is_mxfp4: false,
         }))
     }
 

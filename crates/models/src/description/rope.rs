@@ -12,12 +12,14 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// What the turned elements are multiplied by.
     pub gain: f32,
-    pub(super) theta: f64,
+    /// LongRoPE: the most tokens of a sequence that has those frequencies, and the ones of a longer sequence.
+    pub long: Option<(usize, Vec<f32>)>,
+    pub(crate) theta: f64,
     pub(super) scaling: Scaling,
 }
 
 /// How the frequencies are slowed by up to `factor`, for more tokens than the original `context`.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) enum Scaling {
     None,
     Linear {
@@ -40,10 +42,26 @@ pub(super) enum Scaling {
         context: f64,
         turns: [f64; 2],
     },
+    /// Only this `share` of the pairs turns, each as it would if all did.
+    Proportional {
+        factor: f64,
+        share: f64,
+    },
+    /// LongRoPE (Ding et al., 2024) has a divisor for each pair within the context, and another beyond it.
+    Long {
+        context: usize,
+        gain: f64,
+        divisors: [Vec<f32>; 2],
+    },
 }
 
 pub(super) fn yarn_gain(factor: f64, weight: f64) -> f64 {
     0.1 * weight * factor.max(1.0).ln() + 1.0
+}
+
+/// The positions in which one of a head's `pairs` turns by a radian, before any scaling.
+fn period(theta: f32, pair: usize, pairs: usize) -> f32 {
+    theta.powf((2 * pair) as f32 / (2 * pairs) as f32)
 }
 
 impl Rope {
@@ -62,7 +80,9 @@ impl Rope {
     ) -> Result<Self, Error> {
         let key = "partial_rotary_factor";
         let share = parameters.positive(key, Some(config.positive(key, Some(1.0))?))?;
-        let size = (head_size as f64 * share) as usize;
+        let scaling = Scaling::read(config, parameters, share)?;
+        let is_whole = matches!(scaling, Scaling::Proportional { .. }) && share <= 1.0;
+        let size = if is_whole { head_size } else { (head_size as f64 * share) as usize };
         if !(2..=head_size).contains(&size) || !size.is_multiple_of(2) {
             return Err(
                 parameters.invalid(key, format!("leaves {size} of a head's {head_size} elements to turn"))
@@ -70,13 +90,26 @@ impl Rope {
         }
         let theta =
             parameters.positive("rope_theta", Some(config.positive("rope_theta", Some(10_000.0))?))?;
-        let scaling = Scaling::read(config, parameters)?;
+        let mut long = None;
+        if let Scaling::Long { context, divisors, .. } = &scaling {
+            if divisors
+                .iter()
+                .any(|own| own.len() != size / 2 || own.iter().any(|own| !own.is_normal() || *own < 0.0))
+            {
+                let cause = format!("and `long_factor` must each be {} positive numbers", size / 2);
+                return Err(parameters.invalid("short_factor", cause));
+            }
+            let slowed =
+                |(pair, divisor): (usize, &f32)| 1.0 / (divisor * period(theta as f32, pair, size / 2));
+            long = Some((*context, divisors[1].iter().enumerate().map(slowed).collect()));
+        }
         let frequencies = (0..size / 2).map(|pair| scaling.frequency(theta as f32, pair, size / 2)).collect();
         let gain = match scaling {
+            Scaling::Long { gain, .. } => gain as f32,
             Scaling::Yarn { factor, gain, .. } => gain.unwrap_or(yarn_gain(factor, 1.0)) as f32,
             _ => 1.0,
         };
-        Ok(Self { frequencies, gain, theta, scaling })
+        Ok(Self { frequencies, gain, long, theta, scaling })
     }
 
     /// The elements of a head that turn.
@@ -88,7 +121,7 @@ impl Rope {
 impl Scaling {
     pub const USUAL_BETAS: [f64; 2] = [32.0, 1.0];
 
-    fn read(config: &Settings, parameters: &Settings) -> Result<Self, Error> {
+    fn read(config: &Settings, parameters: &Settings, share: f64) -> Result<Self, Error> {
         const ORIGINAL: &str = "original_max_position_embeddings";
         let key = if parameters.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
         let number = |key| parameters.positive(key, None);
@@ -118,16 +151,34 @@ impl Scaling {
                 }
                 Ok(Self::Llama3 { factor, context, turns: [low, high] })
             }
+            Some("proportional") => {
+                Ok(Self::Proportional { factor: parameters.positive("factor", Some(1.0))?, share })
+            }
+            Some("longrope" | "su") => {
+                let longest: Option<f64> = config.get("max_position_embeddings")?;
+                let context = config.size(ORIGINAL, parameters.get(ORIGINAL)?)?;
+                let factor =
+                    parameters.positive("factor", longest.map(|longest| longest / context as f64))?;
+                let usual = (1.0 + factor.max(1.0).ln() / (context as f64).ln()).sqrt();
+                let divisors = [parameters.required("short_factor")?, parameters.required("long_factor")?];
+                Ok(Self::Long {
+                    context,
+                    gain: parameters.positive("attention_factor", Some(usual))?,
+                    divisors,
+                })
+            }
             Some(_) => Err(parameters.unsupported(key)),
         }
     }
 
     /// That of one of a head's `pairs`.
-    fn frequency(self, theta: f32, pair: usize, pairs: usize) -> f32 {
-        let plain = 1.0 / theta.powf((2 * pair) as f32 / (2 * pairs) as f32);
-        match self {
+    fn frequency(&self, theta: f32, pair: usize, pairs: usize) -> f32 {
+        let plain = 1.0 / period(theta, pair, pairs);
+        match *self {
+            Self::Proportional { share, .. } if pair >= (share * pairs as f64) as usize => 0.0,
+            Self::Long { ref divisors, .. } => 1.0 / (divisors[0][pair] * period(theta, pair, pairs)),
             Self::None => plain,
-            Self::Linear { factor } => plain / factor as f32,
+            Self::Linear { factor } | Self::Proportional { factor, .. } => plain / factor as f32,
             Self::Yarn { factor, context, betas, truncates, .. } => {
                 let [low, high] = betas.map(|turns| {
                     pairs as f64 * (context / (turns * f64::from(TAU))).ln() / f64::from(theta).ln()

@@ -1,5 +1,6 @@
 //! A tensor's name and shape in a checkpoint, and its name and order in a GGUF file.
 
+use burn::tensor::TensorData;
 use lora::{LayerKind, LinearShape};
 
 /// A linear layer's weight, a router's, a stack of experts, the embedding or the head.
@@ -16,9 +17,11 @@ pub struct MatrixSpec {
     pub has_bias: bool,
     /// If it is a stack, the modules that some checkpoints store each expert as, from the top rows down.
     pub expert_modules: &'static [&'static str],
+    /// Whether a checkpoint's floats have each matrix of the stack as `[inputs, outputs]`.
+    pub is_transposed: bool,
     /// The decoder layer that it is part of.
     pub layer: Option<usize>,
-    /// GGUF's name for it within that layer, such as `attn_q`. Several share its rows out equally.
+    /// GGUF's name for it within that layer, such as `attn_q`. Several share its rows out equally, in GGUF's order.
     pub gguf_names: Vec<&'static str>,
     /// GGUF's order of its rows, if that differs.
     pub gguf_rows: Option<Permutation>,
@@ -35,6 +38,7 @@ impl MatrixSpec {
             kind: LayerKind::Module,
             has_bias: false,
             expert_modules: &[],
+            is_transposed: false,
             layer: None,
             gguf_names: vec![gguf_name],
             gguf_rows: None,
@@ -76,16 +80,54 @@ impl MatrixSpec {
         self.expert_modules.iter().map(|module| format!("{parent}.{expert}.{module}.weight")).collect()
     }
 
+    /// The shape of [that tensor](Self::tensor_name), as floats.
+    pub fn stored_shape(&self) -> Vec<usize> {
+        let [outputs, inputs] = self.dims;
+        let dims = if self.is_transposed { [inputs, outputs] } else { self.dims };
+        self.is_stack().then(|| self.copies()).into_iter().chain(dims).collect()
+    }
+
+    /// One of its matrices, from the order that floats are stored in to the usual one, or back.
+    pub fn reordered(&self, data: TensorData) -> TensorData {
+        fn transpose<const BYTES: usize>(bytes: &[u8], [rows, columns]: [usize; 2]) -> Vec<u8> {
+            // A band's rows stay in the cache while their columns are read.
+            const BAND: usize = 32;
+            let (values, mut turned) = (bytes.as_chunks::<BYTES>().0, vec![[0; BYTES]; rows * columns]);
+            for first in (0..rows).step_by(BAND) {
+                for (column, own) in turned.chunks_mut(rows).enumerate() {
+                    (first..rows.min(first + BAND)).for_each(|row| own[row] = values[row * columns + column]);
+                }
+            }
+            turned.into_flattened()
+        }
+        if !self.is_transposed {
+            return data;
+        }
+        let dims = [data.shape[0], data.shape[1]];
+        let bytes = match data.dtype.size() {
+            2 => transpose::<2>(data.as_bytes(), dims),
+            4 => transpose::<4>(data.as_bytes(), dims),
+            _ => transpose::<8>(data.as_bytes(), dims),
+        };
+        TensorData::from_bytes_vec(bytes, [dims[1], dims[0]], data.dtype)
+    }
+
+    /// The tensors that hold a stack in MXFP4: its blocks, and their scales.
+    pub fn mxfp4_names(&self) -> [String; 2] {
+        ["blocks", "scales"].map(|part| format!("{}_{part}", self.name))
+    }
+
     /// What is added to its outputs.
     pub fn bias(&self) -> Option<VectorSpec> {
+        let (name, shape) = match self.is_stack() {
+            true => (format!("{}_bias", self.name), vec![self.copies(), self.dims[0]]),
+            false => (format!("{}.bias", self.name.trim_end_matches(".weight")), vec![self.dims[0]]),
+        };
         self.has_bias.then(|| VectorSpec {
             layer: self.layer,
+            gguf_names: self.gguf_names.iter().map(|own| format!("{own}.bias")).collect(),
             gguf_rows: self.gguf_rows,
-            ..VectorSpec::new(
-                format!("{}.bias", self.name),
-                format!("{}.bias", self.gguf_names[0]),
-                &self.dims[..1],
-            )
+            ..VectorSpec::new(name, String::new(), &shape)
         })
     }
 }
@@ -102,9 +144,9 @@ pub struct VectorSpec {
     pub transform: Transform,
     /// The decoder layer that it is part of.
     pub layer: Option<usize>,
-    /// GGUF's name for it within that layer, such as `attn_norm.weight`.
-    pub gguf_name: String,
-    /// GGUF's order along its first axis, if that differs.
+    /// GGUF's name for it within that layer, such as `attn_norm.weight`. Several share it out as a matrix's do.
+    pub gguf_names: Vec<String>,
+    /// GGUF's order of its channels, if that differs. They lie along its first axis, or the second of a stack's biases.
     pub gguf_rows: Option<Permutation>,
 }
 
@@ -112,7 +154,7 @@ impl VectorSpec {
     /// One that is used as it is stored, outside the decoder layers.
     pub(crate) fn new(name: String, gguf_name: String, shape: &[usize]) -> Self {
         let (shape, transform) = (shape.to_vec(), Transform::Identity);
-        Self { name, shape, transform, layer: None, gguf_name, gguf_rows: None }
+        Self { name, shape, transform, layer: None, gguf_names: vec![gguf_name], gguf_rows: None }
     }
 }
 

@@ -1,15 +1,17 @@
 use burn::tensor::Tensor;
 use kernels::ops::Ops;
-use kernels::{Balance, DeltaState, Kernels};
+use kernels::{Balance, DeltaState, Kernels, Spans};
 use nf4_quant::Nf4Backend;
 
 use super::Pass;
 use super::attention::{Attention, AttentionTape};
+use super::convolution::{Convolution, ConvolutionTape, RecentRows};
 use super::delta::{Delta, DeltaTape};
+use super::layer_inputs::{LayerInput, LayerInputTape};
 use super::mixture::{Mixture, MixtureTape};
 use super::mlp::{Mlp, MlpTape};
 use super::residual::{Residual, ResidualTape};
-use super::stream::{Stream, rows_of, stacked};
+use super::stream::{Stream, rows_of, scaled, stacked};
 use crate::Error;
 use crate::description::{FeedForwardConfig, LayerConfig, MixerConfig};
 use crate::loader::Loader;
@@ -20,16 +22,19 @@ pub(crate) struct DecoderLayer<B: Kernels> {
     /// The index of its first linear layer among the model's.
     pub first_linear: usize,
     mixer_residual: Residual<B>,
-    mixer: Mixer<Attention<B>, Delta<B>>,
+    mixer: Mixer<Attention<B>, Delta<B>, Convolution<B>>,
     mlp_residual: Residual<B>,
     mlp: FeedForward<Mlp<B>, Mixture<B>>,
+    layer_input: Option<LayerInput<B>>,
+    output_scale: f32,
 }
 
 /// These two hold a layer's parts, or their tapes.
 #[derive(Debug)]
-enum Mixer<A, D> {
+enum Mixer<A, D, C> {
     Attention(A),
     Delta(D),
+    Convolution(C),
 }
 
 #[derive(Debug)]
@@ -43,18 +48,22 @@ enum FeedForward<D, M> {
 pub(crate) enum LayerCache<B: Kernels> {
     Keys(Tensor<B, 2>),
     State(DeltaState<B>),
+    Recent(RecentRows<B>),
+    /// It reads an earlier layer's.
+    Borrowed,
 }
 
 /// The tape of a layer's first half.
 pub(crate) struct MixerTape<B: Kernels> {
     residual: ResidualTape<B>,
-    mixer: Mixer<AttentionTape<B>, DeltaTape<B>>,
+    mixer: Mixer<AttentionTape<B>, DeltaTape<B>, ConvolutionTape<B>>,
 }
 
 /// The tape of its second half.
 pub(crate) struct FeedForwardTape<B: Kernels> {
     residual: ResidualTape<B>,
     mlp: FeedForward<MlpTape<B>, MixtureTape<B>>,
+    layer_input: Option<LayerInputTape<B>>,
 }
 
 impl<B: Kernels> MixerTape<B> {
@@ -86,11 +95,17 @@ impl<B: Nf4Backend> DecoderLayer<B> {
             mixer: match &config.mixer {
                 MixerConfig::Attention(attention) => Mixer::Attention(Attention::load(loader, attention)?),
                 MixerConfig::Delta(delta) => Mixer::Delta(Delta::load(loader, delta)?),
+                MixerConfig::Convolution(own) => Mixer::Convolution(Convolution::load(loader, own)?),
             },
             mlp_residual: Residual::load(loader, &config.mlp_residual)?,
             mlp: match &config.mlp {
                 FeedForwardConfig::Dense(mlp) => FeedForward::Dense(Mlp::load(loader, mlp)?),
                 FeedForwardConfig::Mixture(mixture) => FeedForward::Mixture(Mixture::load(loader, mixture)?),
+            },
+            layer_input: config.layer_input.as_ref().map(|own| LayerInput::load(loader, own)).transpose()?,
+            output_scale: match &config.output_scale {
+                Some(own) => loader.checkpoint.take_floats(&own.name, &own.shape)?.iter::<f32>().product(),
+                None => 1.0,
             },
         })
     }
@@ -107,33 +122,43 @@ impl<B: Kernels> DecoderLayer<B> {
         let (mixed, mixer) = match &self.mixer {
             Mixer::Attention(attention) => tagged(attention.forward(normed, pass), Mixer::Attention),
             Mixer::Delta(delta) => tagged(delta.forward(normed, pass), Mixer::Delta),
+            Mixer::Convolution(own) => tagged(own.forward(normed, pass), Mixer::Convolution),
         };
         let (stream, residual) = self.mixer_residual.join(input, mixed, pass);
         (stream, MixerTape { residual, mixer })
     }
 
-    /// The same in generation. `slots` says where each span's recurrent state is.
+    /// The layer whose cache it uses, if not its own.
+    pub fn lender(&self) -> Option<usize> {
+        if let Mixer::Attention(attention) = &self.mixer { attention.lender() } else { None }
+    }
+
+    /// The first half in generation. `slots` says where each span's recurrent state is.
     pub fn mixer_cached(
         &self,
         stream: Stream<B>,
         pass: &Pass<'_, B>,
         cache: &mut LayerCache<B>,
-        slots: &[usize],
+        (slots, window_spans): (&[usize], &Spans),
     ) -> Stream<B> {
         let [input, normed] = self.mixer_residual.split(stream, pass);
         let mixed = match (&self.mixer, cache) {
             (Mixer::Attention(attention), LayerCache::Keys(keys)) => {
-                attention.forward_cached(normed, pass, keys)
+                attention.forward_cached(normed, pass, keys, window_spans)
             }
             (Mixer::Delta(delta), LayerCache::State(state)) => {
                 delta.forward_cached(normed, pass, state, slots)
+            }
+            (Mixer::Convolution(own), LayerCache::Recent(recent)) => {
+                own.forward_cached(normed, pass, recent, slots)
             }
             _ => panic!("the cache is another model's"),
         };
         self.mixer_residual.join(input, mixed, pass).0
     }
 
-    /// The second half, which takes each token alone. So it can be given any of the rows.
+    /// The second half, which takes each token alone. So it can be given any of the rows, or with per-layer
+    /// embeddings any run of them.
     pub fn mlp_forward<A: Ops<Plain = B>>(
         &self,
         stream: Stream<A>,
@@ -144,8 +169,14 @@ impl<B: Kernels> DecoderLayer<B> {
             FeedForward::Dense(mlp) => tagged(mlp.forward(normed, pass), FeedForward::Dense),
             FeedForward::Mixture(mixture) => tagged(mixture.forward(normed, pass), FeedForward::Mixture),
         };
-        let (stream, residual) = self.mlp_residual.join(input, output, pass);
-        (stream, FeedForwardTape { residual, mlp })
+        let ((mut stream, residual), mut layer_input) = (self.mlp_residual.join(input, output, pass), None);
+        if let Some(branch) = &self.layer_input {
+            (stream, layer_input) = tagged(branch.forward(stream, pass), Some);
+        }
+        if self.output_scale != 1.0 {
+            stream = Stream::new(stream.sum() * self.output_scale);
+        }
+        (stream, FeedForwardTape { residual, mlp, layer_input })
     }
 
     /// The same a chunk of rows at a time, keeping no tape. Its routings count towards `balance`.
@@ -171,6 +202,10 @@ impl<B: Kernels> DecoderLayer<B> {
         gradients: &mut Tensor<B, 1>,
         balance: Option<&Balance<B>>,
     ) -> Tensor<B, 2> {
+        let mut d_output = scaled(d_output, self.output_scale);
+        if let Some((branch, tape)) = self.layer_input.as_ref().zip(tape.layer_input) {
+            d_output = branch.backward(tape, d_output, gradients);
+        }
         let d_branch = tape.residual.join_backward(d_output.clone(), gradients);
         let d_normed = match tape.mlp {
             FeedForward::Dense(tape) => tape.backward(d_branch, gradients),
@@ -190,10 +225,12 @@ impl<B: Kernels> DecoderLayer<B> {
         let chunks = stream.chunks(pass.chunk_rows).map(|(rows, chunk)| {
             let pass = pass.starting_at(rows.start);
             let tape = match &self.mlp {
-                FeedForward::Dense(mlp) if !self.mlp_residual.needs_output() => {
+                FeedForward::Dense(mlp)
+                    if !self.mlp_residual.needs_output() && self.layer_input.is_none() =>
+                {
                     let [input, normed] = self.mlp_residual.split(chunk, &pass);
                     let mlp = FeedForward::Dense(mlp.tape(normed, &pass));
-                    FeedForwardTape { residual: self.mlp_residual.tape(input, &pass), mlp }
+                    FeedForwardTape { residual: self.mlp_residual.tape(input, &pass), mlp, layer_input: None }
                 }
                 _ => self.mlp_forward(chunk, &pass).1,
             };
@@ -214,6 +251,7 @@ impl<B: Kernels> DecoderLayer<B> {
         let (projection, d_projected) = match tape.mixer {
             Mixer::Attention(tape) => tape.backward(d_branch, gradients),
             Mixer::Delta(tape) => tape.backward(d_branch, gradients),
+            Mixer::Convolution(tape) => tape.backward(d_branch, gradients),
         };
         if !wants_input {
             projection.backward_to_adapters(d_projected, gradients);

@@ -1,10 +1,11 @@
 use std::slice;
 
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::Tensor;
 use kernels::ops::{self, Ops};
 use kernels::{DeltaNet, DeltaState, Kernels, Spans};
 use nf4_quant::Nf4Backend;
 
+use super::convolution::load_taps;
 use super::{Linear, LinearTape, Pass};
 use crate::Error;
 use crate::description::DeltaConfig;
@@ -28,15 +29,9 @@ pub(crate) struct DeltaTape<B: Kernels> {
 
 impl<B: Nf4Backend> Delta<B> {
     pub fn load(loader: &mut Loader<'_, B>, config: &DeltaConfig) -> Result<Self, Error> {
-        let heads = config.heads;
-        let taps = loader.checkpoint.take_floats(&config.convolution.name, &config.convolution.shape)?;
-        let taps: Vec<f32> = taps.iter().collect();
-        let by_tap: Vec<f32> =
-            (0..heads.taps).flat_map(|tap| taps[tap..].iter().step_by(heads.taps).copied()).collect();
-        let by_tap = TensorData::new(by_tap, [heads.taps, heads.channels()]);
         let net = DeltaNet {
-            heads,
-            convolution: loader.upload(by_tap, DType::F32),
+            heads: config.heads,
+            convolution: load_taps(loader, &config.convolution)?,
             decay_rates: loader.vector(&config.decay_rates)?.neg(),
             decay_biases: loader.vector(&config.decay_biases)?,
             norm: loader.norm(&config.norm)?,

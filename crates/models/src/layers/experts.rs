@@ -1,9 +1,9 @@
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor, TensorData};
 use kernels::ops::{self, ExpertsTape, Ops};
 use kernels::{ExpertProjection, Experts, InputRows, Kernels, Routing};
 use nf4_quant::Nf4Backend;
 
-use super::{Pass, activation};
+use super::Pass;
 use crate::Error;
 use crate::description::{Activation, MatrixSpec, MlpConfig};
 use crate::loader::Loader;
@@ -32,8 +32,11 @@ struct Stack<B: Kernels> {
 
 impl<B: Nf4Backend> Stack<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &MatrixSpec) -> Result<Self, Error> {
-        assert!(!spec.has_bias, "no family gives its experts a bias");
-        Ok(Self { layer: loader.linears.len(), experts: B::experts(loader.matrices(spec)?, loader.device) })
+        let (layer, experts) = (loader.linears.len(), B::experts(loader.matrices(spec)?, loader.device));
+        let Some(bias) = spec.bias() else { return Ok(Self { layer, experts }) };
+        let all: Vec<f32> = loader.checkpoint.take_floats(&bias.name, &bias.shape)?.iter().collect();
+        let own = |bias: &[f32]| loader.upload(TensorData::from(bias), DType::F32);
+        Ok(Self { layer, experts: experts.with_biases(all.chunks(spec.dims[0]).map(own).collect()) })
     }
 }
 
@@ -67,7 +70,7 @@ impl<B: Kernels> RoutedMlp<B> {
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, RoutedMlpTape<B>) {
         let (gated, gate_up) = self.gate_up.forward((x, InputRows::Tokens), routing, pass);
-        let activated = activation::forward(self.activation, gated.clone());
+        let activated = ops::glu(gated.clone(), self.activation);
         let (output, down) = self.down.forward((activated, InputRows::Sorted), routing, pass);
         (output, RoutedMlpTape { gate_up, gated: A::plain(gated), activation: self.activation, down })
     }
@@ -75,8 +78,7 @@ impl<B: Kernels> RoutedMlp<B> {
 
 impl<B: Kernels> RoutedMlpTape<B> {
     pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
-        let d_gated =
-            activation::backward(self.activation, self.gated, self.down.backward(d_output, gradients));
+        let d_gated = B::glu_backward(self.gated, self.activation, self.down.backward(d_output, gradients));
         self.gate_up.backward(d_gated, gradients)
     }
 }

@@ -8,18 +8,21 @@ use nf4_quant::Nf4Backend;
 use super::experts::{RoutedMlp, RoutedMlpTape};
 use super::gate::{GateTape, gate};
 use super::mlp::{Mlp, MlpTape};
+use super::parallel::{Parallel, ParallelTape};
 use super::{Linear, LinearTape, Pass};
 use crate::Error;
 use crate::description::{MixtureConfig, RouterConfig};
 use crate::loader::Loader;
 
-/// Routed experts, and perhaps a gated one that every token passes through.
+/// Routed experts, and perhaps an MLP that every token passes through.
 #[derive(Debug)]
 pub(crate) struct Mixture<B: Kernels> {
     rule: Router,
     router: Linear<B>,
     experts: RoutedMlp<B>,
+    scales: Option<Tensor<B, 1>>,
     shared: Option<(Mlp<B>, Linear<B>)>,
+    parallel: Option<Parallel<B>>,
 }
 
 pub(crate) struct MixtureTape<B: Kernels> {
@@ -28,6 +31,7 @@ pub(crate) struct MixtureTape<B: Kernels> {
     experts: RoutedMlpTape<B>,
     outputs: Tensor<B, 2>,
     shared: Option<(MlpTape<B>, LinearTape<B>, GateTape<B>)>,
+    parallel: Option<ParallelTape<B>>,
 }
 
 impl<B: Nf4Backend> Mixture<B> {
@@ -37,12 +41,14 @@ impl<B: Nf4Backend> Mixture<B> {
             rule: Router::new(experts, active, renormalised),
             router: Linear::load(loader, slice::from_ref(&config.router))?,
             experts: RoutedMlp::load(loader, &config.experts)?,
+            scales: config.scales.as_ref().map(|own| loader.vector(own)).transpose()?,
             shared: match &config.shared {
                 Some((expert, gate)) => {
                     Some((Mlp::load(loader, expert)?, Linear::load(loader, slice::from_ref(gate))?))
                 }
                 None => None,
             },
+            parallel: config.parallel.as_ref().map(|own| Parallel::load(loader, own)).transpose()?,
         })
     }
 }
@@ -53,19 +59,25 @@ impl<B: Kernels> Mixture<B> {
         x: Tensor<A, 2>,
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, MixtureTape<B>) {
-        let (logits, router) = self.router.forward(x.clone(), pass);
+        let inputs = self.parallel.as_ref().map(|parallel| parallel.mixture_inputs(&x));
+        let [for_router, for_experts] = inputs.unwrap_or_else(|| [x.clone(), x.clone()]);
+        let (logits, router) = self.router.forward(for_router, pass);
         let routing = B::route(A::plain(logits.clone()), self.rule).starting_at(pass.first_row);
-        let (outputs, experts) = self.experts.forward(x.clone(), &routing, pass);
+        let routing = self.scales.iter().fold(routing, Routing::with_scales);
+        let (outputs, experts) = self.experts.forward(for_experts, &routing, pass);
         let (mut output, outputs) = (ops::blend(outputs.clone(), logits, &routing), A::plain(outputs));
 
-        let mut shared = None;
-        if let Some((expert, gate_layer)) = &self.shared {
+        let (mut shared, mut parallel) = (None, None);
+        if let Some(beside) = &self.parallel {
+            let (sum, tape) = beside.forward(x, output, pass);
+            (output, parallel) = (sum, Some(tape));
+        } else if let Some((expert, gate_layer)) = &self.shared {
             let ((own, expert), (logits, gate_layer)) =
                 (expert.forward(x.clone(), pass), gate_layer.forward(x, pass));
             let (gated, gate) = gate(own, logits);
             (output, shared) = (output + gated, Some((expert, gate_layer, gate)));
         }
-        (output, MixtureTape { routing, router, experts, outputs, shared })
+        (output, MixtureTape { routing, router, experts, outputs, shared, parallel })
     }
 }
 
@@ -76,9 +88,14 @@ impl<B: Kernels> MixtureTape<B> {
         gradients: &mut Tensor<B, 1>,
         balance: Option<&Balance<B>>,
     ) -> Tensor<B, 2> {
-        let [d_outputs, d_weights] = B::blend_backward(self.outputs, self.routing.blend(), d_output.clone());
-        let d_logits = B::route_backward(&self.routing, d_weights, balance);
-        let dx = self.experts.backward(d_outputs, gradients) + self.router.backward(d_logits, gradients);
+        let d_blended = self.parallel.iter().fold(d_output.clone(), |own, tape| tape.d_blended(own));
+        let [d_outputs, d_logits] = ops::blend_backward(self.outputs, &self.routing, d_blended, balance);
+        let d_experts = self.experts.backward(d_outputs, gradients);
+        let d_router = self.router.backward(d_logits, gradients);
+        if let Some(tape) = self.parallel {
+            return tape.backward(d_output, [d_router, d_experts], gradients);
+        }
+        let dx = d_experts + d_router;
         let Some((expert, gate_layer, gate)) = self.shared else { return dx };
         let [d_own, d_logits] = gate.backward(d_output);
         dx + expert.backward(d_own, gradients) + gate_layer.backward(d_logits, gradients)

@@ -2,10 +2,10 @@ use std::slice;
 
 use burn::tensor::Tensor;
 use kernels::Kernels;
-use kernels::ops::Ops;
+use kernels::ops::{self, Ops};
 use nf4_quant::Nf4Backend;
 
-use super::{Linear, LinearTape, Pass, activation};
+use super::{Linear, LinearTape, Pass};
 use crate::Error;
 use crate::description::{Activation, MlpConfig};
 use crate::loader::Loader;
@@ -40,22 +40,21 @@ impl<B: Kernels> Mlp<B> {
         pass: &Pass<'_, A>,
     ) -> (Tensor<A, 2>, MlpTape<B>) {
         let (gated, gate_up) = self.gate_up.forward(x, pass);
-        let (output, down) = self.down.forward(activation::forward(self.activation, gated.clone()), pass);
+        let (output, down) = self.down.forward(ops::glu(gated.clone(), self.activation), pass);
         (output, MlpTape { gate_up, gated: A::plain(gated), activation: self.activation, down })
     }
 
     /// The tape alone. The backward pass does not need the output, which is a third of the work.
     pub fn tape(&self, x: Tensor<B, 2>, pass: &Pass<'_, B>) -> MlpTape<B> {
         let (gated, gate_up) = self.gate_up.forward(x, pass);
-        let down = self.down.tape(activation::forward(self.activation, gated.clone()), pass);
+        let down = self.down.tape(ops::glu(gated.clone(), self.activation), pass);
         MlpTape { gate_up, gated, activation: self.activation, down }
     }
 }
 
 impl<B: Kernels> MlpTape<B> {
     pub fn backward(self, d_output: Tensor<B, 2>, gradients: &mut Tensor<B, 1>) -> Tensor<B, 2> {
-        let d_gated =
-            activation::backward(self.activation, self.gated, self.down.backward(d_output, gradients));
+        let d_gated = B::glu_backward(self.gated, self.activation, self.down.backward(d_output, gradients));
         self.gate_up.backward(d_gated, gradients)
     }
 }

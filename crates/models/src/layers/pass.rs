@@ -6,6 +6,7 @@ use kernels::ops::Ops;
 use kernels::{Rotary, Spans};
 use lora::Adapter;
 
+use super::links::Links;
 use crate::TrainingPass;
 
 /// For each linear layer, what holds for as long as the adapter is unchanged: DoRA's row lengths, or a trained weight
@@ -22,6 +23,7 @@ pub(crate) struct Pass<'a, A: Ops> {
     /// The batch's rows of each of the model's rotary tables.
     pub rotary: Vec<Rotary<A::Plain>>,
     pub derived: Derived<A::Plain>,
+    pub links: Links<A>,
     /// The most rows that go through an MLP together, where its tape is not kept.
     pub chunk_rows: usize,
     /// Where the rows at hand start in the batch.
@@ -36,7 +38,17 @@ impl<A: Ops> Pass<'_, A> {
     /// A pass with no adapter, which takes all its rows together.
     pub fn frozen(spans: Spans, rotary: Vec<Rotary<A::Plain>>, derived: Derived<A::Plain>) -> Self {
         let (adapter, training, on_input) = (None, None, None);
-        Self { adapter, training, spans, rotary, derived, chunk_rows: usize::MAX, first_row: 0, on_input }
+        Self {
+            adapter,
+            training,
+            spans,
+            rotary,
+            derived,
+            links: Links::default(),
+            chunk_rows: usize::MAX,
+            first_row: 0,
+            on_input,
+        }
     }
 
     /// The pass as a chunk of its rows sees it.

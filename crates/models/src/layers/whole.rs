@@ -109,7 +109,7 @@ impl<B: Kernels> PassNorm<B> {
         let found =
             pass.adapter.and_then(|adapter| Some((adapter, adapter.whole_vector(&config.weight.name)?)));
         let Some((adapter, place)) = found else { return Self { norm: frozen.clone(), trained: None } };
-        let stored = A::plain(adapter.factors().clone()).slice(place.clone());
+        let (stored, gain) = (A::plain(adapter.factors().clone()).slice(place.clone()), gain * config.scale);
         let weight = (stored + config.weight.transform.apply(0.0)) * gain;
         Self { norm: Norm { weight, epsilon: frozen.epsilon }, trained: Some((place, gain)) }
     }

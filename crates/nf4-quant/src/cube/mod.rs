@@ -18,7 +18,7 @@ use kernels::cube::Gpu;
 use kernels::cube::switches::enabled;
 
 use crate::reference::ReferenceWeight;
-use crate::{Error, Nf4Backend, Nf4Layout, Nf4Matrix};
+use crate::{Error, Mxfp4Matrix, Nf4Backend, Nf4Layout, Nf4Matrix};
 use weight::DeviceWeight;
 
 /// The kernels that [`kernels::cube::switches`] can turn off.
@@ -36,6 +36,13 @@ impl<R: CubeRuntime> Nf4Backend for Gpu<R> {
     fn nf4_quantize(data: &TensorData, device: &Self::Device) -> Result<Nf4Matrix, Error> {
         let encoded = enabled("nf4_encode").then(|| encode::encode::<R>(data, device));
         encoded.flatten().unwrap_or_else(|| Nf4Matrix::quantize(data))
+    }
+
+    fn mxfp4_weight(matrix: Mxfp4Matrix, device: &Self::Device) -> Weight<Self> {
+        match enabled("nf4_decode") {
+            true => Weight::Packed(Arc::new(DeviceWeight::<R>::of_mxfp4(&matrix, device))),
+            false => Weight::Packed(Arc::new(ReferenceWeight::of_mxfp4(&matrix, device))),
+        }
     }
 
     fn nf4_weight(matrix: Nf4Matrix, device: &Self::Device) -> Weight<Self> {

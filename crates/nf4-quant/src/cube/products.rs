@@ -27,7 +27,7 @@ impl<R: CubeRuntime> PackedWeight<Gpu<R>> for DeviceWeight<R> {
 
     #[cfg(feature = "cuda")]
     fn nf4_buffers(&self) -> Option<kernels::cube::cuda::Nf4Buffers<'_>> {
-        Some(self.buffers())
+        DeviceWeight::nf4_buffers(self)
     }
 
     fn multiply_few(

@@ -8,7 +8,7 @@ use cubecl::server::Handle;
 use kernels::cube::matrix::Matrix;
 
 use crate::matrix::{BLOCK, NESTED_BLOCK};
-use crate::{Nf4Layout, Nf4Matrix};
+use crate::{Mxfp4Matrix, Nf4Layout, Nf4Matrix, mxfp4};
 
 /// The weights of a word.
 pub(super) const WORD: usize = 8;
@@ -31,13 +31,19 @@ pub(super) struct Packed {
     offset: f32,
     #[cube(comptime)]
     nested: bool,
+    /// In MXFP4 each group has a scale code, whose level is the scale.
+    #[cube(comptime)]
+    is_mxfp4: bool,
 }
 
 #[cube]
 impl Packed {
     pub fn scale(&self, group: usize) -> f32 {
         let block = group / comptime!(BLOCK / GROUP);
-        if comptime!(self.nested) {
+        if comptime!(self.is_mxfp4) {
+            let code = (self.scale_codes[group / 4] >> (group as u32 % 4 * 8)) & 255;
+            self.floats[code as usize + NESTED_LEVELS_AT]
+        } else if comptime!(self.nested) {
             let code = (self.scale_codes[block / 4] >> (block as u32 % 4 * 8)) & 255;
             self.floats[code as usize + NESTED_LEVELS_AT] * self.floats[block / NESTED_BLOCK + SCALES_AT]
                 + self.offset
@@ -98,6 +104,7 @@ pub(super) struct DeviceWeight<R: CubeRuntime> {
     floats: Matrix<R>,
     /// Set under double quantisation.
     offset: Option<f32>,
+    is_mxfp4: bool,
 }
 
 impl<R: CubeRuntime> DeviceWeight<R> {
@@ -113,6 +120,7 @@ impl<R: CubeRuntime> DeviceWeight<R> {
             scale_codes: upload(scale_codes, device),
             floats: upload(bytemuck::cast_slice(&floats), device),
             offset,
+            is_mxfp4: false,
         })
     }
 
@@ -127,17 +135,41 @@ impl<R: CubeRuntime> DeviceWeight<R> {
         };
         let [codes, scale_codes, floats] = [&layout.codes, &layout.scale_codes, &layout.floats].map(part);
         let Nf4Layout { dims, offset, .. } = *layout;
-        dims[1].is_multiple_of(GROUP).then_some(Self { dims, codes, scale_codes, floats, offset })
+        dims[1].is_multiple_of(GROUP).then_some(Self {
+            dims,
+            codes,
+            scale_codes,
+            floats,
+            offset,
+            is_mxfp4: false,
+        })
+    }
+
+    pub fn of_mxfp4(matrix: &Mxfp4Matrix, device: &R::Device) -> Self {
+        const { assert!(mxfp4::BLOCK == GROUP) };
+        let floats: Vec<f32> = mxfp4::LEVELS.into_iter().chain((0..=u8::MAX).map(mxfp4::scale)).collect();
+        let [codes, scale_codes, floats] =
+            [&matrix.codes[..], &matrix.exponents, bytemuck::cast_slice(&floats)]
+                .map(|bytes| upload(bytes, device));
+        Self { dims: matrix.dims, codes, scale_codes, floats, offset: None, is_mxfp4: true }
     }
 
     #[cfg(feature = "cuda")]
-    pub fn buffers(&self) -> kernels::cube::cuda::Nf4Buffers<'_> {
+    pub fn nf4_buffers(&self) -> Option<kernels::cube::cuda::Nf4Buffers<'_>> {
         let nested = self.offset.map(|offset| (self.scale_codes.handle(), offset));
-        kernels::cube::cuda::Nf4Buffers { codes: self.codes.handle(), floats: self.floats.handle(), nested }
+        let (codes, floats) = (self.codes.handle(), self.floats.handle());
+        (!self.is_mxfp4).then_some(kernels::cube::cuda::Nf4Buffers { codes, floats, nested })
     }
 
     pub fn argument(&self) -> PackedLaunch<R> {
         let [codes, scale_codes, floats] = [&self.codes, &self.scale_codes, &self.floats].map(Matrix::array);
-        PackedLaunch::new(codes, scale_codes, floats, self.offset.unwrap_or(0.0), self.offset.is_some())
+        PackedLaunch::new(
+            codes,
+            scale_codes,
+            floats,
+            self.offset.unwrap_or(0.0),
+            self.offset.is_some(),
+            self.is_mxfp4,
+        )
     }
 }

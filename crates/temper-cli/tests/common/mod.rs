@@ -12,6 +12,14 @@ pub fn fixtures() -> PathBuf {
     test_support::fixture("")
 }
 
+/// The fixtures that hold their own `cases.json`.
+pub fn compact_families() -> Vec<String> {
+    let names = fixtures().read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = names.filter(|name| fixtures().join(name).join("cases.json").exists()).collect();
+    names.sort();
+    names
+}
+
 /// A folder for one test's outputs and caches.
 pub struct Scratch(TempDir);
 

@@ -146,7 +146,7 @@ impl<'a> Budget<'a> {
         let (again, kept) = footprint.kept.split_at(recomputed);
         // The last layer's input is counted with the rest of what it keeps. One that is offloaded is on its way.
         let waiting = if config.offload_activations && self.is_gpu { recomputed.min(1) } else { recomputed };
-        let inputs = waiting.min(self.model.layers - 1) * self.model.hidden;
+        let inputs = waiting.min(self.model.layers - 1) * self.model.hidden + footprint.lasting;
         // Layers that are computed again take their turns after the others have been dropped.
         let adapted = self.adapter.kept.div_ceil(self.model.layers);
         let widest = again.iter().max().map_or(0, |values| values + adapted);
@@ -175,7 +175,9 @@ impl<'a> Budget<'a> {
             footprint.weight_bytes(quantization.for_loader(), dtype) - offloaded * dtype.size() - sharded;
         // One layer is whole while the next is gathered, and the CPU unpacks a copy.
         let whole_layers = if self.is_gpu { 2 } else { 3 };
-        let weights = (unsharded + sharded / devices + whole_layers * sharded / self.model.layers) as u64;
+        let on_host = if self.is_gpu { 0 } else { 2 * footprint.on_host };
+        let weights =
+            (on_host + unsharded + sharded / devices + whole_layers * sharded / self.model.layers) as u64;
         let weights = weights + self.teacher.map_or(0, |teacher| teacher.bytes);
         let sampling = self.workload.sampling.as_ref().map_or(0.0, |sampling| {
             let rows = self.workload.examples.div_ceil(devices)

@@ -52,6 +52,7 @@ fn needs(path: &Path, options: &LoadOptions, purpose: Purpose) -> Result<(Vec<Ca
     let usage = Usage {
         has_delta_rule: model.decoder.iter().any(|layer| matches!(layer.mixer, MixerConfig::Delta(_))),
         has_experts: model.router().is_some(),
+        has_rare_parts: model.has_rare_parts(),
         trains: purpose.trains,
         generates: purpose.samples,
     };

@@ -147,7 +147,7 @@ mod tests {
     #[test]
     fn a_device_that_fails_the_reference_is_refused() {
         let case = Case { subject: Subject::Kernels(0), dtype: DType::F32 };
-        for kernel in [None, Some("swiglu".to_owned())] {
+        for kernel in [None, Some("glu".to_owned())] {
             let report = Report::Faulted { kernel: kernel.clone(), cause: "no".into() };
             let verdict = retreat(&[case], &[], &mut |_, _| Ok(vec![(case, report.clone())])).unwrap();
             assert_eq!(verdict, Err(Failure { case, kernel, cause: "no".into() }));

@@ -3,7 +3,7 @@ use std::cell::RefCell;
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 
-use super::{SpanRows, Tile, close_up, room};
+use super::{SpanRows, Tile, close_up, room, stretches};
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
 use crate::cpu::matrix::{Held, Matrix};
 use crate::cpu::output::{Block, Output};
@@ -123,14 +123,17 @@ impl Task<'_> {
         let (size, seen) = (heads.size, span.history() + span.queries.len());
         let kv = qkv.with_columns(heads.query_width()..heads.width());
         let [keys, values] = SpanRows::of_head(kv, heads, self.key_head, span);
-        scratch.keys_transposed.pack(isa, Right::Transposed(&keys), 0..size, 0..seen);
-        scratch.values_transposed.pack(isa, Right::Transposed(&values), 0..size, 0..seen);
-        scratch.keys.pack(isa, Right::Plain(&keys), 0..seen, 0..size);
-
-        let mut sums = [(); 2].map(|()| vec![0.0; seen * size.next_multiple_of(MAX_LANES)]);
-        for tile in Tile::cover(span, span.queries.clone(), heads.group()) {
-            self.find_score_gradients(operands, &tile, scratch);
-            self.spread_score_gradients(operands, &tile, scratch, &mut sums);
+        let padded_size = size.next_multiple_of(MAX_LANES);
+        let mut sums = [(); 2].map(|()| vec![0.0; seen * padded_size]);
+        for [tokens, seen] in stretches(span, span.queries.clone(), heads) {
+            scratch.keys_transposed.pack(isa, Right::Transposed(&keys), 0..size, seen.clone());
+            scratch.values_transposed.pack(isa, Right::Transposed(&values), 0..size, seen.clone());
+            scratch.keys.pack(isa, Right::Plain(&keys), seen.clone(), 0..size);
+            for tile in Tile::cover(span, tokens, heads.group(), seen.start) {
+                let sums = sums.each_mut().map(|all| &mut all[seen.start * padded_size..]);
+                self.find_score_gradients(operands, &tile, scratch);
+                self.spread_score_gradients(operands, &tile, scratch, sums);
+            }
         }
         sums
     }
@@ -168,7 +171,7 @@ impl Task<'_> {
         operands: Operands<'_>,
         tile: &Tile,
         scratch: &mut Scratch,
-        span_sums: &mut [Vec<f32>; 2],
+        span_sums: [&mut [f32]; 2],
     ) {
         let Scratch { keys, tile_rows, words, queries, d_output, weights, d_scores, d_queries, .. } = scratch;
         let (isa, size) = (operands.isa, operands.heads.size);

@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 
-use super::{SpanRows, Tile, close_up, room};
+use super::{SpanRows, Tile, close_up, first_needed, room};
 use crate::cpu::gemm::{Right, Stream, StreamBuffer, WordsBuffer, Write};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::output::Block;
@@ -51,6 +51,14 @@ pub(super) fn attend(
         let (size, padded_size, group) = (heads.size, heads.size.next_multiple_of(MAX_LANES), heads.group());
         let (prefix, first_token) = (spans[0].prefix.clone(), spans[0].queries.start);
         let (rows, own_rows) = (spans.len() * group, |index: usize| index * group..(index + 1) * group);
+        // Keys that have left every window are cut from the spans, as if the sequences began after them.
+        let skipped = spans.iter().map(|span| first_needed(heads, span.history())).min().unwrap_or(0);
+        let prefix = prefix.start + skipped.min(prefix.len())..prefix.end;
+        let cut = |span: &Span| {
+            let keys = span.keys.start + skipped.saturating_sub(span.prefix.len())..span.keys.end;
+            Span::cached(span.queries.clone(), keys).after(prefix.clone())
+        };
+        let spans: Vec<_> = spans.iter().map(cut).collect();
         let longest = prefix.len() + spans.iter().map(|span| span.keys.len()).max().unwrap_or(0);
         // A sequence's own scores start anywhere in a vector, and are written in whole ones.
         let stride = longest.next_multiple_of(MAX_LANES) + MAX_LANES;
@@ -83,7 +91,7 @@ pub(super) fn attend(
         log_totals.clear();
         for (row, scores) in scores.chunks_mut(stride).take(rows).enumerate() {
             let span = &spans[row / group];
-            let tile = Tile::new(span, span.queries.clone(), group);
+            let tile = Tile::new(span, span.queries.clone(), group, 0);
             let (total, log_total) = tile.weigh(isa, heads, 0, &mut scores[..tile.stride()]);
             totals.push(total);
             log_totals.push(log_total);

@@ -3,7 +3,7 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
-use super::{SpanRows, Tile, close_up, decode, room};
+use super::{SpanRows, Tile, close_up, decode, room, stretches};
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
 use crate::cpu::matrix::{Held, Matrix};
 use crate::cpu::output::{Block, Output};
@@ -86,14 +86,27 @@ impl Task<'_> {
                 [self.output, self.log_sum_exp],
             );
         }
+        for stretch in stretches(span, self.tokens.clone(), heads) {
+            self.run_stretch(isa, [qkv, kv], heads, stretch, scratch);
+        }
+    }
+
+    fn run_stretch(
+        &mut self,
+        isa: Isa,
+        [qkv, kv]: [Matrix<'_>; 2],
+        heads: Heads,
+        [tokens, seen]: [Range<usize>; 2],
+        scratch: &mut Scratch,
+    ) {
+        let span = &self.spans[0];
         let Scratch { keys, values, words, queries, scores, mixed, totals, log_totals } = scratch;
         let (size, padded_size) = (heads.size, heads.size.next_multiple_of(MAX_LANES));
-        let seen = span.history() + self.tokens.end - span.queries.start;
         let [key_rows, value_rows] = SpanRows::of_head(kv, heads, self.key_head, span);
-        keys.pack(isa, Right::Transposed(&key_rows), 0..size, 0..seen);
-        values.pack(isa, Right::Plain(&value_rows), 0..seen, 0..size);
+        keys.pack(isa, Right::Transposed(&key_rows), 0..size, seen.clone());
+        values.pack(isa, Right::Plain(&value_rows), seen.clone(), 0..size);
 
-        for tile in Tile::cover(span, self.tokens.clone(), heads.group()) {
+        for tile in Tile::cover(span, tokens, heads.group(), seen.start) {
             let (rows, stride) = (tile.rows(), tile.stride());
             tile.gather(isa, qkv, self.key_head, size, queries);
             let scores = room(scores, rows * stride);

@@ -2,11 +2,13 @@
 //!
 //! A task takes one key head and packs its keys and values once. A tile's rows are all the query
 //! heads of that group for a few tokens: they see nearly the same keys, so little of the causal
-//! triangle's empty half is computed.
+//! triangle's empty half is computed. Under a sliding window it packs again for each stretch of
+//! tokens, and leaves out the keys that all of them have forgotten.
 
 mod backward;
 mod decode;
 mod forward;
+mod sinks;
 
 use std::ops::Range;
 
@@ -15,6 +17,7 @@ use half::{bf16, f16};
 
 pub(super) use backward::attend_backward;
 pub(super) use forward::attend;
+pub(super) use sinks::add_sinks;
 
 use super::matrix::{Borrowed, Floats, Held, Matrix};
 use crate::rows::{RowSource, pieces};
@@ -22,6 +25,25 @@ use crate::simd::{Isa, MAX_LANES};
 use crate::{Cpu, Heads, Span, Spans};
 
 const TILE_QUERIES: usize = 48;
+/// The queries that repay packing a window's keys.
+const STRETCH_QUERIES: usize = 8 * TILE_QUERIES;
+
+/// The first key that matters to the query at `position` and to later ones. It starts a vector, so that leaving the
+/// earlier ones out changes no bit.
+fn first_needed(heads: Heads, position: usize) -> usize {
+    heads.forgotten(position + 1) / MAX_LANES * MAX_LANES
+}
+
+/// `tokens` of `span` in runs that share packed keys, each with the positions of those keys.
+fn stretches(span: &Span, tokens: Range<usize>, heads: Heads) -> impl Iterator<Item = [Range<usize>; 2]> {
+    let position = move |token: usize| span.history() + token - span.queries.start;
+    let forgets = first_needed(heads, position(tokens.end - 1)) > 0;
+    let step = if forgets { STRETCH_QUERIES.div_ceil(heads.group()) } else { tokens.len() };
+    pieces(&tokens, step).map(move |(_, own)| {
+        let keys = first_needed(heads, position(own.start))..position(own.end);
+        [own, keys]
+    })
+}
 
 /// One head of a span's keys or values, in the order of their positions.
 struct SpanRows<'a> {
@@ -73,21 +95,24 @@ struct Tile {
     /// Rows of the batch.
     tokens: Range<usize>,
     group: usize,
-    /// The keys that the first token sees, and that the last one sees.
+    /// The keys that it leaves out, at the sequence's start.
+    skipped: usize,
+    /// The others up to the first token's own, and up to the last one's.
     first_keys: usize,
     keys: usize,
 }
 
 impl Tile {
     /// `tokens` lie in `span`.
-    fn new(span: &Span, tokens: Range<usize>, group: usize) -> Self {
-        let first_keys = span.history() + tokens.start - span.queries.start + 1;
-        Self { keys: first_keys + tokens.len() - 1, tokens, group, first_keys }
+    fn new(span: &Span, tokens: Range<usize>, group: usize, skipped: usize) -> Self {
+        let first_keys = span.history() + tokens.start - span.queries.start + 1 - skipped;
+        Self { keys: first_keys + tokens.len() - 1, tokens, group, skipped, first_keys }
     }
 
     /// The tiles that cover `tokens`, which lie in `span`.
-    fn cover(span: &Span, tokens: Range<usize>, group: usize) -> impl Iterator<Item = Self> {
-        pieces(&tokens, (TILE_QUERIES / group).max(1)).map(move |(_, tokens)| Self::new(span, tokens, group))
+    fn cover(span: &Span, tokens: Range<usize>, group: usize, skipped: usize) -> impl Iterator<Item = Self> {
+        pieces(&tokens, (TILE_QUERIES / group).max(1))
+            .map(move |(_, tokens)| Self::new(span, tokens, group, skipped))
     }
 
     /// Its queries: each token's heads, one token after another.
@@ -98,7 +123,7 @@ impl Tile {
     /// Hides the keys that one of its queries does not see.
     fn mask(&self, heads: Heads, row: usize, scores: &mut [f32]) {
         let seen = self.first_keys + row / self.group;
-        scores[..heads.forgotten(seen)].fill(f32::NEG_INFINITY);
+        scores[..heads.forgotten(self.skipped + seen) - self.skipped].fill(f32::NEG_INFINITY);
         scores[seen..].fill(f32::NEG_INFINITY);
     }
 

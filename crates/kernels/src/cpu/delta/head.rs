@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::chunk::{Chunk, Probes};
 use super::sheet::{Multiplier, Sheet};
+use crate::Activation;
 use crate::DeltaHeads;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::rowwise::{normalise, normalise_backward};
@@ -194,7 +195,12 @@ impl<'a> Head<'a> {
     pub fn finish(&self, member: usize, token: usize, read: &mut [f32], output: &mut [f32]) {
         let (isa, (weight, epsilon)) = (self.operands.isa, self.operands.norm);
         normalise(isa, read, weight, epsilon);
-        isa.swiglu(&self.gates.row(token)[self.member(member)], read, &mut output[self.member(member)]);
+        isa.glu(
+            Activation::Silu,
+            &self.gates.row(token)[self.member(member)],
+            read,
+            &mut output[self.member(member)],
+        );
     }
 
     /// Writes the gradient of what a token read to `d_read`, and replaces `gate` with its own.
@@ -202,7 +208,7 @@ impl<'a> Head<'a> {
         let (isa, (weight, epsilon)) = (self.operands.isa, self.operands.norm);
         d_read.copy_from_slice(read);
         normalise(isa, d_read, weight, epsilon);
-        isa.swiglu_backward(gate, d_read, d_output);
+        isa.glu_backward(Activation::Silu, gate, d_read, d_output);
         normalise_backward(isa, read, weight, epsilon, d_read);
     }
 }

@@ -2,6 +2,7 @@
 
 mod backward;
 mod forward;
+mod sinks;
 mod tile_sizes;
 mod work;
 
@@ -17,6 +18,7 @@ use super::matrix::{Matrix, Rows};
 use crate::{Heads, Spans};
 use backward::{attend_backward_groups_kernel, attend_backward_keys_kernel, attend_backward_queries_kernel};
 use forward::attend_kernel;
+pub(super) use sinks::add_sinks;
 use tile_sizes::TileSizes;
 
 /// Panics unless `qkv` has a row for each query, and `kv` one for each key.

@@ -69,7 +69,14 @@ pub(in crate::cube) fn route<R: CubeRuntime>(
         weights: Some(Tensor::from_primitive(TensorPrimitive::Float(weights.into_flat()))),
         per_token: active,
     };
-    Some(Routing { router, first_token: 0, blend, tokens, choices: Arc::new(Choices::Device(choices)) })
+    Some(Routing {
+        router,
+        first_token: 0,
+        scales: None,
+        blend,
+        tokens,
+        choices: Arc::new(Choices::Device(choices)),
+    })
 }
 
 /// A routing's choices and their card, if [`route`] made it.
