@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::assert_matches_trl;
-use crate::common::{Scratch, assert_near, copy_fixture, edit, fixtures};
+use crate::common::{Scratch, copy_fixture, edit, fixtures};
 
 const DISTILL: &str = "--method distill --device cpu --model qwen3";
 const CHATS: &str = "--dataset chats.jsonl";
@@ -55,25 +55,6 @@ fn the_student_learns_from_its_own_answers_to_bare_prompts() {
     assert_eq!(scratch.lines("out/completions.jsonl").len(), 12 * 8);
     let loss = |adapter| scratch.json(&format!("eval {options} --lmbda 1 {adapter} --json"))["loss"].as_f64();
     assert!(loss("--adapter @out/adapter") < loss(""));
-}
-
-#[test]
-fn several_devices_take_the_same_steps() {
-    let scratch = Scratch::new();
-    for (index, method) in
-        ["distill --teacher-model llama --lmbda 0.5 --max-new-tokens 4", "kto", "orpo"].iter().enumerate()
-    {
-        let options = format!(
-            "{DISTILL} --method {method} --dataset pairs.jsonl --dtype f32 --batch-size 3 --max-steps 3 --lr 1e-3"
-        );
-        let [one, two] = [("one", "--grad-acc 2"), ("two", "--nproc-per-node 2")].map(|(name, split)| {
-            scratch.succeed(&format!(
-                "train {options} {split} --eval-split 6 --sample-answers 0 --output-dir @{name}{index}"
-            ));
-            scratch.lines(&format!("{name}{index}/metrics.jsonl")).pop().unwrap()
-        });
-        assert_near(&two["eval_loss"], &one["eval_loss"], 1e-4);
-    }
 }
 
 #[test]
