@@ -97,7 +97,9 @@ def check_transformers(tools: Tools) -> Claims:
         )
 
         # Quantising again has a cost of its own, which temper must report as transformers finds it.
-        report = tools.export(*options, "--format", "nf4", "--dataset", CHATS, "--dtype", "f32")
+        report = tools.export(
+            *options, "--format", "nf4", "--dataset", CHATS, "--dtype", "f32", "--min-kept", 0
+        )
         found = loss(load(report["output_dir"], loader), report["output_dir"])
         what = f"{adapter} as NF4 costs {found / expected - 1:+.2%}; its loss, and the one reported"
         yield near(found, report["output_drift"]["loss"], 1e-4, what)
