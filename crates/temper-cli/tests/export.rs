@@ -31,7 +31,9 @@ const LLAMA: &str = "--model llama --adapter llama/adapter";
 
 fn every_adapter() -> impl Iterator<Item = String> {
     let variants = VARIANTS.map(|(model, variant)| format!("--model {model} --adapter variants/{variant}"));
-    let families = FAMILIES.map(String::from).into_iter().chain(compact_families());
+    // That one generates too few tokens to make its own sample text.
+    let compact = compact_families().into_iter().filter(|name| name != "phi3-long");
+    let families = FAMILIES.map(String::from).into_iter().chain(compact);
     families.map(|model| format!("--model {model} --adapter {model}/adapter")).chain(variants)
 }
 
