@@ -22,6 +22,11 @@ impl Python {
         Self::set_up_in("clients", "requirements-clients.txt", "the API's clients")
     }
 
+    /// The same for `~/.cache/temper/packaging`, which has the tools that pack and install a wheel.
+    pub fn set_up_packaging() -> Result<Self> {
+        Self::set_up_in("packaging", "requirements-dist.txt", "uv and wheel")
+    }
+
     fn set_up_in(folder: &str, requirements: &str, what: &str) -> Result<Self> {
         let venv = workspace::cache(folder)?;
         let programs = venv.join(if cfg!(windows) { "Scripts" } else { "bin" });

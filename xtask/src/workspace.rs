@@ -31,6 +31,10 @@ pub struct Binary {
 }
 
 impl Binary {
+    pub fn is_given(&self) -> bool {
+        self.temper.is_some()
+    }
+
     /// The program's absolute path. `targets` are Cargo's options for anything else that the task runs.
     pub fn build(&self, targets: &[&str]) -> Result<PathBuf> {
         #[derive(Deserialize)]

@@ -104,6 +104,7 @@ pub fn parse(mut on_event: impl FnMut(Event)) -> trainer::Result<(Command, ArgMa
             words.splice(2..2, from_files);
         }
     }
+    let program = program.mut_subcommand("train", crate::help::common_first);
     let mut matches = program.try_get_matches_from(words).unwrap_or_else(|error| exit(error, own.as_ref()));
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     Ok((command, matches.remove_subcommand().map(|(_, own)| own).unwrap_or_default()))

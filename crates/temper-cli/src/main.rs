@@ -6,6 +6,7 @@ mod args;
 mod data;
 mod export;
 mod generate;
+mod help;
 mod init;
 mod manual;
 mod progress;

@@ -74,8 +74,8 @@ pub fn figures(folder: &Path) -> Result<Vec<(String, f64)>> {
 pub fn compare(verdict: &mut Verdict, what: &str, [found, expected]: [&Path; 2], limit: f64) -> Result<()> {
     let (found, expected) = (figures(found)?, figures(expected)?);
     let is_alike = found.iter().map(|it| &it.0).eq(expected.iter().map(|it| &it.0));
-    // A perplexity repeats the loss, and a reward of DPO is a difference of sums of a hundred or more.
-    let is_compared = |name: &str| !name.ends_with("perplexity");
+    // A perplexity repeats the loss, and the routers' loss is by definition that of each micro-batch.
+    let is_compared = |name: &str| !name.ends_with("perplexity") && name != "aux_loss";
     let pairs = found.iter().zip(&expected).filter(|(own, _)| is_alike && is_compared(&own.0));
     let pairs = pairs.map(|((name, own), (_, other))| match name == "grad_norm" || other.abs() >= 1.0 {
         true => (*own, *other),

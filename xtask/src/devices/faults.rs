@@ -45,10 +45,13 @@ pub fn kills(setting: &Setting<'_>, verdict: &mut Verdict) -> Result<()> {
         std::thread::sleep(Duration::from_micros(random.random_range(0..30_000)));
         signal(victim, "KILL")?;
         let (status, messages) = run.finish()?;
-        named += usize::from(!status.success() && error(&messages).contains(&format!("process {rank} died")));
+        named += usize::from(
+            !status.success() && error(&messages).contains(&format!("process {rank} died: Killed")),
+        );
     }
     Running::directly(setting.temper, &options)?.succeed()?;
-    verdict.check(named == KILLS, format!("{named} of {KILLS} kills ended the job with the right rank"));
+    verdict
+        .check(named == KILLS, format!("{named} of {KILLS} kills ended the job with their rank and cause"));
     let bytes = |folder: &Path| {
         let files = ["adapter/adapter_model.safetensors", "checkpoint-600/optimizer.safetensors"];
         Ok::<_, anyhow::Error>((

@@ -1,6 +1,8 @@
-//! `cargo xtask dist`: the release archive. It is kept only if the quick start runs from it.
+//! `cargo xtask dist`: the release archive, and on Linux the wheel. They are kept only if the quick start runs from them.
 
 mod notices;
+mod old_glibc;
+mod wheel;
 
 use std::env::consts::{ARCH, OS};
 use std::fs;
@@ -10,6 +12,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::program::{Options, Program};
+use crate::python::Python;
 use crate::verdict::Verdict;
 use crate::workspace::{self, Binary};
 use crate::{process, quick_start};
@@ -23,15 +26,20 @@ const COMPLETIONS: [(&str, &str); 3] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the archive goes.
+    /// Where they go.
     #[arg(long, value_name = "DIR", default_value = "target/dist")]
     output_dir: PathBuf,
+    /// Tries the wheel's extras for CUDA on a simulated card too, which downloads about 2 GB.
+    #[arg(long)]
+    check_extras: bool,
     #[command(flatten)]
     binary: Binary,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let temper = args.binary.build(&[])?;
+    let is_linux = cfg!(target_os = "linux");
+    let temper =
+        if is_linux && !args.binary.is_given() { old_glibc::build()? } else { args.binary.build(&[])? };
     let version = process::run(Command::new(&temper).arg("--version"))?.stdout;
     let name = format!("{}-{ARCH}-{OS}", version.trim().replace(' ', "-"));
     let (packed, unpacked) = (tempfile::tempdir()?, tempfile::tempdir()?);
@@ -40,16 +48,29 @@ pub fn run(args: &Args) -> Result<()> {
     let out = &args.output_dir;
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     let staging = tempfile::tempdir_in(out)?;
-    let staged = staging.path().join("archive");
+    let staged = staging.path().join(format!("{name}.tar.gz"));
     process::run(Command::new("tar").arg("-czf").arg(&staged).arg("-C").arg(packed.path()).arg(&name))?;
     process::run(Command::new("tar").arg("-xzf").arg(&staged).arg("-C").arg(unpacked.path()))?;
     let mut verdict = Verdict::default();
     quick_start::check(&program(&unpacked.path().join(&name)), &mut verdict)?;
+    let mut files = vec![staged];
+    if is_linux {
+        let (python, number) = (Python::set_up_packaging()?, version.trim().trim_start_matches("temper "));
+        let file =
+            wheel::pack(&python, &packed.path().join(&name), number, &std::path::absolute(staging.path())?)?;
+        wheel::check(&python, &file, &mut verdict)?;
+        if args.check_extras {
+            wheel::check_extras(&file, &temper, &mut verdict)?;
+        }
+        files.push(file);
+    }
     verdict.finish()?;
 
-    let archive = out.join(format!("{name}.tar.gz"));
-    fs::rename(&staged, &archive)?;
-    println!("{}: {:.1} MiB", archive.display(), fs::metadata(&archive)?.len() as f64 / 1_048_576.0);
+    for staged in files {
+        let file = out.join(staged.file_name().context("a file has a name")?);
+        fs::rename(&staged, &file)?;
+        println!("{}: {:.1} MiB", file.display(), fs::metadata(&file)?.len() as f64 / 1_048_576.0);
+    }
     Ok(())
 }
 

@@ -26,14 +26,18 @@ fn is_named(path: &Path, start: &str) -> bool {
     path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start))
 }
 
-/// What the user has named or activated comes before the usual places.
+/// What the user has named or activated, and the environment that the program is installed in, come before the usual
+/// places.
 fn prefixes() -> Vec<PathBuf> {
     let named = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX", "VIRTUAL_ENV"].into_iter().filter_map(env::var_os);
+    let program = env::current_exe().unwrap_or_default();
+    let own =
+        program.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent).map(Path::to_owned);
     let programs = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&programs).filter_map(|folder| Some(folder.parent()?.to_owned()));
     let usual = ["/usr/local/cuda", "/opt/cuda", "/usr/local", "/usr"].map(PathBuf::from);
     let side_by_side = children(Path::new("/usr/local")).into_iter().filter(|path| is_named(path, "cuda-"));
-    let all = named.map(PathBuf::from).chain(on_path).chain(usual).chain(side_by_side.rev());
+    let all = named.map(PathBuf::from).chain(own).chain(on_path).chain(usual).chain(side_by_side.rev());
     all.chain(env::home_dir().map(|home| home.join(".local"))).filter(|prefix| prefix.is_absolute()).collect()
 }
 

@@ -1,15 +1,15 @@
 //! Starting a process for each device of this machine, and watching them.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -27,18 +27,18 @@ const GRACE: Duration = Duration::from_secs(10);
 /// The workers, or the `mpiexec` that holds them. Any that are left end with this.
 struct Children {
     children: Vec<Child>,
-    /// Where `mpiexec` says how a worker died.
-    report: Option<PathBuf>,
+    /// What `mpiexec` has said of the workers' ends.
+    report: Option<Arc<Mutex<String>>>,
 }
 
 impl Children {
     fn start(count: usize, is_cpu: bool, folder: &Path, socket: &Path) -> Result<Self> {
         let program = env::current_exe().map_err(unstarted)?;
-        let mut own = Self { children: Vec::new(), report: is_cpu.then(|| folder.join("mpiexec")) };
+        let mut own = Self { children: Vec::new(), report: is_cpu.then(Arc::default) };
         let commands = match &own.report {
-            Some(report) => {
+            Some(_) => {
                 let mut command = MpiLauncher::find()?.local(count);
-                command.arg(program).stdout(File::create(report).map_err(unstarted)?);
+                command.arg(program).stdout(Stdio::piped()).stderr(Stdio::piped());
                 Placement::variables().for_each(|name| _ = command.env_remove(name));
                 vec![command]
             }
@@ -48,6 +48,14 @@ impl Children {
             // In a group of their own they miss the terminal's Ctrl-C, at which Open MPI would kill them unsaved.
             command.env(worker::VARIABLE, socket).stdin(Stdio::null()).process_group(0);
             own.children.push(command.spawn().map_err(unstarted)?);
+        }
+        if let Some((report, launcher)) = own.report.as_ref().zip(own.children.first_mut()) {
+            launcher.stdout.take().into_iter().for_each(|lines| sift(lines, report.clone(), |_| true));
+            launcher
+                .stderr
+                .take()
+                .into_iter()
+                .for_each(|lines| sift(lines, report.clone(), MpiLauncher::is_report));
         }
         Ok(own)
     }
@@ -65,10 +73,10 @@ impl Children {
 
     /// How a process ended that gave no result.
     fn cause_of_death(&mut self, rank: usize) -> String {
+        // The launcher's last lines may still be on their way.
+        thread::sleep(5 * POLL);
         let found = match &self.report {
-            Some(report) => fs::read_to_string(report).ok().and_then(|text| {
-                Some(text.lines().find_map(|line| line.split_once("EXIT STRING: "))?.1.trim().to_owned())
-            }),
+            Some(report) => report.lock().ok().and_then(|text| MpiLauncher::cause_of_death(&text, rank)),
             None => self.children[rank].try_wait().ok().flatten().map(|status| status.to_string()),
         };
         found.map(|cause| format!(": {cause}")).unwrap_or_default()
@@ -79,6 +87,19 @@ impl Drop for Children {
     fn drop(&mut self) {
         self.children.iter_mut().for_each(|child| drop(child.kill().and_then(|()| child.wait())));
     }
+}
+
+/// Keeps the lines that are the launcher's own, and passes on the rest, such as what a reward function prints.
+fn sift(lines: impl Read + Send + 'static, report: Arc<Mutex<String>>, is_kept: fn(&str) -> bool) {
+    thread::spawn(move || {
+        for line in BufReader::new(lines).split(b'\n').map_while(io::Result::ok) {
+            let line = String::from_utf8_lossy(&line) + "\n";
+            match report.lock() {
+                Ok(mut report) if is_kept(&line) => report.push_str(&line),
+                _ => drop(io::stderr().write_all(line.as_bytes())),
+            }
+        }
+    });
 }
 
 fn unstarted(error: io::Error) -> Error {

@@ -88,7 +88,11 @@ impl MpiLauncher {
     /// A command that starts `count` copies of the program that is added to it. They stay on this machine, talk
     /// through shared memory, and may use all its cores.
     pub fn local(&self, count: usize) -> Command {
-        let mut command = Command::new(&self.program);
+        // MPICH's usual launcher listens on every address. This one of its own opens no port.
+        let forker = Some(self.program.with_file_name("mpiexec.gforker"))
+            .filter(|it| !self.is_open_mpi && it.is_file());
+        let (mut command, count) =
+            (Command::new(forker.as_ref().unwrap_or(&self.program)), count.to_string());
         if self.is_open_mpi {
             command.args(["--host", &format!("localhost:{count}"), "--bind-to", "none", "--oversubscribe"]);
             command.args([
@@ -100,11 +104,31 @@ impl MpiLauncher {
                 "btl",
                 "^tcp,ofi,uct,openib",
             ]);
-        } else {
-            command.args(["-launcher", "fork", "-hosts", "localhost"]);
-            command.envs([("UCX_TLS", "self,sm"), ("FI_TCP_IFACE", "lo"), ("FI_SOCKETS_IFACE", "lo")]);
+            command.args(["-n", &count]);
+            return command;
         }
-        command.args(["-n", &count.to_string()]);
+        command.envs([("UCX_TLS", "self,sm"), ("FI_TCP_IFACE", "lo"), ("FI_SOCKETS_IFACE", "lo")]);
+        command.env("MPIEXEC_TIMEOUT", "0");
+        match forker {
+            Some(_) => {
+                command.args(["-n", &count, "/bin/sh", "-c", r#"MPI_LOCALRANKID=$PMI_RANK exec "$0""#])
+            }
+            None => command.args(["-launcher", "fork", "-hosts", "localhost", "-n", &count]),
+        };
         command
+    }
+
+    /// Whether a line of the launcher's standard error is its own account of a process's end.
+    pub fn is_report(line: &str) -> bool {
+        line.starts_with('[') && line.contains(":Return code = ")
+    }
+
+    /// How process `rank` died, from what the launcher has printed.
+    pub fn cause_of_death(report: &str, rank: usize) -> Option<String> {
+        let own = report.lines().find(|line| line.contains(&format!("]{rank}:Return code")));
+        let own = own.and_then(|line| line.split_once("signaled with "));
+        Some(
+            own.or_else(|| report.lines().find_map(|line| line.split_once("EXIT STRING: ")))?.1.trim().into(),
+        )
     }
 }
