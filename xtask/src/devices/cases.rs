@@ -17,7 +17,7 @@ const BATCHES: usize = 6;
 const LIMIT: f64 = 1e-5;
 
 /// A name, a model, a dataset and options. Epochs end on steps that leave some processes with nothing.
-pub const CASES: [(&str, &str, &str, &str); 7] = [
+pub const CASES: [(&str, &str, &str, &str); 8] = [
     (
         "SFT with dropout",
         "qwen3",
@@ -32,16 +32,24 @@ pub const CASES: [(&str, &str, &str, &str); 7] = [
         "--method grpo --reward length --num-generations 3 --lora-dropout 0.1 --beta 0.04 --num-iterations 2 \
          --loss-type bnpo --train-limit 9",
     ),
-    ("a hybrid mixture", "qwen3_5_moe", "chats", "--router-aux-loss-coef 0 --micro-batch-tokens 100"),
+    ("a mixture", "qwen3_moe", "chats", "--router-aux-loss-coef 0 --micro-batch-tokens 100"),
     ("KTO", "qwen3", "pairs", "--method kto"),
     ("ORPO", "qwen3", "pairs", "--method orpo --train-limit 13"),
+    ("distillation", "qwen3", "chats", "--method distill --lmbda 0.5 --train-limit 13"),
     ("packed SFT", "qwen2", "chats", "--packing --max-length 128"),
 ];
 
 pub fn training(model: &str, data: &str, options: &str) -> Options {
     let data = fixture(&format!("{data}.jsonl"));
-    let limit =
-        if options.contains("grpo") || options.contains("score") { "--max-completion-length 8" } else { "" };
+    let teacher = match options.contains("distill") {
+        true => Options::default().with("--teacher-model", fixture(model)),
+        false => Options::default(),
+    };
+    let limit = if ["grpo", "score", "lmbda"].iter().any(|word| options.contains(word)) {
+        "--max-completion-length 8"
+    } else {
+        ""
+    };
     (Options::default().with("--model", fixture(model)).with("--adapter", fixture(model).join("adapter")))
         .with("--dataset", &data)
         .with("--eval-dataset", &data)
@@ -49,6 +57,7 @@ pub fn training(model: &str, data: &str, options: &str) -> Options {
         .and("--eval-limit 7 --eval-steps 5 --save-steps 5 --sample-answers 1")
         .and(options)
         .and(limit)
+        .then(&teacher)
 }
 
 pub fn spread(options: &Options, processes: usize) -> Options {
@@ -129,17 +138,20 @@ pub fn parity(setting: &Setting<'_>, verdict: &mut Verdict, mpi: &str, prefix: &
     config["num_hidden_layers"] = 5.into();
     let path = setting.folder()?.with_extension("json");
     fs::write(&path, config.to_string())?;
-    let steps = |more| {
+    // The hybrid's gradient is too sensitive for the comparison above, even between two splits on one process.
+    for (name, model) in [("five layers", path), ("a hybrid", fixture("qwen3_5_moe"))] {
         let options = cpu
-            .with("--model", &path)
+            .with("--model", model)
             .and("--max-length 24 --max-steps 2 --method dpo --nproc-per-node 2 --json");
-        let mut report: Value = temper.run("bench", &options.and(more))?.json()?;
-        report.get_mut("steps").map(Value::take).context("a benchmark has steps")
-    };
-    verdict.check(
-        steps("--shard-weights")? == steps("")?,
-        format!("{mpi}, `temper bench`: sharding changes no bit"),
-    );
+        let steps = |more| {
+            let mut report: Value = temper.run("bench", &options.and(more))?.json()?;
+            report.get_mut("steps").map(Value::take).context("a benchmark has steps")
+        };
+        verdict.check(
+            steps("--shard-weights")? == steps("")?,
+            format!("{mpi}, `temper bench`, {name}: sharding changes no bit"),
+        );
+    }
     Ok(())
 }
 
