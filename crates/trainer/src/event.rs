@@ -39,7 +39,7 @@ pub enum Event {
     Sample {
         /// The steps done.
         step: u64,
-        /// The prompt, through the template and without special tokens.
+        /// The prompt's last user turn, or all of it without special tokens if it has no turns.
         prompt: String,
         /// The start of its likeliest answer.
         answer: String,

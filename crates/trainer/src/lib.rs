@@ -36,6 +36,7 @@ mod processes;
 mod run;
 mod stored;
 mod text;
+mod turns;
 mod verbs;
 
 pub use chat_data::{self, Message, Sequence};

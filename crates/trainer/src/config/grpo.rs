@@ -100,7 +100,7 @@ pub struct GrpoOptions {
     #[arg(long, value_name = "CHARACTERS", default_value_t = 4000)]
     pub max_tool_output: usize,
 
-    /// The Python that runs reward functions, tools and environments [default: python3, on the PATH]
+    /// The Python that runs reward functions, tools, environments and the W&B client [default: python3, on the PATH]
     #[arg(long, value_name = "PROGRAM")]
     pub python: Option<PathBuf>,
 

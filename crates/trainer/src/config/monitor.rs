@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, ValueEnum};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{require, require_count, require_not_negative};
 use crate::{Error, Result};
@@ -29,6 +29,8 @@ pub enum ReportTo {
     #[default]
     None,
     Tensorboard,
+    Mlflow,
+    Wandb,
 }
 
 /// Checkpoints, and what becomes of a run that is already in the output folder.
@@ -119,9 +121,14 @@ pub struct LoggingOptions {
     #[arg(long, value_name = "STEPS", default_value_t = 1.0)]
     pub logging_steps: f64,
 
-    /// Where else metrics go
-    #[arg(long, value_enum, default_value_t)]
-    pub report_to: ReportTo,
+    /// Where else metrics go. MLflow and W&B take their usual environment variables
+    #[arg(long, value_enum, value_name = "TRACKER", num_args = 1.., value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_more")]
+    pub report_to: Vec<ReportTo>,
+
+    /// The run's name in MLflow and W&B [default: that of the output folder]
+    #[arg(long, value_name = "NAME")]
+    pub run_name: Option<String>,
 
     /// The folder for TensorBoard's files [default: `tensorboard` in the output folder]
     #[arg(long, value_name = "DIR")]
@@ -159,7 +166,25 @@ impl CheckpointOptions {
     }
 }
 
+/// Earlier releases stored one.
+fn one_or_more<'de, D: Deserializer<'de>>(stored: D) -> Result<Vec<ReportTo>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Stored {
+        One(ReportTo),
+        More(Vec<ReportTo>),
+    }
+    Ok(match Stored::deserialize(stored)? {
+        Stored::One(one) => vec![one],
+        Stored::More(more) => more,
+    })
+}
+
 impl LoggingOptions {
+    pub(crate) fn has_tracker(&self) -> bool {
+        self.report_to.iter().any(|place| matches!(place, ReportTo::Mlflow | ReportTo::Wandb))
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         require_interval("logging-steps", self.logging_steps)
     }

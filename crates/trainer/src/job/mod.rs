@@ -55,9 +55,10 @@ impl Job {
             ),
             (
                 "logging-dir",
-                logging.logging_dir.is_some() && logging.report_to == ReportTo::None,
+                logging.logging_dir.is_some() && !logging.report_to.contains(&ReportTo::Tensorboard),
                 "--report-to tensorboard",
             ),
+            ("run-name", logging.run_name.is_some() && !logging.has_tracker(), "--report-to mlflow or wandb"),
         ] {
             if is_idle {
                 events(Event::Warning(format!("--{option} has no effect without {lack}")));

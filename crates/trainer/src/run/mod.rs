@@ -5,10 +5,12 @@ mod agreement;
 mod attempts;
 mod base;
 mod earlier;
+mod names;
 pub(crate) mod output;
 mod report;
 mod setup;
 mod steps;
+mod trackers;
 
 use std::sync::atomic::AtomicBool;
 
@@ -28,6 +30,7 @@ use crate::{Environment, Error, Event, Events, Method, Result, TrainConfig};
 use attempts::Attempts;
 use earlier::EarlierRun;
 use output::{Recorder, RunFolder};
+use trackers::Trackers;
 
 /// Training, with the things that a config cannot hold.
 pub struct Run<'a> {
@@ -140,6 +143,8 @@ impl<'a> Run<'a> {
             events(Event::Warning(format!("--method has no effect, since this run's is {}", method.name())));
         }
         let mut config = with_defaults(config, &*method, events)?;
+        let trackers =
+            in_turns(world, events, |_| world.is_main().then(|| Trackers::new(&config)).transpose())?;
         let earlier = EarlierRun::of(&config, world)?;
         earlier.share_time(&mut config.model, world)?;
         let (job, mut source) =
@@ -160,6 +165,10 @@ impl<'a> Run<'a> {
         })?;
         if let Some(report) = world.broadcast(finished)? {
             say_finished(&report, &job, events);
+            if let Some(mut trackers) = trackers {
+                trackers.start(&job.config.output_dir, events);
+                trackers.finish(None, events);
+            }
             return Ok(report);
         }
         let fit = in_turns(world, events, |events| {
@@ -187,8 +196,8 @@ impl<'a> Run<'a> {
             Attempts { job, trainer, method: &mut *method, folder, settings, fit, stop: self.stop }
                 .run(events)
         };
-        match folder {
-            Some(folder) => recorder.record(folder, description, work),
+        match folder.zip(trackers) {
+            Some((folder, trackers)) => recorder.record((folder, trackers), description, work),
             None => work(events),
         }
     }

@@ -11,6 +11,7 @@ use super::report::Report;
 use crate::config::Every;
 use crate::job::Job;
 use crate::methods::{HeldOut, Step, StepOutcome, TrainingMethod};
+use crate::turns::turns;
 use crate::{Error, Evaluation, Event, Events, Prompt, Result, Sampling, StepLog, Strategy, Trainer};
 
 /// One bad batch is passed over. This many in a row mean that the run has diverged.
@@ -294,11 +295,12 @@ impl Steps<'_> {
             }
         };
         for (prompt, mut answers) in prompts.iter().zip(answers) {
-            let (prompt, answer) = (
-                self.trainer.tokenizer().decode(&prompt.tokens, SpecialTokens::Skip)?,
-                answers.remove(0).text,
-            );
-            logs.sample(step, &prompt, &answer)?;
+            let decode = |special| self.trainer.tokenizer().decode(&prompt.tokens, special);
+            let (prompt, marked) = (decode(SpecialTokens::Skip)?, decode(SpecialTokens::Keep)?);
+            let answer = answers.remove(0).text;
+            logs.sample(step, [&prompt, &marked], &answer)?;
+            let asked = turns(&marked).into_iter().rfind(|(speaker, _)| *speaker == Some("user"));
+            let prompt = asked.map_or(prompt, |(_, said)| said);
             (self.events)(Event::Sample { step, prompt, answer });
         }
         Ok(())

@@ -1,9 +1,7 @@
 //! Line charts, as SVG.
 
-use super::number;
+use super::html::{COLOURS, number};
 
-/// Told apart with any common colour vision (Okabe and Ito's set). Later runs repeat them, dashed.
-pub(super) const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 /// A longer series is drawn as the means of runs of its points.
 const MAX_POINTS: usize = 400;
 /// Where the ends of each axis are drawn.

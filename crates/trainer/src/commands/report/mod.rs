@@ -1,17 +1,20 @@
 //! One self-contained HTML page that plots and compares runs. It has no script, and loads nothing.
 
+mod answers;
 mod chart;
+mod files;
+mod html;
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use serde_json::Value;
 
-use crate::error::AtPath;
 use crate::{Error, Result};
-use chart::{COLOURS, chart};
+use answers::{completions, samples, wrong_rows};
+use chart::chart;
+use files::RunFiles;
+use html::{cell, escaped, label, table};
 
 const STYLE: &str = include_str!("style.css");
 /// Plotted first, in this order. Any other number of the metrics follows by name.
@@ -19,106 +22,6 @@ const LEADING: [&str; 6] = ["loss", "eval_loss", "reward", "eval_reward", "grad_
 /// Counters, which would plot as straight lines.
 const UNPLOTTED: [&str; 6] =
     ["step", "epoch", "elapsed_s", "num_tokens", "eval_num_tokens", "eval_num_examples"];
-
-struct RunFiles {
-    name: String,
-    metrics: Vec<Value>,
-    samples: Vec<Value>,
-    settings: Value,
-    status: Value,
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
-}
-
-/// Four significant digits.
-fn number(value: f64) -> String {
-    match value.abs() {
-        size if size.fract() == 0.0 && size < 1e7 => format!("{value}"),
-        size if !(1e-3..1e7).contains(&size) => format!("{value:.3e}").replace(".000e", "e"),
-        size => format!("{value:.*}", (3.0 - size.log10().floor()).max(0.0) as usize),
-    }
-}
-
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => "–".into(),
-        Value::String(text) => escaped(text),
-        other => other.as_f64().map_or_else(|| escaped(&other.to_string()), number),
-    }
-}
-
-/// A last line with no end is still being written, and is left out.
-fn lines(path: &Path) -> Result<Vec<Value>> {
-    let (mut reader, mut values, mut line) =
-        (BufReader::new(File::open(path).at(path)?), Vec::new(), String::new());
-    for number in 1.. {
-        line.clear();
-        reader.read_line(&mut line).at(path)?;
-        match serde_json::from_str(line.trim_start_matches('\u{feff}')) {
-            Ok(value) => values.push(value),
-            Err(_) if !line.ends_with('\n') => break,
-            Err(_) if line.trim().is_empty() => {}
-            Err(cause) => return Err(Error::file(path, format!("line {number} is not JSON: {cause}"))),
-        }
-    }
-    Ok(values)
-}
-
-impl RunFiles {
-    fn read(folder: &Path) -> Result<Self> {
-        let [metrics, samples] = ["metrics.jsonl", "samples.jsonl"].map(|name| folder.join(name));
-        if !metrics.exists() {
-            return Err(Error::file(folder, "it has no metrics.jsonl; name the --output-dir of a run"));
-        }
-        let optional = |name| {
-            Some(folder.join(name))
-                .filter(|path| path.exists())
-                .map(|path| crate::stored::read_json(&path))
-                .transpose()
-        };
-        Ok(Self {
-            name: folder.display().to_string(),
-            metrics: lines(&metrics)?,
-            samples: if samples.exists() { lines(&samples)? } else { Vec::new() },
-            settings: optional("training_config.json")?.unwrap_or_default(),
-            status: optional("status.json")?.unwrap_or_default(),
-        })
-    }
-
-    fn series(&self, name: &str) -> Vec<[f64; 2]> {
-        self.metrics.iter().filter_map(|line| Some([line["step"].as_f64()?, line[name].as_f64()?])).collect()
-    }
-
-    fn last(&self, name: &str) -> String {
-        cell(
-            self.metrics
-                .iter()
-                .rev()
-                .map(|line| &line[name])
-                .find(|value| !value.is_null())
-                .unwrap_or(&Value::Null),
-        )
-    }
-}
-
-fn label(index: usize, run: &RunFiles) -> String {
-    format!("<i style=\"background:{}\"></i>{}", COLOURS[index % COLOURS.len()], escaped(&run.name))
-}
-
-/// The cells are HTML already. The first row, and the first cell of each, are headings.
-fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let row = |(row, cells): (usize, Vec<String>)| {
-        let cell =
-            |(column, text)| format!("<{0}>{text}</{0}>", if row == 0 || column == 0 { "th" } else { "td" });
-        format!("<tr>{}</tr>\n", cells.into_iter().enumerate().map(cell).collect::<String>())
-    };
-    format!(
-        "<div class=\"wide\"><table>\n{}</table></div>\n",
-        rows.into_iter().enumerate().map(row).collect::<String>()
-    )
-}
 
 fn overview(runs: &[RunFiles]) -> String {
     let columns = [
@@ -135,7 +38,7 @@ fn overview(runs: &[RunFiles]) -> String {
         .collect();
     let rows = runs.iter().enumerate().map(|(index, run)| {
         let fixed = [label(index, run), cell(&run.settings["method"]), cell(&run.status["phase"])];
-        fixed.into_iter().chain(columns.map(|(name, _)| run.last(name))).collect()
+        fixed.into_iter().chain(columns.map(|(name, _)| cell(run.last(name)))).collect()
     });
     table([headings].into_iter().chain(rows))
 }
@@ -211,34 +114,6 @@ fn settings(runs: &[RunFiles], only_differing: bool) -> String {
     )
 }
 
-fn samples(runs: &[RunFiles]) -> String {
-    let mut prompts = Vec::new();
-    for prompt in runs.iter().flat_map(|run| &run.samples).map(|sample| &sample["prompt"]) {
-        if !prompts.contains(&prompt) {
-            prompts.push(prompt);
-        }
-    }
-    let section = |prompt: &Value| {
-        let answers = runs.iter().enumerate().flat_map(|(index, run)| {
-            let own = run.samples.iter().filter(move |sample| sample["prompt"] == *prompt);
-            own.map(move |sample| {
-                vec![
-                    label(index, run),
-                    cell(&sample["step"]),
-                    format!("<pre>{}</pre>", cell(&sample["answer"])),
-                ]
-            })
-        });
-        let headings = ["run", "step", "answer"].map(String::from).to_vec();
-        format!(
-            "<pre class=\"prompt\">{}</pre>\n{}",
-            cell(prompt),
-            table([headings].into_iter().chain(answers))
-        )
-    };
-    prompts.into_iter().map(section).collect()
-}
-
 /// Writes a page to `page` about the runs in the output folders `runs`, finished or not.
 pub fn write_report(runs: &[impl AsRef<Path>], page: impl AsRef<Path>) -> Result<()> {
     if !page.as_ref().extension().is_some_and(|ending| ending == "html" || ending == "htm") {
@@ -256,13 +131,15 @@ pub fn write_report(runs: &[impl AsRef<Path>], page: impl AsRef<Path>) -> Result
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <title>temper report</title>\n<style>\n{STYLE}</style>\n<h1>temper report</h1>\n{}{}{}\
-         <h2>Metrics by step</h2>\n<div class=\"charts\">\n{}</div>\n{}\
+         <h2>Metrics by step</h2>\n<div class=\"charts\">\n{}</div>\n{}{}{}\
          <details><summary>All settings</summary>\n{}</details>\n</html>\n",
         overview(&runs),
         section("Scores on held-out rows", scores(&runs)),
         section("Settings that differ", if runs.len() > 1 { settings(&runs, true) } else { String::new() }),
         charts(&runs),
         section("Sample answers", samples(&runs)),
+        section("Wrong answers on held-out rows", wrong_rows(&runs)),
+        section("Completions by step", completions(&runs)),
         settings(&runs, false),
     );
     Ok(tensor_file::write_atomically(page.as_ref(), html.as_bytes())?)

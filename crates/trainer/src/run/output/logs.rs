@@ -44,7 +44,7 @@ impl Logs {
             }
         }
         let mut logs = Self { folder: folder.into(), board: None };
-        if options.report_to == ReportTo::Tensorboard {
+        if options.report_to.contains(&ReportTo::Tensorboard) {
             let place = options.logging_dir.clone().unwrap_or_else(|| folder.join(tensorboard::FOLDER));
             let board = logs.board.insert(Board::create(&place, folder)?);
             let earlier = fs::read_to_string(folder.join(METRICS)).unwrap_or_default();
@@ -96,7 +96,9 @@ impl Logs {
         append(&self.folder.join(WRONG_ROWS), &rows)
     }
 
-    pub fn sample(&self, step: u64, prompt: &str, answer: &str) -> Result<()> {
-        append(&self.folder.join(SAMPLES), &[json!({"step": step, "prompt": prompt, "answer": answer})])
+    /// The prompt comes without its special tokens, and with them.
+    pub fn sample(&self, step: u64, [prompt, marked]: [&str; 2], answer: &str) -> Result<()> {
+        let line = json!({"step": step, "prompt": prompt, "answer": answer, "prompt_with_markers": marked});
+        append(&self.folder.join(SAMPLES), &[line])
     }
 }

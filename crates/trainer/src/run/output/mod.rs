@@ -18,6 +18,7 @@ pub(crate) use recorder::Recorder;
 pub(crate) use settings::{OWN_METHOD, Settings};
 
 use super::report::Report;
+use super::trackers;
 use crate::error::AtPath;
 use crate::inputs::Record;
 use crate::inputs::run_files::{ADAPTER, RESULT, RESULT_VERSION, SETTINGS, checkpoint_step, is_adapter};
@@ -35,7 +36,8 @@ fn now() -> f64 {
 
 /// Whether a run makes an entry of this name. Anything else in the folder is the user's.
 fn is_own(name: &str) -> bool {
-    let fixed = [ADAPTER, RESULT, SETTINGS, journal::STATUS, journal::EVENTS, tensorboard::FOLDER];
+    let fixed =
+        [ADAPTER, RESULT, SETTINGS, journal::STATUS, journal::EVENTS, tensorboard::FOLDER, trackers::FILE];
     fixed.contains(&name) || logs::FILES.contains(&name) || checkpoint_step(name).is_some()
 }
 

@@ -2,6 +2,7 @@
 
 use super::RunFolder;
 use super::journal::Journal;
+use crate::run::trackers::Trackers;
 use crate::{Event, Events, Result};
 
 pub(crate) struct Recorder<'a> {
@@ -21,11 +22,11 @@ impl<'a> Recorder<'a> {
         (self.on_event)(event);
     }
 
-    /// Does `work` with its events and its end in `folder`'s journal. If it fails before its first step, a run that
-    /// it replaced is put back.
+    /// Does `work` with its events and its end in `folder`'s journal, while `trackers` follow it. If it fails before
+    /// its first step, a run that it replaced is put back.
     pub fn record<T>(
         mut self,
-        folder: &RunFolder,
+        (folder, mut trackers): (&RunFolder, Trackers),
         device: String,
         work: impl FnOnce(Events<'_>) -> Result<T>,
     ) -> Result<T> {
@@ -39,6 +40,11 @@ impl<'a> Recorder<'a> {
             if folder.holds_replaced_run() {
                 return self.observe(event);
             }
+            let mut warn = |warning| self.observe(warning);
+            if matches!(event, Event::Started(_)) {
+                trackers.start(&folder.path, &mut warn);
+            }
+            trackers.pass_warnings(&mut warn);
             let written =
                 self.waiting.drain(..).chain([event.clone()]).try_for_each(|event| journal.observe(&event));
             // The metrics and checkpoints report their own faults; this one need not stop the run.
@@ -52,6 +58,7 @@ impl<'a> Recorder<'a> {
         if folder.holds_replaced_run() {
             return result;
         }
+        trackers.finish(result.as_ref().err(), self.on_event);
         let closed = journal.close(result.as_ref().err());
         if result.is_err()
             && !has_stepped

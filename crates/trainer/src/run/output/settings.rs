@@ -59,6 +59,7 @@ const FREE: &[&str] = &[
     "python",
     "report_to",
     "reward_timeout",
+    "run_name",
     "sample_answers",
     "save_steps",
     "save_strategy",

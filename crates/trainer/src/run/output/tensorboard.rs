@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::now;
 use crate::Result;
 use crate::error::AtPath;
+use crate::run::names::tag;
 
 pub(super) const FOLDER: &str = "tensorboard";
 
@@ -60,11 +61,8 @@ impl Board {
         let mut summary = Vec::new();
         for (name, value) in line.as_object().into_iter().flatten().filter(|(name, _)| *name != "step") {
             let Some(number) = value.as_f64() else { continue };
-            let tag = name
-                .strip_prefix("eval_")
-                .map_or_else(|| format!("train/{name}"), |name| format!("eval/{name}"));
             let simple_value = [&[2 << 3 | 5], &(number as f32).to_le_bytes()[..]].concat();
-            summary.extend(nested(1, &[nested(1, tag.as_bytes()), simple_value].concat()));
+            summary.extend(nested(1, &[nested(1, tag(name).as_bytes()), simple_value].concat()));
         }
         self.event(line["step"].as_u64().unwrap_or(0), &nested(5, &summary))
     }

@@ -37,7 +37,8 @@ pub(super) const DIALECT: Dialect = Dialect {
         ("dpo_label_smoothing", Is("label-smoothing")),
         ("dpo_loss_type", Is("loss-type")),
         ("train_on_inputs", Switch("loss-on", "all", None)),
-        ("use_tensorboard", Switch("report-to", "tensorboard", None)),
+        ("use_tensorboard use_mlflow use_wandb", With(trackers)),
+        ("wandb_name mlflow_run_name", Is("run-name")),
         ("bfloat16", Switch("dtype", "bf16", None)),
         ("float16", Switch("dtype", "f16", None)),
         ("float32", Switch("dtype", "f32", None)),
@@ -79,8 +80,8 @@ pub(super) const DIALECT: Dialect = Dialect {
              profiler_* quantize_moe_experts sage_attention sample_packing_bin_size sample_packing_eff_est \
              sample_packing_group_size save_first_step sdp_attention strict swanlab_* tiled_mlp* \
              tokenizer_legacy tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast use_comet \
-             use_kernels use_mlflow use_otel_metrics use_scattermoe use_sonicmoe use_swanlab use_trackio \
-             use_wandb vllm xformers_attention",
+             use_kernels use_otel_metrics use_scattermoe use_sonicmoe use_swanlab use_trackio \
+             vllm xformers_attention",
             Idle,
         ),
         (
@@ -241,6 +242,14 @@ fn new_tokens(reading: &mut Reading) {
     let tokens: Vec<_> = lists.into_iter().filter(|list| !list.is_null()).flat_map(words).collect();
     if !tokens.is_empty() {
         reading.pass("add-tokens", &json!(tokens));
+    }
+}
+
+fn trackers(reading: &mut Reading, _: &Value) {
+    let mut asked = vec!["tensorboard", "mlflow", "wandb"];
+    asked.retain(|name| is_on(&reading.get(&format!("use_{name}"))));
+    if !asked.is_empty() {
+        reading.pass("report-to", &asked.into());
     }
 }
 

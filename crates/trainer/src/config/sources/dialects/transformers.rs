@@ -48,7 +48,7 @@ pub(super) const TABLE: Table = &[
          dataloader_multiprocessing_context dataloader_num_workers dataloader_prefetch_factor ddp_* debug \
          device_map eval_accumulation_steps gradient_checkpointing_kwargs hub_strategy include_for_metrics \
          include_num_input_tokens_seen length_column_name liger_kernel_config local_rank log_level \
-         log_level_replica logging_strategy preprocessing_num_workers project run_name torch_compile_* \
+         log_level_replica logging_strategy preprocessing_num_workers project torch_compile_* \
          torch_empty_cache_steps trackio_* wandb_*",
         Idle,
     ),
@@ -72,12 +72,15 @@ pub(super) fn weights_type(reading: &mut Reading, value: &Value) {
 
 /// A tracker changes no result, and `metrics.jsonl` has what it would get.
 fn trackers(reading: &mut Reading, value: &Value) {
-    const ABSENT: &str =
-        "azure_ml clearml codecarbon comet_ml dagshub dvclive flyte mlflow neptune swanlab trackio wandb";
+    const ABSENT: &str = "azure_ml clearml codecarbon comet_ml dagshub dvclive flyte neptune swanlab trackio";
     let (absent, own): (Vec<_>, Vec<_>) =
         words(value).into_iter().partition(|name| ABSENT.split(' ').any(|other| other == name));
     reading.idle.extend(absent.iter().map(|name| format!("{}: {name}", reading.key)));
-    own.iter().for_each(|name| reading.set("report-to", if name == "all" { "tensorboard" } else { name }));
+    // Nothing leaves the machine unless it is named.
+    let own: Vec<_> = own.iter().map(|name| if name == "all" { "tensorboard" } else { name }).collect();
+    if !own.is_empty() {
+        reading.pass("report-to", &own.into());
+    }
 }
 
 fn resumption(reading: &mut Reading, value: &Value) {
