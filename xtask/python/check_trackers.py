@@ -105,17 +105,17 @@ def check(temper: str, fixtures: Path, folder: Path) -> Claims:
     variables |= {f"WANDB_{own}_DIR": str(folder / own) for own in ("CACHE", "CONFIG", "DATA")}
     options = """--model qwen3 --dataset chats.jsonl --device cpu --eval-split 4 --eval-steps 50
         --save-steps 50 --score f1 --max-completion-length 4 --lr-scheduler-type constant
-        --report-to mlflow wandb --run-name trial"""
+        --report-to mlflow wandb --run-name trial --max-steps 1000000"""
 
     def logged(key: str) -> list[tuple[int, float]]:
         lines = (out / "metrics.jsonl").read_text().split("\n")[:-1]
         return [(own["step"], own[key]) for own in map(json.loads, lines) if key in own]
 
     @contextlib.contextmanager
-    def training(steps: int) -> Iterator["subprocess.Popen[bytes]"]:
-        more = ["--python", sys.executable, "--output-dir", str(out), "--max-steps", str(steps)]
+    def training(more: str = "") -> Iterator["subprocess.Popen[bytes]"]:
+        paths = ["--python", sys.executable, "--output-dir", str(out)]
         with (folder / "temper.log").open("a") as log:
-            command = [temper, "train", *options.split(), *more]
+            command = [temper, "train", *options.split(), *paths, *more.split()]
             process = subprocess.Popen(command, cwd=fixtures, env=variables, stdout=log, stderr=log)
         try:
             yield process
@@ -125,7 +125,7 @@ def check(temper: str, fixtures: Path, folder: Path) -> Claims:
 
     with contextlib.ExitStack() as first:
         with server.running():
-            process = first.enter_context(training(1_000_000))
+            process = first.enter_context(training())
             wait_for(lambda: len(server.series("loss")) > 20, "the first steps")
         before = len(logged("loss"))
         wait_for(lambda: "will catch up" in (folder / "temper.log").read_text(), "a warning")
@@ -139,9 +139,11 @@ def check(temper: str, fixtures: Path, folder: Path) -> Claims:
             process.wait(PATIENCE_S)
             status = server.runs()[0]["info"]["status"]
             yield status == "KILLED", f"MLflow caught up after an outage, and a stopped run is {status}"
-            steps = len(logged("loss")) + 60
-            with training(steps) as process:
-                yield process.wait(PATIENCE_S) == 0, f"the run resumes, and ends after {steps} steps"
+            steps, patience = len(logged("loss")), len(logged("eval_loss")) + 1
+            # No evaluation is that much better, so the run ends after a few more.
+            with training(f"--early-stopping-patience {patience} --early-stopping-threshold 100") as process:
+                code, more = process.wait(PATIENCE_S), len(logged("loss")) - steps
+                yield code == 0 and more > 0, f"the run resumes after step {steps}, and takes {more} more"
             runs = server.runs()
             info, params = runs[0]["info"], {own["key"]: own["value"] for own in runs[0]["data"]["params"]}
             found = (len(runs), info["run_name"], info["status"], params["lora_r"])

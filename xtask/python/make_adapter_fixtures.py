@@ -222,7 +222,8 @@ def fp8_case(
     name: str, model: str, encode: Callable[[str, torch.Tensor], Encoded], settings: Any
 ) -> dict[str, Any]:
     """The peer gets the weights decoded, since FP8's arithmetic rounds activations too."""
-    folder, stored, decoded = f"fp8/{name}", {}, {}
+    folder, decoded = f"fp8/{name}", {}
+    stored: dict[str, torch.Tensor] = {}
     load(model, False)[0].bfloat16().save_pretrained(folder, save_original_format=name != "ragged")
     families.copy_tokenizer(folder)
     tensors = families.read_tensors(folder)

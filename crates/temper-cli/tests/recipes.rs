@@ -76,21 +76,18 @@ lr_scheduler_kwargs:
   min_lr_rate: 0.5
 logging_steps: 1
 max_steps: 2
-report_to: [wandb, tensorboard]
+report_to: [neptune, tensorboard]
 run_name: trial
 push_to_hub: false
 ",
     );
     let expected = json!({
         "method": "sft", "dtype": "bf16", "quantization": "nf4", "loss_on": "assistant", "optim": "adamw_torch",
-        "report_to": "tensorboard", "max_length": 1024, "lora_dropout": 0.05, "lora_target_modules": ["q_proj,v_proj"],
+        "report_to": ["tensorboard"], "run_name": "trial", "max_length": 1024, "lora_dropout": 0.05, "lora_target_modules": ["q_proj,v_proj"],
     });
     let said = assert_runs(&scratch, recipe, "", expected);
     let notices: Vec<_> = said.lines().filter(|line| line.contains("change no result")).collect();
-    assert!(
-        notices.len() == 1 && notices[0].contains("run_name") && notices[0].contains("report_to: wandb"),
-        "{said}"
-    );
+    assert!(notices.len() == 1 && notices[0].contains("report_to: neptune"), "{said}");
     assert_near(&scratch.lines("out/metrics.jsonl")[1]["learning_rate"], &json!(7.5e-4), 1e-12);
 
     write(&scratch, "subset.yaml", &recipe.replace("chats.jsonl", "owner/set\ndataset_config: long"));

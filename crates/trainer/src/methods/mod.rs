@@ -71,7 +71,8 @@ pub(crate) fn start(method: &mut dyn TrainingMethod, config: &TrainConfig, event
     let is_for_score = |option: &str| score::uses_option(&config.evaluation.score, option);
     for option in changed_options(&config.objective) {
         let writes_data = option == "teacher-model" && config.synthetic.use_agentic;
-        if !method.uses_option(&option) && !writes_data && !is_for_score(&option) {
+        let runs_tracker = option == "python" && config.logging.report_to.contains(&crate::ReportTo::Wandb);
+        if !method.uses_option(&option) && !runs_tracker && !writes_data && !is_for_score(&option) {
             events(Event::Warning(format!("--{option} has no effect with --method {}", method.name())));
         }
     }

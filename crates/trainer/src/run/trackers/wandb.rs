@@ -20,6 +20,10 @@ pub(super) fn connect(python: Option<PathBuf>) -> Connect {
         let bridge = Bridge::start(python.as_deref(), &[("temper_wandb", include_str!("wandb_run.py"))]);
         let mut client =
             Client(bridge.map_err(|fault| Fault { cause: fault.to_string(), is_lasting: true })?);
+        client.call("import_client", json!({})).map_err(|fault| Fault {
+            cause: format!("`import wandb` failed. {}", fault.cause),
+            is_lasting: true,
+        })?;
         let (own_id, settings) = (&source.identity.id, source.settings());
         let folder = source.folder.to_string_lossy();
         client.call(

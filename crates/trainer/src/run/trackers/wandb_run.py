@@ -1,4 +1,4 @@
-"""A run's record in Weights & Biases. Its own step is a line's place in metrics.jsonl, so no line goes in twice."""
+"""A run's record in Weights & Biases, whose step is a line's place in metrics.jsonl: none goes in twice."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-wandb = importlib.import_module("wandb")
+wandb: Any
 
 
 class Record:
@@ -38,6 +38,11 @@ class Record:
 
 
 record: Record
+
+
+def import_client() -> None:
+    global wandb
+    wandb = importlib.import_module("wandb")
 
 
 def start(**arguments: Any) -> None:

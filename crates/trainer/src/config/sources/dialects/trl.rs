@@ -9,8 +9,6 @@ use super::transformers::weights_type;
 use super::{Dialect, Reading, Strength, Table, word};
 
 pub(super) const FULL: &str = "training of all weights; it trains an adapter";
-pub(super) const WHOLE_MODULES: &str =
-    "whole trained modules; --trainable-tokens trains rows of the embedding and the head";
 
 pub(super) const TABLE: Table = &[
     ("dataset_name", Is("dataset")),
@@ -65,7 +63,6 @@ pub(super) const TABLE: Table = &[
     ("top_entropy_quantile", Only("1", "a mask by entropy")),
     ("use_bias_correction_kl", Only("true", "the uncorrected KL estimate")),
     ("generation_batch_size steps_per_generation", Lacks("rollouts of another size than one step's")),
-    ("lora_modules_to_save", Lacks(WHOLE_MODULES)),
     ("seq_kd", Lacks("a teacher that writes during training; `temper synth` writes the data first")),
     ("teacher_model_init_kwargs", With(teacher_settings)),
     ("sync_ref_model", Lacks("a moving reference")),
