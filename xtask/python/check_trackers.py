@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Reports a run to a real MLflow server on loopback that goes away meanwhile, and to the W&B client offline.
 
-Prints a JSON list of `[holds, claim]`. Run it through `cargo xtask trackers`.
+Prints a JSON list of `[holds, claim]`. Its arguments are the program and the fixtures' folder.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-//! Trackers, against stand-ins on loopback, and the report's page. `cargo xtask trackers` uses the real ones.
+//! Trackers, against stand-ins on loopback, and the report's page. `check_trackers.py` uses the real ones.
 
 mod common;
 
