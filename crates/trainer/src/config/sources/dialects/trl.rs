@@ -11,7 +11,7 @@ use super::{Dialect, Reading, Strength, Table, word};
 pub(super) const FULL: &str = "training of all weights; it trains an adapter";
 
 pub(super) const TABLE: Table = &[
-    ("dataset_name", Is("dataset")),
+    ("dataset_name dataset_id_or_path", Is("dataset")),
     ("chat_template_path", Is("chat-template")),
     ("assistant_only_loss", Switch("loss-on", "assistant", None)),
     ("completion_only_loss", With(completion_only)),
