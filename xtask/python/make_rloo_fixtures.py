@@ -22,8 +22,10 @@ import make_method_fixtures as methods
 
 RUNS: list[tuple[str, dict[str, Any]]] = [
     ("--max-steps 3 --per-device-train-batch-size 12", {}),
+    # A second iteration's ratio adds up the f32 errors of all its tokens. Over 48 they come to 2e-5.
     (
-        "--max-steps 4 --per-device-train-batch-size 4 --gradient-accumulation-steps 2 --beta 0.3",
+        "--max-steps 4 --per-device-train-batch-size 4 --gradient-accumulation-steps 2 --beta 0.3 "
+        "--max-completion-length 8",
         {"num_iterations": 2, "temperature": 1.3, "normalize_advantages": True},
     ),
 ]
@@ -49,14 +51,6 @@ def run(args: str, settings: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
     trainer = trainer_for(args, scratch, **settings)
     trainer._generate_single_turn = lambda prompts, *_, **__: [next(completions) for _ in prompts]
-    own = trainer._get_per_token_logps_and_entropies
-
-    def widened(*args: Any, **options: Any) -> Any:
-        """A ratio comes from two sums of about 250, which f32 would round by more than is allowed."""
-        log_probs, *others = own(*args, **options)
-        return log_probs.double(), *others
-
-    trainer._get_per_token_logps_and_entropies = widened
     trainer.reward_funcs = [lambda prompts, **_: [next(rewards) for _ in prompts]]
     return {
         "args": all_args,
