@@ -82,6 +82,8 @@ fn a_wrong_or_changed_teacher_is_refused() {
     replace("tokenizer.json", "qwen2").unwrap();
     let train = format!("{train} --teacher-model @teacher --lr-scheduler-type constant");
     scratch.succeed(&format!("{train} --max-steps 1"));
-    ["config.json", "model.safetensors"].iter().for_each(|file| drop(replace(file, "qwen3").unwrap()));
+    for file in ["config.json", "model.safetensors"] {
+        replace(file, "qwen3").unwrap();
+    }
     scratch.fail(&format!("{train} --max-steps 2"), 1, "the teacher's weights have changed");
 }
