@@ -14,7 +14,7 @@ use tensor_file::TensorFile;
 use crate::collective::ShardedWeights;
 use crate::event::Events;
 use crate::optimizer::{MomentStorage, OptimizerState};
-use crate::{Error, Event, Result, World, host_memory};
+use crate::{Error, Event, Result, World};
 
 /// How a micro-batch's loss depends on its log-probabilities.
 pub(crate) enum LossGradient<'a> {
@@ -374,7 +374,7 @@ impl<B: Nf4Backend> Executor for BurnExecutor<B> {
 
     /// The host's. A GPU's executor is wrapped in one that knows its card.
     fn free_bytes(&self) -> Option<u64> {
-        Some(host_memory::available_bytes()?.saturating_sub(host_memory::resident_bytes()?))
+        Some(platform::memory::available_bytes()?.saturating_sub(platform::memory::resident_bytes()?))
     }
 
     fn decoder(&self, rows: usize, window_rows: usize) -> Result<Box<dyn Decoder + '_>> {

@@ -35,8 +35,7 @@ mod verbs;
 pub use batch::Batch;
 pub use collective::{MpiLauncher, Placement, World};
 pub use device::{
-    Device, DeviceChoice, Diagnosis, DoctorConfig, Finding, KernelVerdict, Purpose, doctor, host_memory,
-    host_self_checks,
+    Device, DeviceChoice, Diagnosis, DoctorConfig, Finding, KernelVerdict, Purpose, doctor, host_self_checks,
 };
 pub use error::{Error, Failure, FailureKind, Result};
 pub use event::Event;

@@ -94,18 +94,13 @@ impl Cache {
         let blob = self.blob(hash);
         let staged = tempfile::Builder::new().make_in(folder, |staged| {
             // Windows and some file systems have no links.
-            symlink(&target, staged)
+            platform::files::symlink(&target, staged)
                 .or_else(|_| fs::hard_link(&blob, staged))
                 .or_else(|_| io::copy(&mut File::open(&blob)?, &mut File::create_new(staged)?).map(drop))
         });
         staged.and_then(|staged| Ok(staged.persist(&path)?)).at(&path)
     }
 }
-
-#[cfg(unix)]
-use std::os::unix::fs::symlink;
-#[cfg(windows)]
-use std::os::windows::fs::symlink_file as symlink;
 
 pub(crate) fn create_parent(path: &Path) -> Result<&Path> {
     let folder = path.parent().unwrap_or(path);

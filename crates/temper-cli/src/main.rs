@@ -1,6 +1,6 @@
 //! The `temper` program: arguments in, results to standard output, progress to standard error.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 mod args;
 mod data;

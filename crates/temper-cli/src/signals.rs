@@ -23,12 +23,8 @@ pub struct Signals {
 impl Signals {
     pub fn catch() -> io::Result<Self> {
         let signals = Self { stop: Arc::default(), has_nothing_to_save: Arc::new(true.into()) };
-        #[cfg(unix)]
-        let hangup = Some(signal_hook::consts::SIGHUP).filter(|signal| !is_ignored(*signal));
-        #[cfg(not(unix))]
-        let hangup = None;
         flag::register_conditional_default(SIGINT, signals.stop.clone())?;
-        for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
+        for signal in [SIGINT, SIGTERM].into_iter().chain(platform::process::hangup()) {
             flag::register_conditional_default(signal, signals.has_nothing_to_save.clone())?;
             flag::register(signal, signals.stop.clone())?;
         }
@@ -44,18 +40,5 @@ impl Signals {
             _ => {}
         }
         progress.show(event);
-    }
-}
-
-/// Whether `signal` is ignored, as SIGHUP is under `nohup`.
-#[cfg(unix)]
-#[allow(unsafe_code)]
-fn is_ignored(signal: i32) -> bool {
-    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
-    // SAFETY: with no new action, `sigaction` only writes the present one to `action`, and all zeros are a
-    // valid value of that plain C struct if it fails.
-    unsafe {
-        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
-        action.assume_init().sa_sigaction == libc::SIG_IGN
     }
 }

@@ -35,8 +35,9 @@ fn replace(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<()
     let attempt = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         // A temporary file is private by default; this one should follow the umask.
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        if let Some(usual) = platform::files::usual_permissions() {
+            builder.permissions(usual);
+        }
         let temporary = builder.tempfile_in(folder)?.into_temp_path();
         fill(&temporary)?;
         File::options().write(true).open(&temporary)?.sync_all()?;

@@ -10,11 +10,7 @@ use crate::{DataError, Result};
 
 /// Whether `path` is `-`, for standard input, or a pipe.
 pub(crate) fn is_pipe(path: &Path) -> bool {
-    #[cfg(unix)]
-    if path.metadata().is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_fifo(&found.file_type())) {
-        return true;
-    }
-    path == Path::new("-")
+    path == Path::new("-") || platform::files::is_pipe(path)
 }
 
 /// Opens a dataset's file at its start, as a [`Loader`](crate::Loader) does: `path` may be a pipe, or `-` for

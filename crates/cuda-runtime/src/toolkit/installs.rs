@@ -3,6 +3,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use platform::libraries::{PYTHON_PROGRAMS, cuda_file_name, folders, python_packages};
+
 use crate::version::Version;
 
 /// What CubeCL's kernels include, directly or not. None of CCCL is among them, as the runtime offers no
@@ -31,8 +33,11 @@ fn is_named(path: &Path, start: &str) -> bool {
 fn prefixes() -> Vec<PathBuf> {
     let named = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX", "VIRTUAL_ENV"].into_iter().filter_map(env::var_os);
     let program = env::current_exe().unwrap_or_default();
-    let own =
-        program.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent).map(Path::to_owned);
+    let own = program
+        .parent()
+        .filter(|folder| folder.ends_with(PYTHON_PROGRAMS))
+        .and_then(Path::parent)
+        .map(Path::to_owned);
     let programs = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&programs).filter_map(|folder| Some(folder.parent()?.to_owned()));
     let usual = ["/usr/local/cuda", "/opt/cuda", "/usr/local", "/usr"].map(PathBuf::from);
@@ -49,24 +54,24 @@ impl Install {
 
     fn under(prefix: &Path) -> Vec<Self> {
         let mut installs = Vec::new();
-        let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
         for root in [prefix.to_owned()].into_iter().chain(children(&prefix.join("targets"))) {
-            for libraries in ["lib64", "lib", &multiarch] {
-                installs.push(Self { libraries: root.join(libraries), headers: vec![root.join("include")] });
-            }
+            installs.extend(
+                folders()
+                    .map(|name| Self { libraries: root.join(name), headers: vec![root.join("include")] }),
+            );
         }
-        for python in children(&prefix.join("lib")).into_iter().filter(|path| is_named(path, "python3")) {
-            for packages in ["site-packages", "dist-packages"].map(|name| python.join(name)) {
-                // PyTorch installs no `crt/` headers of NVIDIA's, but its Triton carries a copy.
-                let install = |library: &str, headers: &[&str]| {
-                    let own = headers.iter().map(|name| packages.join("nvidia").join(name).join("include"));
-                    let headers = own.chain([packages.join("triton/backends/nvidia/include")]).collect();
-                    Self { libraries: packages.join("nvidia").join(library).join("lib"), headers }
-                };
-                installs.push(install("cu13", &["cu13"]));
-                installs.push(install("cuda_nvrtc", &["cuda_runtime", "cuda_nvcc", "cuda_cccl"]));
-                installs.extend([install("cublas", &[]), install("nccl", &[])]);
-            }
+        for packages in python_packages(prefix) {
+            // PyTorch installs no `crt/` headers of NVIDIA's, but its Triton carries a copy.
+            let mut install = |library: &str, headers: &[&str]| {
+                let own = headers.iter().map(|name| packages.join("nvidia").join(name).join("include"));
+                let headers: Vec<_> = own.chain([packages.join("triton/backends/nvidia/include")]).collect();
+                let folders = folders().map(|name| packages.join("nvidia").join(library).join(name));
+                installs.extend(folders.map(|libraries| Self { libraries, headers: headers.clone() }));
+            };
+            install("cu13", &["cu13"]);
+            install("cuda_nvrtc", &["cuda_runtime", "cuda_nvcc", "cuda_cccl"]);
+            install("cublas", &[]);
+            install("nccl", &[]);
         }
         installs
     }
@@ -85,11 +90,7 @@ impl Install {
 
 /// Each copy of the library `name` once, with its install, and then the names that the system may resolve.
 pub(super) fn libraries<'a>(installs: &'a [Install], name: &str) -> Vec<(PathBuf, Option<&'a Install>)> {
-    let names = [13, 12].map(|major| match cfg!(windows) {
-        true if name == "nvrtc" => format!("{name}64_{major}0_0.dll"),
-        true => format!("{name}64_{major}.dll"),
-        false => format!("lib{name}.so.{major}"),
-    });
+    let names = [13, 12].map(|major| cuda_file_name(name, major));
     let mut seen = std::collections::HashSet::new();
     let paths =
         installs.iter().flat_map(|it| names.iter().map(move |name| (it.libraries.join(name), Some(it))));

@@ -17,7 +17,7 @@ static JOINED: Mutex<Option<(&'static World, (Device, String))>> = Mutex::new(No
 /// What a process has to itself, or shares with its neighbours.
 #[derive(Serialize, Deserialize)]
 struct Seat {
-    host: String,
+    host: Option<String>,
     /// The cores that it may use, as the kernel lists them.
     cores: Option<String>,
     card: Option<[u8; 16]>,
@@ -25,10 +25,8 @@ struct Seat {
 
 impl Seat {
     fn of(device: Device) -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let cores =
-            read("/proc/self/status").lines().find(|it| it.starts_with("Cpus_allowed:")).map(String::from);
-        Self { host: read("/proc/sys/kernel/hostname"), cores, card: device.card().map(|(_, uuid)| uuid) }
+        let (host, cores) = (platform::process::host_name(), platform::process::allowed_cores());
+        Self { host, cores, card: device.card().map(|(_, uuid)| uuid) }
     }
 }
 

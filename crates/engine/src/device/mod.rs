@@ -15,7 +15,6 @@ mod finding;
 mod gpu;
 #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
 mod guarded;
-pub mod host_memory;
 mod matmul;
 #[cfg(feature = "cuda")]
 mod presence;
@@ -199,7 +198,7 @@ impl Device {
     ) -> Result<Box<dyn Executor>> {
         match self {
             Self::Cpu => {
-                host_memory::keep_freed_memory();
+                platform::memory::keep_freed_memory();
                 self.run(Load { path, options, events })?
             }
             #[cfg(feature = "gpu")]
@@ -212,7 +211,7 @@ impl Device {
     /// All that a run may use: what is free, and what this process already has.
     pub fn memory_available(self) -> Option<u64> {
         match self {
-            Self::Cpu => host_memory::available_bytes(),
+            Self::Cpu => platform::memory::available_bytes(),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.available_bytes(),
         }
@@ -221,7 +220,7 @@ impl Device {
     /// The process's resident memory, or the most that it has reserved on a GPU.
     pub fn memory_in_use(self) -> Option<u64> {
         match self {
-            Self::Cpu => host_memory::resident_bytes(),
+            Self::Cpu => platform::memory::resident_bytes(),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => Some(gpu.most_reserved()),
         }
@@ -229,7 +228,7 @@ impl Device {
 
     /// The most that has been in use at once.
     pub fn peak_memory(self) -> Option<u64> {
-        if self == Self::Cpu { host_memory::peak_bytes() } else { self.memory_in_use() }
+        if self == Self::Cpu { platform::memory::peak_bytes() } else { self.memory_in_use() }
     }
 
     /// Something that has gone wrong in the work so far, and has cost only speed.

@@ -5,6 +5,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
+use platform::process::Group;
+
 const MAX_REPLY_BYTES: u64 = 16 << 20;
 /// How long a child has to end by itself once its input is closed.
 const GRACE: Duration = Duration::from_secs(1);
@@ -34,37 +36,6 @@ pub(crate) struct Process {
     since: Instant,
     /// Dropped after the child has had its time to end.
     _group: Group,
-}
-
-/// A process group that is killed when this is dropped, and when temper ends in any other way.
-///
-/// Its leader is a shell that waits for the end of a pipe, which only this process holds open.
-struct Group(Option<Child>);
-
-impl Group {
-    /// Puts `command` in a new group, where Ctrl-C cannot kill it under the step that is to be saved.
-    #[cfg(unix)]
-    fn around(command: &mut Command) -> Self {
-        use std::os::unix::process::CommandExt;
-        let mut leader = Command::new("/bin/sh");
-        leader.args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"]).process_group(0);
-        // Where there is no shell, the child leads the group, and only it is ended.
-        let leader = leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok();
-        command.process_group(leader.as_ref().map_or(0, |leader| leader.id() as i32));
-        Self(leader)
-    }
-
-    #[cfg(not(unix))]
-    fn around(_: &mut Command) -> Self {
-        Self(None)
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        // Waiting closes the pipe first.
-        self.0.as_mut().map(Child::wait);
-    }
 }
 
 impl Process {

@@ -32,10 +32,7 @@ pub(super) fn library(launcher: Option<Launcher>) -> Result<(Library, PathBuf), 
             .map_err(|error| format!("MPI does not load ({error}); correct or unset {VARIABLE}"));
     }
     // The launcher need not be on the path, but it is this process's parent.
-    #[cfg(unix)]
-    let parent = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id())).ok();
-    #[cfg(not(unix))]
-    let parent = None;
+    let parent = platform::process::parent_program();
     let programs = parent.filter(|_| launcher.is_some()).into_iter().chain(mpiexec());
     let folders = programs.filter_map(|program| Some(program.parent()?.with_file_name("lib")));
     let mut paths =

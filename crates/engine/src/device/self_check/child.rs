@@ -83,9 +83,7 @@ pub(super) struct Child {
 
 impl Child {
     pub fn start(device: DeviceChoice, limit: Duration) -> Result<Self, String> {
-        // Linux's link leads to this very program, even if its file has been replaced since.
-        let link = Some(PathBuf::from("/proc/self/exe")).filter(|link| link.exists());
-        let program = link.map_or_else(std::env::current_exe, Ok).map_err(|error| error.to_string())?;
+        let program = platform::process::own_program().map_err(|error| error.to_string())?;
         Self::spawn(Command::new(program).arg(ARGUMENT).arg(device.to_string()), limit)
     }
 
@@ -141,20 +139,8 @@ impl Child {
         let errors = String::from_utf8_lossy(&errors);
         let last = errors.lines().rfind(|line| !line.trim().is_empty()).map(|line| format!(": {line:.300}"));
         let cause = format!("its process ended with {status}{}", last.unwrap_or_default());
-        if was_stopped(status) { Err(cause) } else { Ok(cause) }
+        if platform::process::was_stopped(status) { Err(cause) } else { Ok(cause) }
     }
-}
-
-/// Whether it was ended from outside: by the user, or for want of the host's memory.
-#[cfg(unix)]
-fn was_stopped(status: ExitStatus) -> bool {
-    let signal = std::os::unix::process::ExitStatusExt::signal(&status);
-    matches!(signal, Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP))
-}
-
-#[cfg(not(unix))]
-fn was_stopped(_: ExitStatus) -> bool {
-    false
 }
 
 impl Drop for Child {

@@ -133,7 +133,7 @@ pub(crate) fn supply(
     };
     make(&request, Some(config), stop, events)?;
     // So that the run's budget counts what a local teacher had.
-    engine::host_memory::return_freed_memory();
+    platform::memory::return_freed_memory();
     Ok(with_records(config, &request))
 }
 

@@ -224,7 +224,7 @@ impl RunFolder {
     /// Makes the folder `name` appear whole, or not at all.
     fn publish(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let (staging, folder) = (self.path.join(STAGING), self.path.join(name));
-        engine::host_memory::return_freed_memory();
+        platform::memory::return_freed_memory();
         remove_if_there(&staging)?;
         fs::create_dir(&staging).at(&staging)?;
         // A full disk needs its space back more than it needs half a folder.

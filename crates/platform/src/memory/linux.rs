@@ -1,20 +1,20 @@
-//! The process's own memory.
+//! Linux's figures, which take in the limits that schedulers and containers set.
 
 use std::fs;
 use std::path::Path;
 
 /// The resident bytes, where the system says.
-pub(crate) fn resident_bytes() -> Option<u64> {
+pub fn resident_bytes() -> Option<u64> {
     listed_bytes("/proc/self/status", "VmRSS:")
 }
 
 /// The most that have been resident.
-pub(crate) fn peak_bytes() -> Option<u64> {
+pub fn peak_bytes() -> Option<u64> {
     listed_bytes("/proc/self/status", "VmHWM:")
 }
 
 /// What is free and what this process already has, within its cgroups' limits and its own.
-pub(crate) fn available_bytes() -> Option<u64> {
+pub fn available_bytes() -> Option<u64> {
     let resident = resident_bytes()?;
     let usable = listed_bytes("/proc/meminfo", "MemAvailable:")? + resident;
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -58,26 +58,6 @@ fn listed(text: &str, label: &str) -> Option<u64> {
 
 fn listed_bytes(path: &str, label: &str) -> Option<u64> {
     Some(listed(&fs::read_to_string(path).ok()?, label)? * 1024)
-}
-
-/// Stops glibc from returning each step's activations to the kernel, only to fault them in again
-/// for the next. It holds for the whole process.
-pub(crate) fn keep_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    for (setting, value) in [(libc::M_TRIM_THRESHOLD, i32::MAX), (libc::M_MMAP_MAX, 0)] {
-        // SAFETY: `mallopt` takes two integers, and locks the allocator while it changes a threshold.
-        unsafe { libc::mallopt(setting, value) };
-    }
-}
-
-/// Returns the freed memory that the allocator keeps for the next step. A save's large copies do not fit the gaps that
-/// activations leave, and would otherwise come on top of them.
-pub fn return_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `malloc_trim` takes an integer, locks the allocator, and touches only free memory.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 #[cfg(test)]
