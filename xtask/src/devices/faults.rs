@@ -31,7 +31,7 @@ fn checkpoints(folder: &Path) -> Result<usize> {
 }
 
 pub fn kills(setting: &Setting<'_>, verdict: &mut Verdict) -> Result<()> {
-    let options = long_run(&on_cpu(&mpich()?)?, 600).and("--nproc-per-node 2");
+    let options = long_run(&on_cpu(&mpich()?)?, 1500).and("--nproc-per-node 2");
     let (calm, killed) = (setting.folder()?, setting.folder()?);
     Running::directly(setting.temper, &options.with("--output-dir", &calm))?.succeed()?;
 
@@ -53,7 +53,7 @@ pub fn kills(setting: &Setting<'_>, verdict: &mut Verdict) -> Result<()> {
     verdict
         .check(named == KILLS, format!("{named} of {KILLS} kills ended the job with their rank and cause"));
     let bytes = |folder: &Path| {
-        let files = ["adapter/adapter_model.safetensors", "checkpoint-600/optimizer.safetensors"];
+        let files = ["adapter/adapter_model.safetensors", "checkpoint-1500/optimizer.safetensors"];
         Ok::<_, anyhow::Error>((
             fs::read(folder.join(files[0]))?,
             fs::read(folder.join(files[1]))?,

@@ -34,10 +34,8 @@ fn open_wire(namespace: &str) -> Result<File> {
     let namespace = File::open(format!("/run/netns/{namespace}"))?;
     let open = move || {
         // SAFETY: it takes an open file, and moves only this thread, which ends here.
-        ensure!(
-            unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) } == 0,
-            io::Error::last_os_error()
-        );
+        let status = unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) };
+        ensure!(status == 0, io::Error::last_os_error());
         let tap = File::options().read(true).write(true).open("/dev/net/tun")?;
         // SAFETY: all zeros are a valid `ifreq`, which is what this request takes.
         let status = unsafe {

@@ -11,12 +11,15 @@ fn refusal(cause: impl ToString) -> DataError {
     DataError::Option { option: "add-tokens", cause: cause.to_string() }
 }
 
+/// A token's id, and the ids that its text had before.
+type NewToken = (u32, Vec<u32>);
+
 impl ChatTokenizer {
     /// This tokenizer, with each of `texts` as one token. Beside it comes each one's id, with the ids that its
     /// text had before. A text that was one token already stays that token.
     ///
     /// The new ones are not special, so answers show them.
-    pub fn with_tokens(&self, texts: &[String]) -> Result<(Self, Vec<(u32, Vec<u32>)>)> {
+    pub fn with_tokens(&self, texts: &[String]) -> Result<(Self, Vec<NewToken>)> {
         let (mut tokenizer, mut tokens) = (self.encoder.tokenizer.clone(), Vec::new());
         for (index, text) in texts.iter().enumerate() {
             if texts[..index].contains(text) {

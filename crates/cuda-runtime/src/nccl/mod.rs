@@ -67,10 +67,9 @@ impl Communicator {
         let inner = kernels.ask(move |_| {
             let (functions, mut handle) = (library.functions, ptr::null_mut());
             // SAFETY: the pointer is to a live handle, and this thread has the card's context.
-            check(
-                unsafe { (functions.ncclCommInitRank)(&raw mut handle, size as i32, id, rank as i32) },
-                "joining",
-            )?;
+            let status =
+                unsafe { (functions.ncclCommInitRank)(&raw mut handle, size as i32, id, rank as i32) };
+            check(status, "joining")?;
             let (stream, reached, done) =
                 (RawStream::new()?, Event::new()?, [Event::new()?, Event::new()?, Event::new()?]);
             let (fault, calls) = Default::default();
@@ -141,10 +140,8 @@ impl Communicator {
         let (inner, mut status) = (&*self.inner, sys::ncclSuccess);
         inner.call(|| {
             // SAFETY: the communicator has not been aborted, and the pointer is to a live integer.
-            check(
-                unsafe { (inner.functions.ncclCommGetAsyncError)(inner.handle, &raw mut status) },
-                "waiting",
-            )?;
+            let asked = unsafe { (inner.functions.ncclCommGetAsyncError)(inner.handle, &raw mut status) };
+            check(asked, "waiting")?;
             if status == sys::ncclInProgress { Ok(()) } else { check(status, "moving data") }
         });
         inner.fault.get().cloned()

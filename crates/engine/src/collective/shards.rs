@@ -42,11 +42,13 @@ struct Shared<B: Nf4Backend> {
     turn: Mutex<()>,
 }
 
+/// The layer that is whole, its words, and the weights that have been made of them.
+type Whole<B> = (usize, Tensor<B, 1, Int>, Vec<Weight<B>>);
+
 struct State<B: Nf4Backend> {
     /// The layers that the sweep has yet to deliver, the next one last. That one's gather has started.
     coming: Vec<usize>,
-    /// The layer that is whole, its words, and the weights that have been made of them.
-    whole: Option<(usize, Tensor<B, 1, Int>, Vec<Weight<B>>)>,
+    whole: Option<Whole<B>>,
     last_used: usize,
 }
 

@@ -194,8 +194,7 @@ impl<B: Kernels> HeadsTape<B> {
         }
         if let Some(unnormed) = self.unnormed {
             let parts = sections(unnormed, heads).into_iter().zip(sections(d_qkv, heads)).zip(&other_norms);
-            let through = |((x, d_normed), norm): ((Tensor<B, 2>, Tensor<B, 2>), &Option<Norm<B>>)| match norm
-            {
+            let through = |((x, d_normed), norm): ((Tensor<B, 2>, _), &Option<_>)| match norm {
                 Some(norm) => {
                     B::rms_norm_backward(in_runs(x.clone(), norm), norm, in_runs(d_normed, norm), None)
                         .reshape(x.dims())

@@ -133,9 +133,9 @@ fn listen(stream: UnixStream, messages: Sender<(usize, Option<Message>)>) {
         if let Message::Started { rank, .. } = message {
             own_rank = Some(rank);
         }
-        drop(own_rank.map(|rank| messages.send((rank, Some(message)))));
+        own_rank.into_iter().zip([message]).for_each(|(rank, it)| drop(messages.send((rank, Some(it)))));
     }
-    drop(own_rank.map(|rank| messages.send((rank, None))));
+    own_rank.into_iter().for_each(|rank| drop(messages.send((rank, None))));
 }
 
 #[allow(unsafe_code)]
