@@ -160,25 +160,33 @@ fn the_footprint_counts_what_loading_finds() {
 
 #[test]
 fn a_quantised_checkpoint_s_footprint_is_what_it_takes_once_loaded() {
-    for name in [
-        "llama-nf4",
-        "qwen2-nf4",
-        "mistral-nf4",
-        "mistral-int8",
-        "qwen3_moe-nf4",
-        "qwen3_5_moe-nf4",
-        "gpt_oss-mxfp4",
-    ] {
+    for name in ["llama-nf4", "qwen2-nf4", "mistral-nf4", "mistral-int8", "qwen3_moe-nf4", "qwen3_5_moe-nf4"]
+    {
         // That one's experts are packed, as transformers 4 did it.
         let version = if name == "qwen3_moe-nf4" { "4.57.0" } else { "5.0.0" };
         let folder = edited(name, "config.json", json!({"transformers_version": version}));
         let model = load(&folder).unwrap();
         for weights in [Some(folder.path()), None] {
             let footprint = model.config().checkpoint_footprint(weights);
-            let share = footprint.weight_bytes(Quantization::Nf4, model.dtype()) as f64
+            let share = footprint.weight_bytes(Quantization::None, model.dtype()) as f64
                 / model.weights().bytes as f64;
             assert!((0.95..=1.01).contains(&share), "{name}, {weights:?}: {share}");
         }
+    }
+}
+
+#[test]
+fn experts_in_mxfp4_stay_so_beside_layers_in_nf4() {
+    let folder = copy_of("gpt_oss-mxfp4");
+    let model = load(&folder).unwrap();
+    // At this size the experts' biases count.
+    let vectors: usize =
+        model.config().vectors().iter().map(|own| 4 * own.shape.iter().product::<usize>()).sum();
+    for weights in [Some(folder.path()), None] {
+        let matrices =
+            model.config().checkpoint_footprint(weights).weight_bytes(Quantization::Nf4, model.dtype());
+        let share = (matrices + vectors) as f64 / model.weights().bytes as f64;
+        assert!((0.99..=1.01).contains(&share), "{weights:?}: {share}");
     }
 }
 
