@@ -166,6 +166,8 @@ impl Case {
         let Self { name, most_gibibytes, launches_per_layer, waits, .. } = *self;
         let shape = (self.shape)();
         let card = rig.idle_card(86, self.card_gibibytes << 10).with("--model", rig.config(&shape)?);
+        // An idle card's routing gives no expert any rows, so where the host reads that, the host routes.
+        let card = if waits > 1 { card.env("TEMPER_GPU_DISABLE", "autotune,self-check,route") } else { card };
         let options = card.and(COMMON).and(self.options).with("--max-steps", STEPS.to_string());
         let (benchmark, counts) =
             rig.count(&options, |options| rig.temper.run("bench", options)?.json::<Benchmark>())?;
