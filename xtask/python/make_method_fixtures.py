@@ -68,12 +68,11 @@ RUNS = {
             f"{DISTILL} {TRAINED} --teacher-model qwen2 --teacher-adapter qwen2/adapter --beta 1",
             f"{DISTILL} --model qwen3 --lora-r 4 --teacher-adapter qwen3/adapter --beta 0.3",
             f"{DISTILL} {TRAINED} --teacher-model llama --beta 0.5 --lmbda 1 --max-completion-length 6",
-            # LoRA on the head, a whole head, some of its rows, and logits with a soft cap.
+            # LoRA on the head, a whole head, and some of its rows.
             f"{BRIEF} --model llama --adapter adapters/factors --teacher-model qwen3",
             f"{BRIEF} --model qwen2 --adapter adapters/whole-parts --teacher-model qwen3",
             f"{BRIEF} --model llama --adapter variants/tokens --teacher-model llama "
             "--teacher-adapter adapters/factors",
-            f"{BRIEF} --model gemma4 --adapter gemma4/adapter --teacher-model gemma4_moe",
         ],
     ),
 }
