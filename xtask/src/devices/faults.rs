@@ -45,8 +45,11 @@ pub fn kills(setting: &Setting<'_>, verdict: &mut Verdict) -> Result<()> {
         std::thread::sleep(Duration::from_micros(random.random_range(0..30_000)));
         signal(victim, "KILL")?;
         let (status, messages) = run.finish()?;
+        let is_recorded = fs::read_to_string(killed.join("status.json"))?.contains("died");
         named += usize::from(
-            !status.success() && error(&messages).contains(&format!("process {rank} died: Killed")),
+            is_recorded
+                && !status.success()
+                && error(&messages).contains(&format!("process {rank} died: Killed")),
         );
     }
     Running::directly(setting.temper, &options)?.succeed()?;

@@ -2,7 +2,7 @@
 
 use models::Window;
 
-use super::group::{PASS_LOGITS, PASS_TOKENS};
+use super::group::{PASS_LOGITS, PASS_TOKENS, held};
 use super::request::Request;
 use crate::executor::Executor;
 use crate::{Error, Result};
@@ -38,11 +38,6 @@ impl CacheSize {
         let rows = self.rows.saturating_mul(whole).saturating_add(self.window_rows.saturating_mul(windowed));
         rows.saturating_add(states)
     }
-}
-
-/// The rows that sequences of these `lengths` take in the layers that have a window.
-pub(super) fn held(lengths: [usize; 2], window: Option<Window>) -> [usize; 2] {
-    lengths.map(|length| window.map_or(length, |window| window.rows(length)))
 }
 
 /// The memory that a cache may take.

@@ -8,7 +8,6 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rayon::prelude::*;
 
-use super::cache_size::held;
 use super::request::{Finish, Progress, Request, Token};
 use crate::executor::{AdapterChoice, Decoded, GenerationPass};
 
@@ -21,6 +20,11 @@ pub(super) const BATCH_SEQUENCES: usize = 256;
 /// About the most tokens and rows of logits in a pass, since its last piece may begin just short of a bound.
 pub(super) const PASS_TOKENS: usize = 2 * READ_TOKENS;
 pub(super) const PASS_LOGITS: usize = BATCH_SEQUENCES + 2 * SCORED_TOKENS;
+
+/// The rows that sequences of these `lengths` take in the layers that have a window.
+pub(super) fn held(lengths: [usize; 2], window: Option<Window>) -> [usize; 2] {
+    lengths.map(|length| window.map_or(length, |window| window.rows(length)))
+}
 
 /// A prompt that has rows of the cache: its own, and then each completion's.
 pub(super) struct Group {

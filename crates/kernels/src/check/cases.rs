@@ -3,6 +3,7 @@
 use burn::tensor::Tensor;
 
 use super::inputs::{Inputs, Results, SmallUpdate};
+use super::rowwise::{glu, log_probs};
 use super::{families, generation, hybrid, mixture};
 use crate::{
     Activation, AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Softening,
@@ -308,50 +309,12 @@ fn cached_attention<B: Kernels, const REFERENCE: bool>(
     vec![("cache_keys", to_floats(cache)), ("attend", to_floats(attended.output))]
 }
 
-pub(super) fn glu<B: Kernels, const REFERENCE: bool>(
-    inputs: &mut Inputs<B, REFERENCE>,
-    [tokens, width]: [usize; 2],
-    activation: Activation,
-) -> Results {
-    let (gate_up, dy) = (inputs.matrix([tokens, 2 * width], 6.0), inputs.matrix([tokens, width], 1.0));
-    let output = call!(glu(gate_up.clone(), activation));
-    let dx = call!(glu_backward(gate_up, activation, dy));
-    vec![("glu", to_floats(output)), ("glu_backward", to_floats(dx))]
-}
-
 /// In f32, as the layers use them. The CPU's own are the reference.
 fn plain<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, shape: [usize; 2]) -> Results {
     let [a, b] = [(); 2].map(|()| inputs.flat(shape[0] * shape[1], 1.0).reshape(shape));
     let sums = [0, 1].map(|axis| ("sum", to_floats(B::sum_along(a.clone(), axis))));
     let whole = ("sum", to_floats(B::sum(a.clone().abs().flatten(0, 1))));
     [&sums[..], &[whole, ("multiply", to_floats(B::multiply(a, b.transpose())))]].concat()
-}
-
-pub(super) fn log_probs<B: Kernels, const REFERENCE: bool>(
-    inputs: &mut Inputs<B, REFERENCE>,
-    shape: [usize; 2],
-    vocabulary: usize,
-    softening: Softening,
-) -> Results {
-    let hidden = inputs.matrix(shape, 8.0 / (shape[1] as f32).sqrt());
-    let head = Weight::Dense(inputs.matrix([vocabulary, shape[1]], 1.0));
-    let mut targets: Vec<u32> = (0..shape[0]).map(|_| (inputs.next() % vocabulary as u64) as u32).collect();
-    targets[0] = vocabulary as u32 - 1;
-    let run = |wants_gradient| {
-        let found = call!(log_probs(
-            hidden.clone(),
-            &head,
-            indices(&targets, &inputs.device),
-            softening,
-            wants_gradient
-        ));
-        [
-            ("log_probs", to_floats(found.values)),
-            ("log_probs", to_floats(found.best)),
-            ("log_probs", found.d_hidden.map(to_floats).unwrap_or_default()),
-        ]
-    };
-    [false, true].into_iter().flat_map(run).collect()
 }
 
 fn adamw<B: Kernels, const REFERENCE: bool>(inputs: &mut Inputs<B, REFERENCE>, count: usize) -> Results {

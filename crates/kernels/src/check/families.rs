@@ -1,7 +1,7 @@
 //! Cases for what only a few families have.
 
-use super::cases::{glu, log_probs};
 use super::inputs::{Inputs, Results};
+use super::rowwise::{glu, log_probs};
 use crate::{Activation, Heads, Kernels, ShortConv, Softening, Span, Spans, reference, to_floats};
 
 const CLAMPED: Activation = Activation::ClampedSilu { slope: 1.702, limit: 4.0 };

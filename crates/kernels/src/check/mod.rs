@@ -11,6 +11,7 @@ mod hybrid;
 mod inputs;
 mod mixture;
 mod packed_moments;
+mod rowwise;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};

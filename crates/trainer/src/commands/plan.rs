@@ -35,6 +35,7 @@ pub fn plan(config: &TrainConfig, mut on_event: impl FnMut(Event)) -> Result<Mem
     validate_steps(&config)?;
     let mut method = config.method.implementation();
     let config = with_defaults(&config, &*method, events)?;
+    config.parallel.idle_option().map(Event::Warning).into_iter().for_each(&mut *events);
     // A plan starts none of the user's programs, and so cannot know their rewards' names.
     if config.objective.grpo.reward_command.is_empty() && !config.objective.grpo.needs_python() {
         methods::start(&mut *method, &config, events)?;

@@ -57,6 +57,11 @@ impl ParallelOptions {
         self.shard_weights && self.devices() > 1
     }
 
+    pub(crate) fn idle_option(&self) -> Option<String> {
+        (self.shard_weights && !self.shards())
+            .then(|| "--shard-weights has no effect on one device; add --nproc-per-node".into())
+    }
+
     pub(crate) fn patience(&self) -> Duration {
         Duration::from_secs(self.ddp_timeout)
     }

@@ -128,6 +128,8 @@ impl<'a> Budget<'a> {
         let is_nf4 = quantization == Quantization::Nf4 || footprint.packable == 0;
         let packed =
             footprint.weight_bytes(quantization.for_loader(), dtype) - footprint.dense * dtype.size();
+        // What is packed already, beside weights that are yet to be, is MXFP4, which stays whole.
+        let packed = packed - if footprint.packable > 0 { footprint.packed_bytes } else { 0 };
         if self.config.parallel.shards() && is_nf4 { packed } else { 0 }
     }
 
@@ -329,8 +331,14 @@ impl<'a> Budget<'a> {
         })
     }
 
-    /// Refuses a run that does not fit.
+    /// Refuses a run that does not fit, or cannot be split as it asks.
     pub fn require(&self, fit: &Fit) -> Result<()> {
+        if self.config.parallel.shards() && self.sharded_bytes() == 0 {
+            return Err(Error::option(
+                "shard-weights",
+                "splits NF4 weights, and this run has none; use --quantization nf4",
+            ));
+        }
         let Some((available, margin)) = self.available.zip(self.margin()).filter(|_| !self.holds(fit.parts))
         else {
             return Ok(());

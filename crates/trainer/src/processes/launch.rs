@@ -219,7 +219,7 @@ pub(super) fn run<T: DeserializeOwned>(
     if let Some(rank) = dead.filter(|_| ends.values().all(Result::is_ok)) {
         let cause = children.cause_of_death(rank);
         return Err(Error::Lost(format!(
-            "process {rank} died{cause}; the same command goes on from the last checkpoint"
+            "process {rank} died{cause}; the same command goes on from whatever was saved"
         )));
     }
     let results = ends.into_values().collect::<Result<Vec<_>, Fault>>()?;

@@ -79,11 +79,7 @@ pub(crate) fn together<T>(
 ) -> Result<T> {
     let (world, (device, description)) = World::join(model.device, options.patience())?;
     if world.size() == 1 {
-        if options.shard_weights {
-            events(Event::Warning(
-                "--shard-weights has no effect on one device; add --nproc-per-node".into(),
-            ));
-        }
+        options.idle_option().map(Event::Warning).into_iter().for_each(&mut *events);
         return work(world, (device, description), events);
     }
     let result = match options.nproc_per_node.filter(|count| *count != world.local_size()) {

@@ -113,8 +113,19 @@ impl<'a> Run<'a> {
                          start your program with torchrun or mpiexec";
             return Err(Error::option("nproc-per-node", cause));
         }
-        with_defaults(config, &*config.method.implementation(), &mut drop)?;
-        processes::launch(Task::Train { config: config.clone(), system_prompt }, self.stop, on_event)
+        let folder = with_defaults(config, &*config.method.implementation(), &mut drop)?.output_dir;
+        let (task, mut has_started) = (Task::Train { config: config.clone(), system_prompt }, false);
+        let result = processes::launch(task, self.stop, &mut |event| {
+            has_started |= matches!(event, Event::Started(_));
+            on_event(event);
+        });
+        if let Err(lost @ Error::Lost(_)) = &result
+            && has_started
+            && let Err(unwritten) = output::record_loss(&folder, lost)
+        {
+            on_event(Event::Warning(unwritten.to_string()));
+        }
+        result
     }
 
     /// Trains as one of `world`'s processes.

@@ -62,6 +62,13 @@ pub fn bench_generation(
         length,
         "at least 2, since the first token comes with the prompt",
     )?;
+    let mut parallel = config.parallel.clone();
+    if parallel.resolve().map(|()| parallel.devices() > 1 || parallel.shard_weights)? {
+        return Err(crate::Error::option(
+            "generate",
+            "times one device; leave out --nproc-per-node and --shard-weights",
+        ));
+    }
     let (device, description) = Device::choose(config.model.device)?;
     let (path, random_weights) = locate(&config.model, events)?;
     let (quantization, dtype) =

@@ -23,9 +23,19 @@ pub(super) fn validate(options: &MethodOptions) -> Result<()> {
     require((0.0..=1.0).contains(&own.lmbda), "lmbda", own.lmbda, "from 0 to 1")?;
     let temperature = own.distill_temperature;
     require((0.01..=100.0).contains(&temperature), "distill-temperature", temperature, "from 0.01 to 100")?;
+    let has =
+        |file| own.teacher_model.as_ref().is_some_and(|name| std::path::Path::new(name).join(file).exists());
+    if has("adapter_config.json") && !has("config.json") {
+        return Err(Error::option("teacher-model", "is an adapter; give it as --teacher-adapter"));
+    }
     if own.teacher_model.is_none() && own.teacher_adapter.is_none() {
         let cause = "is needed; give a folder or a Hub name, or an adapter for --model as --teacher-adapter";
         return Err(Error::option("teacher-model", cause));
+    }
+    let has =
+        |file| own.teacher_model.as_ref().is_some_and(|name| std::path::Path::new(name).join(file).exists());
+    if has("adapter_config.json") && !has("config.json") {
+        return Err(Error::option("teacher-model", "is an adapter; give it as --teacher-adapter"));
     }
     if own.teacher_model.is_none() && own.teacher_model_revision.is_some() {
         return Err(Error::option("teacher-model-revision", "needs --teacher-model"));

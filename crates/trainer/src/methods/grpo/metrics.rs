@@ -3,7 +3,7 @@
 use objectives::{Metrics, mean_and_deviation};
 use serde_json::{Map, Value, json};
 
-use crate::methods::agent::{CALLS, OVERLONG};
+use crate::methods::agent::{CALLS, FAILURES, OVERLONG};
 use crate::methods::roll_out::Sample;
 use crate::{Event, Events, Finish};
 
@@ -12,7 +12,8 @@ const SYMPTOM_ROLLOUTS: u64 = 3;
 const CUT_OFF: &str = "completions/clipped_ratio";
 const NO_SIGNAL: &str = "frac_reward_zero_std";
 const UNSCORED: &str = "frac_unscored";
-const SYMPTOMS: [(&str, &str); 4] = [
+const SYMPTOMS: [(&str, &str); 5] = [
+    (FAILURES, "most calls of tools fail; completions.jsonl has the errors that the model was shown"),
     (UNSCORED, "no reward applies to most completions, so they teach nothing; add one that does"),
     (
         OVERLONG,

@@ -54,6 +54,10 @@ impl Remote for FunctionReward {
     fn check_row(&self, row: &Example) -> Result<(), RewardError> {
         self.lacking().try_for_each(|name| match REFERENCE_COLUMNS.contains(&name) {
             true => reference(&row.columns).map(drop),
+            false if ["prompt", "completion"].contains(&name) => {
+                Err(format!("it takes `{name}`, and gets a list of them as `{name}s`; rename that parameter")
+                    .into())
+            }
             false => {
                 Err(format!("it takes `{name}`, and the columns are {:?}", self.columns.borrow()).into())
             }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::logs::append;
 use super::now;
-use crate::stored::write_versioned;
+use crate::stored::{read_versioned, write_versioned};
 use crate::{Error, Evaluation, Event, Phase, Result, StepLog};
 
 pub(super) const STATUS: &str = "status.json";
@@ -35,6 +35,27 @@ pub(crate) struct Journal {
     folder: PathBuf,
     status: Status,
     written: Option<(&'static str, Instant)>,
+}
+
+/// Records the `fault` that ended a run in `folder` whose processes could not record it themselves.
+pub(crate) fn record_loss(folder: &Path, fault: &Error) -> Result<()> {
+    let mut status: Map<String, Value> = read_versioned(&folder.join(STATUS), VERSION)?;
+    if status.get("phase").is_some_and(|phase| phase != "failed") {
+        let (step, cause) = (status.get("step").cloned(), fault.to_string());
+        append(
+            &folder.join(EVENTS),
+            &[json!({"time": now(), "step": step, "event": "failed", "message": cause})],
+        )?;
+        let ending = [
+            ("phase", json!("failed")),
+            ("error", json!(cause)),
+            ("remaining_s", Value::Null),
+            ("updated_at", json!(now())),
+        ];
+        status.extend(ending.map(|(name, value)| (name.to_owned(), value)));
+        write_versioned(&folder.join(STATUS), VERSION, &status)?;
+    }
+    Ok(())
 }
 
 impl Journal {

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 pub(crate) use checkpoint::{Best, Checkpoints, Progress};
+pub(crate) use journal::record_loss;
 pub(crate) use logs::Logs;
 pub(crate) use recorder::Recorder;
 pub(crate) use settings::{OWN_METHOD, Settings};
