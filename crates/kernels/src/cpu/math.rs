@@ -280,9 +280,13 @@ impl Isa {
             for ((gate, up), dy) in gate.chunks_mut(step).zip(up.chunks_mut(step)).zip(d_output.chunks(step))
             {
                 let (x, dy) = (load_short(simd, gate, 0.0), load_short(simd, dy, 0.0));
-                let open = sigmoid(simd, x * simd.mul_add(x * simd.splat(b), x, simd.splat(a)));
+                let inner = x * simd.mul_add(x * simd.splat(b), x, simd.splat(a));
+                let open = sigmoid(simd, inner);
+                // GELU's steepness would magnify the rounding of the difference.
+                let closed =
+                    if b == 0.0 { simd.splat(1.0) - open } else { sigmoid(simd, simd.splat(0.0) - inner) };
                 let (passed, steepness) = (x * open, simd.mul_add(x * simd.splat(3.0 * b), x, simd.splat(a)));
-                let derivative = simd.mul_add(passed * steepness, simd.splat(1.0) - open, open);
+                let derivative = simd.mul_add(passed * steepness, closed, open);
                 store_short(simd, dy * load_short(simd, up, 0.0) * derivative, gate);
                 store_short(simd, dy * passed, up);
             }

@@ -33,9 +33,9 @@ fn opening<B: Backend>(gate: Tensor<B, 2>, activation: Activation) -> [Tensor<B,
         Activation::GeluTanh => {
             let inner = (gate.clone().square() * CUBIC + 1.0) * gate.clone() * FRAC_2_PI.sqrt();
             let d_inner = (gate.square() * (3.0 * CUBIC) + 1.0) * FRAC_2_PI.sqrt();
-            // Some GPUs' `tanh` overflows where it should be 1.
-            let tanh = inner.clamp(-15.0, 15.0).tanh();
-            return [(tanh.clone() + 1.0) * 0.5, (tanh.square().neg() + 1.0) * d_inner * 0.5];
+            // `(1 + tanh(x)) / 2` is `sigmoid(2x)`, which loses nothing where the tanh is near 1 or -1.
+            let [open, closed] = [2.0, -2.0].map(|factor| sigmoid(inner.clone() * factor));
+            return [open.clone(), open * closed * d_inner * 2.0];
         }
     };
     let open = sigmoid(gate * slope);

@@ -10,7 +10,8 @@ use super::require;
 use crate::Result;
 
 const MOST_PROCESSES: usize = 256;
-const LONGEST_TIMEOUT: u64 = 365 * 24 * 60 * 60;
+/// LLaMA-Factory's recipes ask for nearly six years.
+const LONGEST_TIMEOUT: u64 = 100 * 365 * 24 * 60 * 60;
 
 /// How a run is spread over devices. Under torchrun, srun or mpiexec, the launcher says how many there are.
 #[derive(Debug, Clone, PartialEq, Args, Serialize, Deserialize)]
@@ -42,7 +43,12 @@ impl ParallelOptions {
     pub(crate) fn resolve(&mut self) -> Result<()> {
         let (own, seconds) = (self.nproc_per_node.unwrap_or(1), self.ddp_timeout);
         require((1..=MOST_PROCESSES).contains(&own), "nproc-per-node", own, "from 1 to 256")?;
-        require((1..=LONGEST_TIMEOUT).contains(&seconds), "ddp-timeout", seconds, "from a second to a year")?;
+        require(
+            (1..=LONGEST_TIMEOUT).contains(&seconds),
+            "ddp-timeout",
+            seconds,
+            "from a second to a century",
+        )?;
         self.devices = Some(Placement::from_env()?.map_or(own, |placement| placement.size));
         Ok(())
     }

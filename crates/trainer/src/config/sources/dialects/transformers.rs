@@ -13,7 +13,6 @@ pub(super) const TOKEN: &str = "a token in a recipe; set HF_TOKEN in the environ
 pub(super) const TABLE: Table = &[
     ("activation_checkpointing", Is("gradient-checkpointing")),
     ("base_model", Is("model")),
-    ("ddp_timeout", Is("ddp-timeout")),
     ("sft_dir", Is("dataset")),
     ("eval_batch_size per_device_eval_batch", Is("per-device-eval-batch-size")),
     ("per_device_train_batch", Is("per-device-train-batch-size")),
@@ -45,7 +44,8 @@ pub(super) const TABLE: Table = &[
     ),
     (
         "accelerator_config activation_checkpointing_kwargs attn_implementation \
-         dataloader_multiprocessing_context dataloader_num_workers dataloader_prefetch_factor ddp_* debug \
+         dataloader_multiprocessing_context dataloader_num_workers dataloader_prefetch_factor debug \
+         ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb ddp_static_graph \
          device_map eval_accumulation_steps gradient_checkpointing_kwargs hub_strategy include_for_metrics \
          include_num_input_tokens_seen length_column_name liger_kernel_config local_rank log_level \
          log_level_replica logging_strategy preprocessing_num_workers project torch_compile_* \
