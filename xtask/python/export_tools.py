@@ -55,7 +55,8 @@ class Tools:
         return json.loads(run(*words, *options).stdout)
 
     def gguf(self, *options: object) -> Path:
-        return Path(self.export("--format", "gguf", *options)["files"][0])
+        """In F16 whatever the family, unless `options` name another type."""
+        return Path(self.export("--format", "gguf", "--gguf-type", "f16", *options)["files"][0])
 
     def loss(self, *options: object) -> float:
         words = [self.temper, "eval", "--json", "--device", "cpu", "--dtype", "f32"]

@@ -304,3 +304,15 @@ fn an_option_that_would_be_ignored_is_refused() {
     }
     scratch.fail("export --model llama --quantization nf4 --output-dir @out", 2, "--format nf4");
 }
+
+#[test]
+fn a_model_that_overflows_f16_gets_bf16_in_gguf() {
+    let scratch = Scratch::new();
+    for (model, kind) in [("granite4", "BF16"), ("llama", "F16")] {
+        scratch.succeed(&format!("export --model {model} --format gguf --output-dir @{model}"));
+        assert!(scratch.path(&format!("{model}/model-{kind}.gguf")).exists(), "{model}");
+    }
+    let messages =
+        scratch.succeed("export --model granite4 --format gguf --gguf-type f16 --output-dir @asked").1;
+    assert!(messages.contains("can overflow") && scratch.path("asked/model-F16.gguf").exists(), "{messages}");
+}

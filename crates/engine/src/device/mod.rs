@@ -179,6 +179,16 @@ impl Device {
         }
     }
 
+    /// The same for `model`, which gets f16 only by asking if it would overflow there.
+    pub fn precision_for(self, model: &models::ModelConfig, asked: Option<Precision>) -> Result<Precision> {
+        let found = self.precision(asked)?;
+        Ok(if asked.is_none() && found == Precision::F16 && model.overflows_f16 {
+            Precision::F32
+        } else {
+            found
+        })
+    }
+
     /// Does `task` here. A GPU's faults become errors.
     fn run<T: OnBackend>(self, task: T) -> Result<T::Output> {
         match self {

@@ -31,7 +31,7 @@ fn describe_fused(settings: &Settings) -> Result<ModelConfig, Error> {
     }
     let (decoder, width) =
         (Decoder::read(settings, None)?, settings.size("shared_intermediate_size", Some(1024))?);
-    scaled(&Decoder { mlp_width: width, ..decoder }, settings, |layer| {
+    let model = scaled(&Decoder { mlp_width: width, ..decoder }, settings, |layer| {
         let hidden = layer.decoder.hidden;
         let input = layer.linear("shared_mlp.input_linear", "ffn_gate", [2 * width, hidden]);
         MlpConfig {
@@ -39,7 +39,9 @@ fn describe_fused(settings: &Settings) -> Result<ModelConfig, Error> {
             down: layer.linear("shared_mlp.output_linear", "ffn_down", [hidden, width]),
             ..layer.mlp()
         }
-    })
+    })?;
+    // In the 350M model, one short question takes an MLP's inner values to 65,449, and f16 ends at 65,504.
+    Ok(ModelConfig { overflows_f16: true, ..model })
 }
 
 fn scaled(

@@ -168,6 +168,7 @@ impl Decoder {
             tied_head: self.tied_head,
             logit_scale: 1.0,
             logit_cap: None,
+            overflows_f16: false,
             f16_stream_scale: 1.0,
             ignored: Vec::new(),
             gguf,

@@ -67,6 +67,8 @@ pub struct ModelConfig {
     pub logit_cap: Option<f32>,
     /// The model as llama.cpp knows it.
     pub gguf: GgufConfig,
+    /// Whether its activations pass f16's range, at a place where no scale undoes that.
+    pub overflows_f16: bool,
     /// A power of two that keeps the stream within f16, where norms stand on both sides of each branch.
     pub(crate) f16_stream_scale: f32,
     /// The starts of the names of tensors that a checkpoint may hold, and that nothing reads.

@@ -26,7 +26,7 @@ pub struct ExportConfig {
     #[arg(long, value_enum)]
     pub base: Option<MergeBase>,
 
-    /// How a GGUF file holds its matrices [default: f16]
+    /// How a GGUF file holds its matrices [default: f16, or bf16 for a model that overflows f16]
     #[arg(long, alias = "outtype", value_enum, ignore_case = true)]
     pub gguf_type: Option<GgufType>,
 
@@ -123,8 +123,8 @@ impl ExportConfig {
         options
     }
 
-    /// The format in full. An option that it would ignore is refused.
-    pub(crate) fn validate(&self) -> Result<Format> {
+    /// Refuses an option that the format would ignore.
+    pub(crate) fn validate(&self) -> Result<()> {
         let (is_gguf, has_adapter) = (self.format == ExportFormat::Gguf, self.model.adapter.is_some());
         let faults = [
             (self.output_dir.as_os_str().is_empty(), "output-dir", "is empty; name a folder"),
@@ -156,17 +156,24 @@ impl ExportConfig {
         if let Some((_, option, cause)) = faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
             return Err(Error::option(option, cause));
         }
-        let kind = match self.gguf_type.unwrap_or_default() {
+        Ok(())
+    }
+
+    /// The format in full, for `model`.
+    pub(crate) fn format_for(&self, model: &models::ModelConfig) -> Format {
+        // llama.cpp rounds a matrix's input to the matrix's own type.
+        let usual = if model.overflows_f16 { GgufType::Bf16 } else { GgufType::default() };
+        let kind = match self.gguf_type.unwrap_or(usual) {
             GgufType::F16 => export::GgufType::F16,
             GgufType::Bf16 => export::GgufType::Bf16,
             GgufType::Q8_0 => export::GgufType::Q8_0,
             GgufType::Q4KM => export::GgufType::Q4KM,
         };
-        Ok(match self.format {
+        match self.format {
             ExportFormat::Merged => Format::Merged,
             ExportFormat::Nf4 => Format::Nf4,
             ExportFormat::Gguf if self.adapter_only => Format::GgufAdapter(kind),
             ExportFormat::Gguf => Format::Gguf(kind),
-        })
+        }
     }
 }

@@ -96,8 +96,8 @@ impl<'a> Budget<'a> {
         // The processes on a machine share its memory, unless each has a card.
         let on_machine = config.parallel.nproc_per_node.unwrap_or(1).max(World::joined().local_size());
         let sharers = if device == Some(Device::Cpu) { on_machine as u64 } else { 1 };
-        let precision =
-            device.map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision(asked))?;
+        let precision = device
+            .map_or(Ok(asked.unwrap_or(Precision::Bf16)), |device| device.precision_for(model, asked))?;
         let teacher =
             workload.teaching.as_ref().map(|it| TeacherSize::of(it, (model, &footprint), precision));
         Ok(Self {

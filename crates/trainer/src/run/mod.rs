@@ -222,9 +222,9 @@ fn read(
     device: Device,
     events: Events<'_>,
 ) -> Result<(Job, ModelSource)> {
-    config.model.dtype = Some(device.precision(config.model.dtype)?);
     config.data.legacy_rows |= earlier.has_legacy_rows();
     let mut source = earlier.open(&mut config.model, events)?;
+    config.model.dtype = Some(device.precision_for(&source.config, config.model.dtype)?);
     let config = Resolved::new(config, method.task(), &source, events)?;
 
     methods::start(method, &config, events)?;

@@ -30,7 +30,10 @@ impl Trainer {
         events: Events<'_>,
     ) -> Result<Self> {
         events(Event::Notice(format!("device: {description}")));
-        let precision = device.precision(options.dtype)?;
+        let precision = device.precision_for(&source.config, options.dtype)?;
+        if precision == crate::Precision::F16 && source.config.overflows_f16 {
+            events(Event::Warning("this model's activations can overflow f16; leave out --dtype".into()));
+        }
         let folder = source.weights(events)?;
         source.settle_quantization(&folder, options.quantization.is_some(), events)?;
         let mut engine = Engine::load_for(

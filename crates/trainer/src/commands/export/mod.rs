@@ -71,9 +71,15 @@ pub fn export(config: &ExportConfig, mut on_event: impl FnMut(Event)) -> Result<
 }
 
 fn run(config: &ExportConfig, events: Events<'_>) -> Result<Exported> {
-    let format = config.validate()?;
-    format.check(&config.output_dir)?;
+    config.validate()?;
     let mut source = ModelSource::open(&config.model, events)?;
+    let format = config.format_for(&source.config);
+    format.check(&config.output_dir)?;
+    if config.gguf_type == Some(crate::GgufType::F16) && source.config.overflows_f16 {
+        let warning =
+            "in f16, llama.cpp can overflow on this model and answer nonsense; leave out --gguf-type";
+        events(Event::Warning(warning.into()));
+    }
     if !is_quantization_known(config, &source) {
         // A guess of NF4 would put its error into weights that may never have had it.
         source.quantization = Quantization::None;
