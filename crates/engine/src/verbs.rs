@@ -77,16 +77,15 @@ impl Engine {
             self.pass.recomputed_layers = self.config().layers;
         }
         let (pending, predictions) = (&mut self.pending, tokens.predictions());
-        let mut scale = [1.0];
-        self.loss_scale.apply(&mut scale);
-        let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale[0]));
+        let scale = self.loss_scale.factor();
+        let (count_before, router_weight) = (pending.count, self.router_loss_weight * f64::from(scale));
         let mut host_loss = 0.0;
         if let Some(each) = objective.constant_gradient() {
             pending.count += predictions as f64;
             self.executor.forward_backward(
                 &tokens,
                 self.pass,
-                LossGradient::Constant(each * scale[0]),
+                LossGradient::Constant(each * scale),
                 router_weight,
             )?;
         } else {
@@ -101,7 +100,7 @@ impl Engine {
                 host_loss = loss.sum;
                 pending.count += loss.count;
                 pending.metrics.merge(&loss.metrics);
-                self.loss_scale.apply(&mut loss.gradient);
+                loss.gradient.iter_mut().for_each(|gradient| *gradient *= scale);
                 Ok((loss.gradient, loss.count))
             };
             self.executor.forward_backward(
@@ -128,8 +127,6 @@ impl Engine {
         let Sums { losses: [loss, scaled_loss], count, tokens, metrics } =
             all.into_iter().fold(Sums::default(), Sums::plus);
         if self.world.size() > 1 {
-            // A process with no examples has not yet fixed the step's scale.
-            self.loss_scale.apply(&mut [1.0]);
             self.executor.sum_gradients(self.world)?;
             totals = self.executor.totals()?;
         }

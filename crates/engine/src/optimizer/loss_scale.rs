@@ -14,37 +14,29 @@ const PATIENCE: u32 = 500;
 /// What a step's gradients are multiplied by: always a power of two, so that it rounds nothing.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LossScale {
-    /// The largest gradient is brought to about two to this power. Only f16 has one.
+    /// Only f16 has one.
     exponent: Option<i32>,
     calm_steps: u32,
-    /// Fixed by the step's first gradient that is not zero, since objectives differ widely in theirs.
-    factor: Option<f32>,
 }
 
 impl LossScale {
     pub(crate) fn new(dtype: DType) -> Self {
-        Self { exponent: (dtype == DType::F16).then_some(FIRST), calm_steps: 0, factor: None }
+        Self { exponent: (dtype == DType::F16).then_some(FIRST), calm_steps: 0 }
     }
 
     pub(crate) fn restart(&mut self) {
-        *self = Self { exponent: self.exponent.map(|_| FIRST), calm_steps: 0, factor: None };
+        *self = Self { exponent: self.exponent.map(|_| FIRST), calm_steps: 0 };
     }
 
-    /// Scales one micro-batch's gradients.
-    pub(crate) fn apply(&mut self, gradients: &mut [f32]) {
-        let Some(exponent) = self.exponent else { return };
-        if self.factor.is_none() {
-            let largest = gradients.iter().fold(0f32, |largest, gradient| largest.max(gradient.abs()));
-            let shift = || exponent - (largest.log2().ceil() as i32).clamp(-40, 40);
-            self.factor = largest.is_normal().then(|| 2f32.powi(shift()));
-        }
-        gradients.iter_mut().for_each(|gradient| *gradient *= self.factor.unwrap_or(1.0));
+    /// It does not depend on the batch, so every process of a run has the same.
+    pub(crate) fn factor(&self) -> f32 {
+        self.exponent.map_or(1.0, |exponent| 2f32.powi(exponent))
     }
 
     /// Ends a step. Returns what its totals on the device must be divided by, and whether it
     /// overflowed: its loss is finite, its gradient is not, and a lower scale may yet mend that.
     pub(crate) fn finish(&mut self, loss: f64, gradient_norm: f64) -> (f64, bool) {
-        let factor = self.factor.take().map_or(1.0, f64::from);
+        let factor = f64::from(self.factor());
         let Some(exponent) = &mut self.exponent else { return (factor, false) };
         let overflowed = loss.is_finite() && !gradient_norm.is_finite() && *exponent > LOWEST;
         self.calm_steps += 1;
@@ -62,10 +54,9 @@ mod tests {
     use super::*;
 
     fn step(scale: &mut LossScale, gradient: f32, gradient_norm: f64) -> (f32, f64, bool) {
-        let mut gradients = [gradient];
-        scale.apply(&mut gradients);
+        let scaled = gradient * scale.factor();
         let (factor, overflowed) = scale.finish(1.0, gradient_norm);
-        (gradients[0], factor, overflowed)
+        (scaled, factor, overflowed)
     }
 
     #[test]
@@ -73,7 +64,7 @@ mod tests {
         let mut scale = LossScale::new(DType::F16);
         assert_eq!(step(&mut scale, -1.0, f64::INFINITY), (-8.0, 8.0, true));
         (0..PATIENCE).for_each(|_| assert_eq!(step(&mut scale, -1.0, 1.0), (-2.0, 2.0, false)));
-        assert_eq!(step(&mut scale, 1.0 / 1024.0, 1.0), (4.0, 4096.0, false));
+        assert_eq!(step(&mut scale, 1.0, 1.0), (4.0, 4.0, false));
     }
 
     #[test]
@@ -81,12 +72,5 @@ mod tests {
         let mut scale = LossScale::new(DType::F16);
         assert_eq!((0..20).filter(|_| step(&mut scale, -1.0, f64::NAN).2).count(), 7);
         assert_eq!(step(&mut LossScale::new(DType::BF16), -1.0, f64::NAN), (-1.0, 1.0, false));
-    }
-
-    #[test]
-    fn one_factor_serves_the_whole_step() {
-        let (mut scale, mut batches) = (LossScale::new(DType::F16), [[0.0], [0.5], [4.0]]);
-        batches.iter_mut().for_each(|gradients| scale.apply(gradients));
-        assert_eq!((batches, scale.finish(1.0, 1.0)), ([[0.0], [8.0], [64.0]], (16.0, false)));
     }
 }
