@@ -38,6 +38,11 @@ impl<'a> Rig<'a> {
             .with_context(|| format!("{}: build the whole workspace to get it", simulator.display()))?;
         // One file under two names is loaded once, so both share the card.
         fs::hard_link(driver.join("libcuda.so"), driver.join(CUBLASLT))?;
+        // NVRTC's results go by a kernel's whole source, so they can outlive a run. The self-check's verdicts must not.
+        let (compiled, cache) = (workspace::cache("gpu-kernels")?, scratch.path().join("cache"));
+        fs::create_dir_all(&compiled).and_then(|()| fs::create_dir(&cache))?;
+        #[cfg(unix)]
+        std::os::unix::fs::symlink(&compiled, cache.join("cuda"))?;
         Ok(Self { temper: Program::Temper(temper), tools, inspection, scratch, driver })
     }
 
