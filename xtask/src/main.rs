@@ -29,6 +29,8 @@ mod release;
 mod serve;
 mod smoke;
 mod synth;
+mod trackers;
+mod tutorial;
 mod verdict;
 mod workspace;
 
@@ -45,6 +47,8 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 enum Task {
     /// Trains a real model for a few steps, and fails unless its held-out loss fell.
     Smoke(smoke::Args),
+    /// Runs the commands of docs/tutorial.md in an empty folder, and checks their results.
+    Tutorial(workspace::Binary),
     /// Takes two tasks from a CSV through training and every export to their real readers, and scores them there.
     Journey(journey::Args),
     /// Repeats the README's result: a small model learns to turn orders into JSON, on a CPU.
@@ -78,6 +82,8 @@ enum Task {
     Push(push::Args),
     /// Runs the `openai` client, lm-eval and a crowd of clients against `temper serve` on loopback.
     Serve(serve::Args),
+    /// Reports a run to a real MLflow server that is killed meanwhile, and to the W&B client's offline record.
+    Trackers(workspace::Binary),
     /// Fuzzes the parsers.
     Fuzz(fuzz::Args),
     /// Makes the release archive, and runs the quick start from it.
@@ -91,6 +97,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Smoke(args) => smoke::run(&args),
+        Task::Tutorial(binary) => tutorial::run(&binary),
         Task::Journey(args) => journey::run(&args),
         Task::Orders(args) => orders::run(&args),
         Task::Parity(args) => parity::run(&args),
@@ -108,6 +115,7 @@ fn main() -> ExitCode {
         Task::Export(args) => export::run(&args),
         Task::Push(args) => push::run(&args),
         Task::Serve(args) => serve::run(&args),
+        Task::Trackers(binary) => trackers::run(&binary),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Release(args) => release::run(&args),

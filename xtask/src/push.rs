@@ -1,8 +1,7 @@
 //! `cargo xtask push`: uploads to a Hub on loopback, beside the official Python client.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::process;
 use crate::python::Python;
 use crate::verdict::Verdict;
 use crate::workspace::{self, Binary};
@@ -22,10 +21,5 @@ pub fn run(args: &Args) -> Result<()> {
     let mut script = python.script("check_push.py");
     script.arg("--temper").arg(temper).arg("--model").arg(python.model_folder(&args.model)?);
     script.arg("--fixtures").arg(workspace::path("crates/test-support/fixtures"));
-    let claims: Vec<(bool, String)> = process::run(&mut script)?.json()?;
-    ensure!(!claims.is_empty(), "check_push.py checked nothing");
-
-    let mut verdict = Verdict::default();
-    claims.into_iter().for_each(|(holds, claim)| verdict.check(holds, claim));
-    verdict.finish()
+    Verdict::of_script(&mut script)?.finish()
 }

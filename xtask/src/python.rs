@@ -27,6 +27,11 @@ impl Python {
         Self::set_up_in("packaging", "requirements-dist.txt", "uv and wheel")
     }
 
+    /// The same for `~/.cache/temper/trackers`, which has MLflow and the W&B client.
+    pub fn set_up_trackers() -> Result<Self> {
+        Self::set_up_in("trackers", "requirements-trackers.txt", "MLflow and W&B")
+    }
+
     fn set_up_in(folder: &str, requirements: &str, what: &str) -> Result<Self> {
         let venv = workspace::cache(folder)?;
         let programs = venv.join(if cfg!(windows) { "Scripts" } else { "bin" });

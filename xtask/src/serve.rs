@@ -1,8 +1,7 @@
 //! `cargo xtask serve`: real clients against `temper serve` on loopback.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::process;
 use crate::python::Python;
 use crate::verdict::Verdict;
 use crate::workspace::{self, Binary};
@@ -28,10 +27,5 @@ pub fn run(args: &Args) -> Result<()> {
     script.arg("--temper").arg(temper).arg("--model").arg(python.model_folder(&args.model)?);
     script.arg("--fixtures").arg(workspace::path("crates/test-support/fixtures"));
     script.args(["--requests", &args.requests.to_string(), "--only"]).args(&args.only);
-    let claims: Vec<(bool, String)> = process::run(&mut script)?.json()?;
-    ensure!(!claims.is_empty(), "check_serve.py checked nothing");
-
-    let mut verdict = Verdict::default();
-    claims.into_iter().for_each(|(holds, claim)| verdict.check(holds, claim));
-    verdict.finish()
+    Verdict::of_script(&mut script)?.finish()
 }

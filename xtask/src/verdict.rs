@@ -1,8 +1,11 @@
 //! Checks that are all printed before any of them fails the task.
 
 use std::fmt::Display;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
+
+use crate::process;
 
 #[derive(Default)]
 pub struct Verdict {
@@ -13,6 +16,14 @@ impl Verdict {
     pub fn check(&mut self, holds: bool, claim: impl Display) {
         println!("{}  {claim}", if holds { "ok  " } else { "FAIL" });
         self.failures += usize::from(!holds);
+    }
+
+    /// Runs a script that prints a JSON list of claims, each after whether it holds.
+    pub fn of_script(script: &mut Command) -> Result<Self> {
+        let (claims, mut verdict) = (process::run(script)?.json::<Vec<(bool, String)>>()?, Self::default());
+        ensure!(!claims.is_empty(), "the script checked nothing");
+        claims.into_iter().for_each(|(holds, claim)| verdict.check(holds, claim));
+        Ok(verdict)
     }
 
     /// Checks that in each pair the first value is within a relative `limit` of the second.

@@ -9,9 +9,10 @@ use clap::Args;
 use crate::Fault;
 use crate::progress::Progress;
 
-const FILES: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 4] = [
     ("data/train.jsonl", include_str!("../starter/train.jsonl")),
     ("data/eval.jsonl", include_str!("../starter/eval.jsonl")),
+    ("data/tickets.csv", include_str!("../starter/tickets.csv")),
     ("temper.toml", include_str!("../starter/temper.toml")),
 ];
 
