@@ -1,17 +1,21 @@
 use std::cell::RefCell;
+use std::ops::Range;
 
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 
-use super::{SpanRows, Tile, close_up, room, stretches};
+use super::{SpanRows, Tile, close_up, first_needed, room, stretches};
 use crate::cpu::gemm::{Panels, Right, WordsBuffer, Write, multiply};
 use crate::cpu::matrix::{Held, Matrix};
 use crate::cpu::output::{Block, Output};
+use crate::rows::pieces;
 use crate::simd::{Isa, MAX_LANES};
 use crate::{Attended, Cpu, Heads, Span, Spans};
 
-/// Each running span holds gradients for its whole prefix, so a large family takes turns.
-const SPANS_AT_ONCE: usize = 8;
+/// A longer span is cut into tasks. A 7B model has four key heads, which alone would leave most cores idle.
+const TASK_TOKENS: usize = 256;
+/// Each running task holds gradients for all the keys that it sees, so a large family takes turns.
+const MOST_TASKS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Copy)]
 struct Operands<'a> {
@@ -23,9 +27,10 @@ struct Operands<'a> {
     d_output: Matrix<'a>,
 }
 
-/// One key head of one span.
+/// One key head of some of a span's queries.
 struct Task<'a> {
     span: &'a Span,
+    tokens: Range<usize>,
     key_head: usize,
     d_queries: Block<'a>,
 }
@@ -76,7 +81,13 @@ pub(in crate::cpu) fn attend_backward(
             let mut d_queries = d_queries.take_columns(heads.group() * heads.size);
             families.push(Family {
                 tasks: (spans.iter())
-                    .map(|span| Task { span, key_head, d_queries: d_queries.take_rows(span.queries.len()) })
+                    .flat_map(|span| pieces(&span.queries, TASK_TOKENS).map(move |(_, own)| (span, own)))
+                    .map(|(span, tokens)| Task {
+                        d_queries: d_queries.take_rows(tokens.len()),
+                        span,
+                        tokens,
+                        key_head,
+                    })
                     .collect(),
                 d_keys_and_values: d_keys_and_values.each_mut().map(|block| block.take_columns(heads.size)),
             });
@@ -99,12 +110,15 @@ impl<'a> Family<'a> {
         let run =
             |task: Task<'a>| (task.span, SCRATCH.with_borrow_mut(|scratch| task.run(operands, scratch)));
         let mut totals = [(); 2].map(|()| vec![0.0; rows * size]);
+        let at_once = rayon::current_num_threads().min(MOST_TASKS_AT_ONCE);
         while !self.tasks.is_empty() {
-            let wave: Vec<_> = self.tasks.drain(..self.tasks.len().min(SPANS_AT_ONCE)).collect();
+            let wave: Vec<_> = self.tasks.drain(..self.tasks.len().min(at_once)).collect();
             let found: Vec<_> = wave.into_par_iter().with_max_len(1).map(run).collect();
-            for (span, sums) in found {
+            for (span, (first_seen, sums)) in found {
                 for (totals, sums) in totals.iter_mut().zip(sums) {
-                    for (row, sums) in span.key_rows().zip(sums.chunks(size.next_multiple_of(MAX_LANES))) {
+                    for (row, sums) in
+                        span.key_rows().skip(first_seen).zip(sums.chunks(size.next_multiple_of(MAX_LANES)))
+                    {
                         isa.add(&mut totals[(row - first_row) * size..][..size], sums);
                     }
                 }
@@ -117,25 +131,27 @@ impl<'a> Family<'a> {
 }
 
 impl Task<'_> {
-    /// Writes the queries' gradients, and returns those of the keys and the values that it saw, by position.
-    fn run(mut self, operands: Operands<'_>, scratch: &mut Scratch) -> [Vec<f32>; 2] {
+    /// Writes the queries' gradients. Returns the first position that it saw, and the keys' and the values' gradients from there.
+    fn run(mut self, operands: Operands<'_>, scratch: &mut Scratch) -> (usize, [Vec<f32>; 2]) {
         let (Operands { isa, heads, qkv, .. }, span) = (operands, self.span);
-        let (size, seen) = (heads.size, span.history() + span.queries.len());
+        let [start, end] =
+            [self.tokens.start, self.tokens.end].map(|token| span.history() + token - span.queries.start);
+        let (size, first_seen) = (heads.size, first_needed(heads, start));
         let kv = qkv.with_columns(heads.query_width()..heads.width());
         let [keys, values] = SpanRows::of_head(kv, heads, self.key_head, span);
         let padded_size = size.next_multiple_of(MAX_LANES);
-        let mut sums = [(); 2].map(|()| vec![0.0; seen * padded_size]);
-        for [tokens, seen] in stretches(span, span.queries.clone(), heads) {
+        let mut sums = [(); 2].map(|()| vec![0.0; (end - first_seen) * padded_size]);
+        for [tokens, seen] in stretches(span, self.tokens.clone(), heads) {
             scratch.keys_transposed.pack(isa, Right::Transposed(&keys), 0..size, seen.clone());
             scratch.values_transposed.pack(isa, Right::Transposed(&values), 0..size, seen.clone());
             scratch.keys.pack(isa, Right::Plain(&keys), seen.clone(), 0..size);
             for tile in Tile::cover(span, tokens, heads.group(), seen.start) {
-                let sums = sums.each_mut().map(|all| &mut all[seen.start * padded_size..]);
+                let sums = sums.each_mut().map(|all| &mut all[(seen.start - first_seen) * padded_size..]);
                 self.find_score_gradients(operands, &tile, scratch);
                 self.spread_score_gradients(operands, &tile, scratch, sums);
             }
         }
-        sums
+        (first_seen, sums)
     }
 
     /// Computes the tile's softmax weights again, and the gradient of its unscaled scores.
