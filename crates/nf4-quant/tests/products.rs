@@ -45,7 +45,8 @@ fn the_product_and_its_input_gradient_match_the_decoded_weight() {
     }
 }
 
-/// One-hot rows pick out single weights, so this holds each expanded value to `dequantize`'s, bit for bit.
+/// One-hot rows pick out single weights, so this holds each expanded value to `dequantize`'s, bit for bit. Where the
+/// product's type is a 16-bit integer, the value is first moved by up to half of that integer's unit.
 #[test]
 fn a_product_multiplies_by_the_decoded_weights_rounded_to_its_type() {
     let (mut rng, device, [outputs, inputs]) = (StdRng::seed_from_u64(0), Default::default(), [147, 192]);
@@ -58,8 +59,15 @@ fn a_product_multiplies_by_the_decoded_weights_rounded_to_its_type() {
         for (dtype, rows) in [(DType::F32, 1), (DType::BF16, 1), (DType::F32, 192), (DType::BF16, 16)] {
             let ones = Tensor::<Cpu, 2>::eye(inputs, &device).cast(dtype).split(rows, 0);
             let found = ones.into_iter().map(|x| ops::linear(x, vec![part.clone()], None).0).collect();
+            let in_integers = dtype == DType::BF16 && isa.multiplies_integers();
+            // A row as long as its blocks' scales allow, which are about 1, has a length of 65,000 units.
+            let half_unit = if in_integers { 0.505 * (inputs as f32).sqrt() / 65_000.0 } else { 0.0 };
+            let [least, most] =
+                [-half_unit, half_unit].map(|by| to_floats((decoded.clone() + by).cast(dtype)));
+            let found = to_floats(Tensor::cat(found, 0));
+            assert_eq!(found.len(), least.len());
             assert!(
-                to_floats(Tensor::cat(found, 0)) == to_floats(decoded.clone().cast(dtype)),
+                (0..found.len()).all(|at| (least[at]..=most[at]).contains(&found[at])),
                 "{isa} {dtype:?} {rows}"
             );
         }

@@ -10,6 +10,7 @@ use crate::program::Program;
 use crate::workspace;
 
 const MIB: f64 = (1 << 20) as f64;
+const RECOMPUTING_LIMIT_MIB: f64 = 520.0;
 
 fn mebibytes(bytes: Option<u64>) -> Result<f64> {
     Ok(bytes.context("this system does not report memory")? as f64 / MIB)
@@ -24,10 +25,10 @@ impl Bench<'_> {
         let theirs = Program::Peer(self.python).train(&batch(1), &self.scratch.join("peer"), 2)?;
         let (ours, theirs) = (mebibytes(ours.peak_bytes)?, mebibytes(theirs.peak_bytes)?);
         self.verdict.check(
-            4.0 * ours <= theirs,
+            ours <= RECOMPUTING_LIMIT_MIB && 4.0 * ours <= theirs,
             format!(
                 "with recomputation: {ours:.0} MiB for 8 chats at once, and the peer {theirs:.0} for one: {:.3} of it; \
-                 the limit is a quarter",
+                 the limits are {RECOMPUTING_LIMIT_MIB} MiB and a quarter",
                 ours / theirs
             ),
         );

@@ -8,6 +8,8 @@ use crate::program::Options;
 pub struct Processor {
     pub name: String,
     pub has_bf16: bool,
+    /// Zen 1 or 2, which multiply integers no faster than floats.
+    pub is_early_zen: bool,
     is_kept_to_avx2: bool,
 }
 
@@ -17,7 +19,7 @@ impl Processor {
         if !is_kept_to_avx2 {
             return whole;
         }
-        Self { name: format!("{}, kept to AVX2", whole.name), has_bf16: false, is_kept_to_avx2 }
+        Self { name: format!("{}, kept to AVX2", whole.name), has_bf16: false, is_kept_to_avx2, ..whole }
     }
 
     /// Keeps temper, PyTorch and its libraries to the instructions that may be used.
@@ -106,6 +108,7 @@ impl Processor {
                 notable.join(" ")
             ),
             has_bf16: notable.iter().any(|flag| flag.ends_with("bf16")),
+            is_early_zen: field("cpu family") == Some("23"),
             is_kept_to_avx2: false,
         }
     }

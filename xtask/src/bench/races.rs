@@ -51,6 +51,11 @@ impl Bench<'_> {
         );
     }
 
+    /// The goals of SFT and DPO, given the one for AVX2. Early Zens get half a point less, and bf16 half a point more.
+    fn goals_around(&self, avx2: f64) -> [f64; 2] {
+        [if self.processor.is_early_zen { avx2 - 0.5 } else { avx2 }, avx2 + 0.5]
+    }
+
     /// With a `shape`, only the tokenizer is the model's, and the weights are random.
     pub(super) fn sft(&mut self, shape: Option<Shape>) -> Result<()> {
         let (batch, passes) = (self.args.peer_batch, SEQUENCES_PER_STEP / self.args.peer_batch.max(1));
@@ -85,7 +90,7 @@ impl Bench<'_> {
                 let goal = if matches!(shape, Shape::Hybrid | Shape::Mixture) { 1.5 } else { 2.0 };
                 self.judge(&format!("SFT at the {shape:?} shape"), &runs, [goal; 2]);
             }
-            None => self.judge("SFT, 8 GSM8K chats", &runs, [2.0, 3.0]),
+            None => self.judge("SFT, 8 GSM8K chats", &runs, self.goals_around(3.0)),
         }
         Ok(())
     }
@@ -100,7 +105,7 @@ impl Bench<'_> {
 
     pub(super) fn dpo(&mut self) -> Result<()> {
         let runs = self.race_on_pairs("dpo")?;
-        self.judge("DPO, 4 pairs", &runs, [2.5, 3.5]);
+        self.judge("DPO, 4 pairs", &runs, self.goals_around(3.5));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use super::rowwise::{glu, log_probs};
 use super::{families, generation, hybrid, mixture};
 use crate::{
     Activation, AdamW, Dropout, Heads, Kernels, LowRank, Moments, Norm, Part, Projection, Rotary, Softening,
-    Span, Spans, Weight, indices, reference, to_floats,
+    Span, Spans, Weight, reference, to_floats,
 };
 
 /// Calls a kernel, or its reference in the reference's run.

@@ -5,12 +5,12 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 use half::bf16;
 
-use super::gemm::{self, Job, Left, Right, Term};
+use super::gemm::{self, IntegerRows, Job, Left, Right, Term};
 use super::matrix::{Borrowed, Floats, Held, Masked, Matrix};
 use super::output::{Block, Output};
 use crate::projection::{Placed, PlacedAdapter};
 use crate::rows::{NibbleSource, RowSource};
-use crate::simd::Isa;
+use crate::simd::{IntegerSet, Isa};
 use crate::{Cpu, Projected, Projection, Weight};
 
 /// A weight's rows, wherever they lie.
@@ -68,6 +68,31 @@ struct Layer<'a> {
     weight: WeightRows<'a>,
     bias: Option<Held>,
     columns: Range<usize>,
+}
+
+/// What the frozen weights multiply: the input, or an output's gradient.
+enum Input<'a> {
+    Floats(Left<'a>),
+    Integers(IntegerRows),
+}
+
+/// A backward product decodes its weights twice for integers, which fewer rows do not pay for.
+const LEAST_INTEGER_BACKWARD_ROWS: usize = 96;
+
+/// The integer instructions to multiply with, if any. They serve only where both operands are rounded already:
+/// integers round less than bf16 has, and far less than four-bit weights have.
+fn integer_set(isa: Isa, dtype: DType, layers: &[Layer<'_>]) -> Option<IntegerSet> {
+    let is_rounded = dtype == DType::BF16 && layers.iter().all(|layer| layer.weight.nibbles().is_some());
+    IntegerSet::of(isa).filter(|set| is_rounded && set.pays())
+}
+
+impl Input<'_> {
+    fn times<'b>(&'b self, right: Right<'b>) -> Term<'b> {
+        match self {
+            Self::Floats(left) => Term::new(left, right),
+            Self::Integers(left) => Term::of_integers(left, right),
+        }
+    }
 }
 
 struct Adapter<'a> {
@@ -168,14 +193,21 @@ pub(super) fn project(x: Tensor<Cpu, 2>, projection: &Projection<Cpu>) -> Projec
     let isa = Isa::for_dtype(dtype);
     let (x, factors) = (Held::new(x), projection.factors.clone().map(Held::new));
     let (layers, adapters) = operands(projection, &factors, x.matrix());
-    let input = Left::new(isa, x.matrix());
 
-    let reduced = reduce_input(isa, &input, [shape[0], projection.total_rank()], dtype, &adapters);
+    let floats = Left::new(isa, x.matrix());
+    let reduced = reduce_input(isa, &floats, [shape[0], projection.total_rank()], dtype, &adapters);
+    let input = match integer_set(isa, dtype, &layers) {
+        Some(set) => {
+            drop(floats);
+            Input::Integers(IntegerRows::new(isa, set, x.matrix()))
+        }
+        None => Input::Floats(floats),
+    };
     let held = reduced.clone().map(Held::new);
     let lows = per_adapter(&adapters, &held, |low| Left::new(isa, low));
 
     let mut terms: Vec<_> =
-        layers.iter().map(|layer| vec![Term::new(&input, Right::Transposed(&layer.weight))]).collect();
+        layers.iter().map(|layer| vec![input.times(Right::Transposed(&layer.weight))]).collect();
     for (adapter, low) in adapters.iter().zip(&lows) {
         terms[adapter.layer].push(Term::new(low, Right::Plain(&adapter.b)));
     }
@@ -205,11 +237,16 @@ pub(super) fn project_backward(
     let (layers, adapters) = operands(projection, &factors, x.matrix());
     let dys: Vec<_> =
         layers.iter().map(|layer| d_output.matrix().with_columns(layer.columns.clone())).collect();
-    let dy_lefts: Vec<_> = dys.iter().map(|dy| Left::new(isa, *dy)).collect();
+    let integers = integer_set(isa, dtype, &layers).filter(|_| shape[0] >= LEAST_INTEGER_BACKWARD_ROWS);
+    let as_left = |&dy| match integers {
+        Some(set) => Input::Integers(IntegerRows::new(isa, set, dy)),
+        None => Input::Floats(Left::new(isa, dy)),
+    };
+    let dy_lefts: Vec<_> = dys.iter().map(as_left).collect();
 
     let d_reduced = (!adapters.is_empty()).then(|| {
         let terms =
-            adapters.iter().map(|adapter| Term::new(&dy_lefts[adapter.layer], Right::Transposed(&adapter.b)));
+            adapters.iter().map(|adapter| dy_lefts[adapter.layer].times(Right::Transposed(&adapter.b)));
         Held::new(reduce(isa, [shape[0], projection.total_rank()], dtype, &adapters, terms))
     });
     if !adapters.is_empty() {
@@ -218,7 +255,7 @@ pub(super) fn project_backward(
 
     wants_input.then(|| {
         let d_lows = per_adapter(&adapters, &d_reduced, |d_low| Left::new(isa, d_low));
-        let base = layers.iter().zip(&dy_lefts).map(|(layer, dy)| Term::new(dy, Right::Plain(&layer.weight)));
+        let base = layers.iter().zip(&dy_lefts).map(|(layer, dy)| dy.times(Right::Plain(&layer.weight)));
         let low_rank = (adapters.iter().zip(&d_lows))
             .map(|(adapter, d_low)| Term::new(d_low, Right::Plain(&adapter.a)).masked(adapter.x.1));
         let mut dx = Output::new(shape, dtype);

@@ -1,5 +1,6 @@
 //! The instruction sets, behind one small trait that every CPU kernel is written over.
 
+mod integers;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -13,6 +14,7 @@ use std::sync::OnceLock;
 use burn::tensor::DType;
 use half::bf16;
 
+pub(crate) use integers::{IntegerSet, IntegerSimd, dispatch_integers, nearest};
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};

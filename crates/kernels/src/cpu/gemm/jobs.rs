@@ -8,6 +8,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::integers::{self, FewRows, IntegerPanels, IntegerRows};
+use super::nibbles::Blocks;
 use super::tile::TILE_ROWS;
 use super::{Left, Panels, Right, Stream, StreamBuffer, Write, multiply};
 use crate::Dropout;
@@ -28,23 +30,45 @@ const MOST_TASK_ROWS: usize = 600;
 /// Rows that are summed over all terms and written out together, from the first-level cache.
 const STRIP_ROWS: usize = 4 * TILE_ROWS;
 /// Deeper operands are cut into pieces of this many words.
-const PIECE_WORDS: usize = 1024;
+const PIECE_WORDS: usize = integers::PIECE;
 /// The depth packed at one time: 272 KiB, and room for an adapter beside a full piece.
 const PASS_WORDS: usize = PIECE_WORDS + 64;
 
+#[derive(Clone, Copy)]
+enum Operand<'a> {
+    Floats(&'a Left<'a>),
+    /// These come only with instruction sets whose word is one value.
+    Integers(&'a IntegerRows),
+}
+
+impl Operand<'_> {
+    /// Its rows, its depth in the words of panels of floats, and its depth in values.
+    fn shape(self) -> [usize; 3] {
+        match self {
+            Self::Floats(left) => [left.words().rows, left.words().depth, left.values],
+            Self::Integers(left) => [left.rows, left.values, left.values],
+        }
+    }
+}
+
 /// `left·right`, with an optional mask on the result.
 pub(crate) struct Term<'a> {
-    left: &'a Left<'a>,
+    left: Operand<'a>,
     right: Right<'a>,
     mask: Option<Dropout>,
 }
 
 impl<'a> Term<'a> {
     pub fn new(left: &'a Left<'a>, right: Right<'a>) -> Self {
-        Self { left, right, mask: None }
+        Self { left: Operand::Floats(left), right, mask: None }
+    }
+
+    pub fn of_integers(left: &'a IntegerRows, right: Right<'a>) -> Self {
+        Self { left: Operand::Integers(left), right, mask: None }
     }
 
     pub fn masked(self, mask: Option<Dropout>) -> Self {
+        assert!(matches!(self.left, Operand::Floats(_)), "only a product of floats takes a mask");
         Self { mask, ..self }
     }
 }
@@ -63,7 +87,7 @@ struct Sum<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(out: Block<'a>, terms: Vec<Term<'a>>) -> Self {
-        assert!(terms[0].mask.is_none() && terms.iter().all(|term| term.left.words().rows == out.rows()));
+        assert!(terms[0].mask.is_none() && terms.iter().all(|term| term.left.shape()[0] == out.rows()));
         Self { out, sum: Sum { terms, scale: 1.0, bias: None } }
     }
 
@@ -114,7 +138,11 @@ fn row_cuts(bands: usize, threads: usize) -> usize {
 
 #[derive(Default)]
 struct Scratch {
-    panels: Vec<Panels>,
+    /// For each piece of a pass.
+    panels: Vec<(Panels, IntegerPanels)>,
+    /// Where panels of integers are decoded first.
+    staged: Panels,
+    few_rows: FewRows,
     sums: Vec<f32>,
     /// One term's share of `sums`.
     addend: Vec<f32>,
@@ -141,7 +169,7 @@ impl<'a> Task<'a> {
     fn passes(&self) -> Vec<Vec<Piece<'a>>> {
         let (mut passes, mut room) = (Vec::<Vec<Piece<'a>>>::new(), 0);
         for term in &self.sum.terms {
-            let depth = term.left.words().depth;
+            let [_, depth, _] = term.left.shape();
             for start in (0..depth).step_by(PIECE_WORDS) {
                 let words = start..depth.min(start + PIECE_WORDS);
                 if words.len() > room {
@@ -155,7 +183,7 @@ impl<'a> Task<'a> {
         passes
     }
 
-    fn run(mut self, isa: Isa, Scratch { panels, sums, addend: masked, .. }: &mut Scratch) {
+    fn run(mut self, isa: Isa, Scratch { panels, staged, sums, addend: masked, .. }: &mut Scratch) {
         let (rows, width, per_word) = (self.out.rows(), self.out.columns(), isa.word_values());
         let columns = self.column..self.column + width;
         let passes = self.passes();
@@ -165,10 +193,15 @@ impl<'a> Task<'a> {
         masked.resize(masked.len().max(STRIP_ROWS * TASK_COLUMNS), 0.0);
 
         for (pass, pieces) in passes.iter().enumerate() {
-            panels.resize_with(panels.len().max(pieces.len()), Panels::default);
-            for ((term, words), panels) in pieces.iter().zip(panels.iter_mut()) {
-                let depth = words.start * per_word..term.left.values.min(words.end * per_word);
-                panels.pack(isa, term.right, depth, columns.clone());
+            panels.resize_with(panels.len().max(pieces.len()), Default::default);
+            for ((term, words), (floats, integers)) in pieces.iter().zip(panels.iter_mut()) {
+                let depth = words.start * per_word..term.left.shape()[2].min(words.end * per_word);
+                match term.left {
+                    Operand::Floats(_) => floats.pack(isa, term.right, depth, columns.clone()),
+                    Operand::Integers(left) => {
+                        integers.pack(isa, (left, term.right), [depth, columns.clone()], staged)
+                    }
+                }
             }
             for first in (0..rows).step_by(STRIP_ROWS) {
                 let strip = self.row + first..self.row + rows.min(first + STRIP_ROWS);
@@ -176,8 +209,22 @@ impl<'a> Task<'a> {
                 if pass + 1 == passes.len() {
                     self.out.prefetch_rows(STRIP_ROWS);
                 }
-                for (piece, ((term, words), panels)) in pieces.iter().zip(panels.iter()).enumerate() {
-                    let left = term.left.words().block(strip.clone(), words.clone());
+                for (piece, ((term, words), (panels, integers))) in
+                    pieces.iter().zip(panels.iter()).enumerate()
+                {
+                    let left = match term.left {
+                        Operand::Floats(left) => left.words().block(strip.clone(), words.clone()),
+                        Operand::Integers(left) => {
+                            integers.multiply(
+                                left,
+                                strip.clone(),
+                                words.start / PIECE_WORDS,
+                                sums,
+                                pass + piece > 0,
+                            );
+                            continue;
+                        }
+                    };
                     if let Some(mask) = &term.mask {
                         multiply(isa, left, panels, width, masked, TASK_COLUMNS, Write::Replace);
                         mask_block(isa, mask, strip.clone(), columns.clone(), masked, TASK_COLUMNS);
@@ -195,7 +242,7 @@ impl<'a> Task<'a> {
     }
 
     /// The same sums in the same order, for a few rows.
-    fn stream(mut self, isa: Isa, Scratch { sums, addend, stream, .. }: &mut Scratch) {
+    fn stream(mut self, isa: Isa, Scratch { panels, staged, few_rows, sums, addend, stream }: &mut Scratch) {
         let (rows, columns) =
             (self.row..self.row + self.out.rows(), self.column..self.column + self.out.columns());
         let [sums, addend] = [sums, addend].map(|buffer| {
@@ -203,7 +250,28 @@ impl<'a> Task<'a> {
             &mut buffer[..rows.len() * TASK_COLUMNS]
         });
         for (index, term) in self.sum.terms.iter().enumerate() {
-            let (left, depth) = (term.left.words().rows(rows.clone()), term.left.values);
+            let [.., depth] = term.left.shape();
+            let left = match (term.left, Blocks::of_columns(isa, term.right, &(0..depth))) {
+                (Operand::Floats(left), _) => left.words().rows(rows.clone()),
+                (Operand::Integers(left), Some(weight)) => {
+                    few_rows.multiply((left, &weight), [rows.clone(), columns.clone()], sums, index > 0);
+                    continue;
+                }
+                (Operand::Integers(left), None) => {
+                    panels.resize_with(panels.len().max(1), Default::default);
+                    for (first, piece) in pieces(&(0..depth), PIECE_WORDS) {
+                        panels[0].1.pack(isa, (left, term.right), [piece, columns.clone()], staged);
+                        panels[0].1.multiply(
+                            left,
+                            rows.clone(),
+                            first / PIECE_WORDS,
+                            sums,
+                            index + first > 0,
+                        );
+                    }
+                    continue;
+                }
+            };
             let mut right = Stream::new(isa, term.right, depth, columns.clone(), stream);
             for (first, piece) in pieces(&(0..depth), PIECE_WORDS * isa.word_values()) {
                 if index + first == 0 {

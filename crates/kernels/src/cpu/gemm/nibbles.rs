@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::Right;
 use crate::cpu::math::prefetch_line;
 use crate::rows::NibbleSource;
 use crate::simd::{Isa, Levels, MAX_LANES, Simd, dispatch};
@@ -42,6 +43,24 @@ impl<'a> Blocks<'a> {
         is_whole.then(|| Self { isa, source, levels: Levels::new(source.levels()), per_row, own: start..end })
     }
 
+    /// `depth` of a right operand whose columns are a source's rows.
+    pub fn of_columns(isa: Isa, right: Right<'a>, depth: &Range<usize>) -> Option<Self> {
+        let Right::Transposed(source) = right else { return None };
+        Self::new(isa, source.nibbles()?, depth)
+    }
+
+    pub fn codes(&self) -> &[[u8; BLOCK / 2]] {
+        self.source.codes().as_chunks().0
+    }
+
+    pub fn levels(&self) -> &[f32; 16] {
+        self.source.levels()
+    }
+
+    pub fn largest_level(&self) -> f32 {
+        self.levels().iter().fold(0.0, |largest, level| level.abs().max(largest))
+    }
+
     /// The scales of one block of each of `rows`, and zeros after them.
     #[inline(always)]
     fn scales(&self, rows: &Range<usize>, block: usize) -> [f32; MAX_LANES] {
@@ -59,7 +78,7 @@ impl<'a> Blocks<'a> {
     /// as counted from the first of each, its codes and its scale.
     #[inline(always)]
     fn for_each(&self, rows: Range<usize>, mut write: impl FnMut([usize; 2], &[u8; BLOCK / 2], f32)) {
-        let codes = self.source.codes().as_chunks().0;
+        let codes = self.codes();
         for (index, block) in self.own.clone().enumerate() {
             for ((place, row), scale) in rows.clone().enumerate().zip(self.scales(&rows, block)) {
                 let (own, ahead) = (row * self.per_row + block, 2 * rows.len() * self.per_row);
@@ -102,17 +121,22 @@ impl<'a> Blocks<'a> {
         );
     }
 
-    /// Replaces `scales` with those of `rows`. Rows past their end get zeros.
-    pub fn read_scales(&self, rows: Range<usize>, Scales { by_row, by_block }: &mut Scales) {
+    /// Replaces `by_row` with the scales of `rows`, a row at a time, and zeros for some rows more.
+    pub fn read_rows_scales(&self, rows: Range<usize>, by_row: &mut Vec<f32>) {
         let (blocks, count) = (self.own.len(), rows.len() * self.own.len());
         by_row.resize(rows.len().next_multiple_of(MAX_LANES) * blocks + MAX_LANES, 0.0);
         by_row[count..].fill(0.0);
         // Whole rows are one run.
         let run = if blocks == self.per_row { count } else { blocks };
-        for (row, scales) in rows.clone().zip(by_row[..count].chunks_mut(run)) {
+        for (row, scales) in rows.zip(by_row[..count].chunks_mut(run)) {
             self.source.scales(self.isa, row * self.per_row + self.own.start, 1, scales);
         }
-        dispatch!(self.isa, |simd| transpose_scales(simd, by_row, [rows.len(), blocks], by_block));
+    }
+
+    /// Replaces `scales` with those of `rows`. Rows past their end get zeros.
+    pub fn read_scales(&self, rows: Range<usize>, Scales { by_row, by_block }: &mut Scales) {
+        self.read_rows_scales(rows.clone(), by_row);
+        dispatch!(self.isa, |simd| transpose_scales(simd, by_row, [rows.len(), self.own.len()], by_block));
     }
 
     /// Writes `blocks` of `rows` as the columns of panels. `scales` come from [`Self::read_scales`] for those rows.
@@ -138,7 +162,7 @@ impl<'a> Blocks<'a> {
         words: &mut [f32],
     ) {
         let (width, block_depth) = (S::TILE_VECTORS * S::LANES, if S::PAIRS { BLOCK / 2 } else { BLOCK });
-        let (codes, levels) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, &self.levels);
+        let (codes, levels) = (self.codes(), &self.levels);
         let mut ahead = codes.as_ptr().wrapping_add(rows.end * self.per_row + rows.len() * blocks.start);
         let mut padded = [[0; BLOCK / 2]; MAX_LANES];
         let all_scales = scales.by_block.chunks(self.own.len().next_multiple_of(S::LANES));
@@ -186,7 +210,7 @@ impl<'a> Blocks<'a> {
         out: &mut [f32],
     ) {
         let (per_lane, zero) = (if S::PAIRS { 4 } else { 8 }, simd.splat(0.0));
-        let (codes, per_row) = (self.source.codes().as_chunks::<{ BLOCK / 2 }>().0, self.per_row);
+        let (codes, per_row) = (self.codes(), self.per_row);
         let scales_stride = self.own.len().next_multiple_of(S::LANES);
         let mut ahead = codes.as_ptr().wrapping_add(rows.end * per_row + rows.len() * blocks.start);
         // The next block's codes are transposed during this one's products, so that nothing waits for them.

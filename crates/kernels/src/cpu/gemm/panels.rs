@@ -53,9 +53,7 @@ impl Panels {
     /// Replaces the contents with a block of `right`. `depth` counts values.
     pub fn pack(&mut self, isa: Isa, right: Right<'_>, depth: Range<usize>, columns: Range<usize>) {
         self.reshape(isa, depth.len(), columns.len());
-        if let Right::Transposed(source) = right
-            && let Some(blocks) = source.nibbles().and_then(|nibbles| Blocks::new(isa, nibbles, &depth))
-        {
+        if let Some(blocks) = Blocks::of_columns(isa, right, &depth) {
             let (own, words) =
                 (depth.start / BLOCK..depth.end / BLOCK, bytemuck::cast_slice_mut(&mut self.lines));
             blocks.read_scales(columns.clone(), &mut self.scales);

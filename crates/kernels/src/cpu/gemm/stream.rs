@@ -42,12 +42,7 @@ impl<'a> Stream<'a> {
         columns: Range<usize>,
         buffer: &'a mut StreamBuffer,
     ) -> Self {
-        let blocks = match right {
-            Right::Transposed(source) => {
-                source.nibbles().and_then(|source| Blocks::new(isa, source, &(0..depth)))
-            }
-            Right::Plain(_) => None,
-        };
+        let blocks = Blocks::of_columns(isa, right, &(0..depth));
         if let Some(blocks) = &blocks {
             blocks.read_scales(columns.clone(), &mut buffer.scales);
         }

@@ -41,7 +41,9 @@ macro_rules! transpose_blocks {
 // After the macros, which they use.
 mod avx2;
 mod avx512;
+mod integers;
 mod nibbles;
 
 pub(crate) use avx2::Avx2;
 pub(crate) use avx512::Avx512;
+pub(crate) use integers::{Madd, Vnni};
