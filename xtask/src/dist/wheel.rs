@@ -96,6 +96,8 @@ pub fn check_extras(wheel: &Path, built: &Path, verdict: &mut Verdict) -> Result
         let scratch = tempfile::tempdir()?;
         let program = install(wheel, &format!("[{extra}]"), scratch.path())?;
         let card = rig.unchecked_card(86).env("CUDA_PATH", "").env("PATH", "/usr/bin");
+        // A real card gets machine code. This one interprets PTX, so its driver must be as new as any NVRTC 13.
+        let card = card.env("SIMULATED_CUDA_DRIVER", "13090");
         // The real cuBLASLt loads, but needs a real driver to multiply.
         let mut doctor = Command::new(&program);
         card.env("TEMPER_CUBLASLT", "")
