@@ -205,6 +205,12 @@ impl Dataset {
             let names: Vec<_> = names.iter().map(|name| format!("`{}`", printable(&excerpt(name)))).collect();
             format!("columns that are {what}: {}", names.join(", "))
         }));
+        if !unread.is_empty() && self.summary.shapes.keys().eq(["text"]) {
+            self.summary.notices.push(
+                "the model learns to write `text` itself; to answer it instead, give --columns question=text,answer=COLUMN"
+                    .into(),
+            );
+        }
         self
     }
 

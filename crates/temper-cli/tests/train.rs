@@ -78,6 +78,7 @@ fn bad_options_stop_before_anything_is_written() {
         ("--lora-target-modules query", 1, "this model has q_proj, k_proj"),
         ("--adapter llama/adapter", 1, "made for another model"),
         ("--adapter qwen3-nf4", 1, "has no adapter_config.json"),
+        ("--adapter ./absent", 1, "there is no such folder"),
         ("--model ./absent", 1, "absent"),
     ] {
         scratch.fail(&format!("{TRAIN} --output-dir @out {options}"), code, cause);

@@ -96,6 +96,16 @@ fn a_class_beside_text_has_two_readings() {
 }
 
 #[test]
+fn raw_text_beside_an_unknown_column_names_the_other_reading() {
+    let notices = |row| Bench::new().load(&[row]).unwrap().summary().notices.join("\n");
+    assert_says(
+        &notices(json!({"text": "T", "team": "billing"})),
+        &["`team`", "question=text,answer=COLUMN"],
+    );
+    assert_eq!(notices(json!({"text": "T"})), "");
+}
+
+#[test]
 fn media_stop_every_task_until_they_are_named() {
     let mut row = chat(&["<image>Q", "A"]);
     for task in [Task::Supervised, Task::Prompts] {

@@ -63,8 +63,10 @@ impl FromStr for BuiltIn {
         }
         let known = NAMED.into_iter().find(|(name, _)| *name == text).map(|(_, reward)| reward);
         let names = NAMED.map(|(name, _)| name).join(", ");
-        Ok(known
-            .ok_or_else(|| format!("there is no reward {text:?}; there are {names} and regex:PATTERN"))?)
+        let hint = if text.contains(".py") { "; a Python file goes in --reward-funcs" } else { "" };
+        Ok(known.ok_or_else(|| {
+            format!("there is no reward {text:?}; there are {names} and regex:PATTERN{hint}")
+        })?)
     }
 }
 

@@ -111,6 +111,8 @@ fn each_fault_is_named() {
         ("pass", "--python @absent", 2, "cannot start"),
         ("pass", "--reward-weights 1 2", 2, "2 for 1 reward(s)"),
         ("pass", "--reward-funcs @r.py:other", 2, "has no `other`"),
+        ("pass", "--reward-funcs @r.py:rr", 2, "did you mean `r`?"),
+        ("pass", "--reward r.py", 2, "a Python file goes in --reward-funcs"),
         ("pass\ndef s(completions, tests, **_): pass", "", 1, "it takes `tests`"),
     ] {
         let scratch = with_source(&format!("def r(completions, **_):\n    {body}"));

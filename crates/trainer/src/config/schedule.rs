@@ -22,7 +22,7 @@ pub struct ScheduleOptions {
     #[arg(long, alias = "epochs", value_name = "EPOCHS", default_value_t = 1.0)]
     pub num_train_epochs: f64,
 
-    /// The highest learning rate [default: 2e-4 for SFT, 1e-5 for DPO and GRPO]
+    /// The highest learning rate [default: 2e-4 for SFT and distill, 1e-4 for ORPO, else 1e-5]
     #[arg(long, alias = "lr", value_name = "RATE")]
     pub learning_rate: Option<f64>,
 

@@ -9,7 +9,7 @@ use super::fingerprint::Fingerprint;
 use super::objective::ObjectiveSettings;
 use super::rows::RowSettings;
 use crate::stored::{read_json, read_versioned, write_versioned};
-use crate::{Quantization, Result};
+use crate::{Error, Quantization, Result};
 
 const FILE: &str = "temper.json";
 const PEFT_FILE: &str = "adapter_config.json";
@@ -76,6 +76,12 @@ pub(crate) struct PeftBase {
 impl PeftBase {
     pub fn read(adapter: &Path) -> Result<Self> {
         let path = adapter.join(PEFT_FILE);
+        if !adapter.exists() {
+            return Err(Error::file(
+                adapter,
+                "there is no such folder; name a run's folder, or an adapter's",
+            ));
+        }
         if !path.exists() {
             return Err(lora::Error::NotAnAdapter { folder: adapter.into() }.into());
         }

@@ -59,8 +59,15 @@ impl fmt::Display for MemoryPlan {
         )?;
         writeln!(formatter, "trainable parameters: {}", grouped(self.trainable_parameters as u64))?;
         self.communication.iter().try_for_each(|it| writeln!(formatter, "communication: {it}"))?;
-        write!(formatter, "steps: {}", or_unknown(self.steps.map(grouped)))?;
-        self.refusal.iter().try_for_each(|refusal| write!(formatter, "\n{refusal}"))
+        write!(formatter, "steps: {}", self.steps.map_or("unknown without --dataset".into(), grouped))?;
+        match (&self.refusal, self.available_bytes) {
+            (Some(refusal), _) => write!(formatter, "\n{refusal}"),
+            (None, Some(_)) => write!(
+                formatter,
+                "\nit fits; unless you set them, recomputation and passes are chosen to use the memory"
+            ),
+            (None, None) => Ok(()),
+        }
     }
 }
 

@@ -58,9 +58,11 @@ impl Remote for FunctionReward {
                 Err(format!("it takes `{name}`, and gets a list of them as `{name}s`; rename that parameter")
                     .into())
             }
-            false => {
-                Err(format!("it takes `{name}`, and the columns are {:?}", self.columns.borrow()).into())
-            }
+            false => Err(format!(
+                "it takes `{name}`, and the columns are {:?}; name its parameter as one of them",
+                self.columns.borrow()
+            )
+            .into()),
         })
     }
 

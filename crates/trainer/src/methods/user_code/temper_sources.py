@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import functools
 import importlib
 import inspect
@@ -42,7 +43,8 @@ def member(module: types.ModuleType, expression: str) -> Any:
     """The module's member of that name, or what it returns for the literal arguments that follow the name."""
     name, bracket, _ = expression.partition("(")
     if not hasattr(module, name):
-        raise ValueError(f"{getattr(module, '__file__', module.__name__)} has no `{name}`")
+        near = "".join(f"; did you mean `{it}`?" for it in difflib.get_close_matches(name, dir(module), 1))
+        raise ValueError(f"{getattr(module, '__file__', module.__name__)} has no `{name}`{near}")
     if not bracket:
         return getattr(module, name)
     try:
