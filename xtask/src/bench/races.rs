@@ -69,10 +69,13 @@ impl Bench<'_> {
             .on_cpu()
             .with("--model", model)
             .with("--dataset", self.chats(self.steps() * SEQUENCES_PER_STEP)?);
-        // From one starting adapter, every step's loss can be compared, and not only the first.
-        let untrained = inputs.and("--max-steps 1 --learning-rate 0 --per-device-train-batch-size 1");
-        let start = self.temper.train(&untrained, &self.scratch.join("start"), 1)?.adapter;
-        let shared = inputs.with("--adapter", start).and("--learning-rate 2e-4 --lr-scheduler-type constant");
+        // From one starting adapter, every step's loss can be compared, and not only the first. Its B is not
+        // zero, or the peer would round the first updates away in bf16.
+        let start = self.scratch.join("start");
+        Program::Peer(self.python).run("init", &inputs.with("--output-dir", &start))?;
+        let shared = inputs
+            .with("--adapter", start.join("adapter"))
+            .and("--learning-rate 2e-4 --lr-scheduler-type constant");
         let splits = [
             format!("--per-device-train-batch-size {SEQUENCES_PER_STEP}"),
             format!("--per-device-train-batch-size {batch} --gradient-accumulation-steps {passes}"),

@@ -95,7 +95,8 @@ const LARGE: [Case; 2] = [
         launches_per_layer: 140,
         waits: 1,
     },
-    // Its experts are multiplied in turn, once their counts have reached the host. Each layer is routed twice.
+    // Its experts are multiplied in turn, once their counts have reached the host. Each layer is routed twice. This
+    // check routes on the host, so the router's backward pass waits too.
     Case {
         name: "gpt-oss-20b, 2,048 tokens",
         shape: shapes::gpt_oss_20b,
@@ -103,7 +104,7 @@ const LARGE: [Case; 2] = [
         card_gibibytes: 16,
         most_gibibytes: 15.0,
         launches_per_layer: 1200,
-        waits: 2 * 24,
+        waits: 3 * 24,
     },
 ];
 
