@@ -42,6 +42,11 @@ impl Span {
     pub(crate) fn key_rows(&self) -> impl Iterator<Item = usize> + use<> {
         self.prefix.clone().chain(self.keys.clone())
     }
+
+    /// The position in its sequence of the query in row `token`.
+    pub(crate) fn position(&self, token: usize) -> usize {
+        self.history() + token - self.queries.start
+    }
 }
 
 /// The sequences of a batch, which cover its rows in order with no padding. Clones are cheap.

@@ -86,7 +86,14 @@ fn integer_set(isa: Isa, dtype: DType, layers: &[Layer<'_>]) -> Option<IntegerSe
     IntegerSet::of(isa).filter(|set| is_rounded && set.pays())
 }
 
-impl Input<'_> {
+impl<'a> Input<'a> {
+    fn new(isa: Isa, integers: Option<IntegerSet>, matrix: Matrix<'a>) -> Self {
+        match integers {
+            Some(set) => Self::Integers(IntegerRows::new(isa, set, matrix)),
+            None => Self::Floats(Left::new(isa, matrix)),
+        }
+    }
+
     fn times<'b>(&'b self, right: Right<'b>) -> Term<'b> {
         match self {
             Self::Floats(left) => Term::new(left, right),
@@ -193,15 +200,14 @@ pub(super) fn project(x: Tensor<Cpu, 2>, projection: &Projection<Cpu>) -> Projec
     let isa = Isa::for_dtype(dtype);
     let (x, factors) = (Held::new(x), projection.factors.clone().map(Held::new));
     let (layers, adapters) = operands(projection, &factors, x.matrix());
+    let input = Input::new(isa, integer_set(isa, dtype, &layers), x.matrix());
 
-    let floats = Left::new(isa, x.matrix());
-    let reduced = reduce_input(isa, &floats, [shape[0], projection.total_rank()], dtype, &adapters);
-    let input = match integer_set(isa, dtype, &layers) {
-        Some(set) => {
-            drop(floats);
-            Input::Integers(IntegerRows::new(isa, set, x.matrix()))
-        }
-        None => Input::Floats(floats),
+    // Adapters read floats, which are not made for a projection that has none.
+    let reduce = |x: &Left<'_>| reduce_input(isa, x, [shape[0], projection.total_rank()], dtype, &adapters);
+    let reduced = match &input {
+        Input::Floats(floats) => reduce(floats),
+        Input::Integers(_) if adapters.is_empty() => None,
+        Input::Integers(_) => reduce(&Left::new(isa, x.matrix())),
     };
     let held = reduced.clone().map(Held::new);
     let lows = per_adapter(&adapters, &held, |low| Left::new(isa, low));
@@ -238,11 +244,7 @@ pub(super) fn project_backward(
     let dys: Vec<_> =
         layers.iter().map(|layer| d_output.matrix().with_columns(layer.columns.clone())).collect();
     let integers = integer_set(isa, dtype, &layers).filter(|_| shape[0] >= LEAST_INTEGER_BACKWARD_ROWS);
-    let as_left = |&dy| match integers {
-        Some(set) => Input::Integers(IntegerRows::new(isa, set, dy)),
-        None => Input::Floats(Left::new(isa, dy)),
-    };
-    let dy_lefts: Vec<_> = dys.iter().map(as_left).collect();
+    let dy_lefts: Vec<_> = dys.iter().map(|dy| Input::new(isa, integers, *dy)).collect();
 
     let d_reduced = (!adapters.is_empty()).then(|| {
         let terms =

@@ -134,9 +134,8 @@ impl Task<'_> {
     /// Writes the queries' gradients. Returns the first position that it saw, and the keys' and the values' gradients from there.
     fn run(mut self, operands: Operands<'_>, scratch: &mut Scratch) -> (usize, [Vec<f32>; 2]) {
         let (Operands { isa, heads, qkv, .. }, span) = (operands, self.span);
-        let [start, end] =
-            [self.tokens.start, self.tokens.end].map(|token| span.history() + token - span.queries.start);
-        let (size, first_seen) = (heads.size, first_needed(heads, start));
+        let (size, end) = (heads.size, span.position(self.tokens.end));
+        let first_seen = first_needed(heads, span.position(self.tokens.start));
         let kv = qkv.with_columns(heads.query_width()..heads.width());
         let [keys, values] = SpanRows::of_head(kv, heads, self.key_head, span);
         let padded_size = size.next_multiple_of(MAX_LANES);

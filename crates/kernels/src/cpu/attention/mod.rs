@@ -36,11 +36,10 @@ fn first_needed(heads: Heads, position: usize) -> usize {
 
 /// `tokens` of `span` in runs that share packed keys, each with the positions of those keys.
 fn stretches(span: &Span, tokens: Range<usize>, heads: Heads) -> impl Iterator<Item = [Range<usize>; 2]> {
-    let position = move |token: usize| span.history() + token - span.queries.start;
-    let forgets = first_needed(heads, position(tokens.end - 1)) > 0;
+    let forgets = first_needed(heads, span.position(tokens.end - 1)) > 0;
     let step = if forgets { STRETCH_QUERIES.div_ceil(heads.group()) } else { tokens.len() };
     pieces(&tokens, step).map(move |(_, own)| {
-        let keys = first_needed(heads, position(own.start))..position(own.end);
+        let keys = first_needed(heads, span.position(own.start))..span.position(own.end);
         [own, keys]
     })
 }
