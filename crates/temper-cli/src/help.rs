@@ -1,4 +1,4 @@
-//! The order of `temper train --help`.
+//! What `temper train --help` opens with, and all that `-h` shows.
 
 use clap::{Arg, Command};
 
@@ -20,11 +20,13 @@ const COMMON: [&str; 12] = [
 
 /// Opens the help with those options. clap lists the ones with no heading first.
 pub fn common_first(train: Command) -> Command {
-    train.mut_args(|arg: Arg| match COMMON.iter().position(|name| arg.get_long() == Some(name)) {
+    let place = |arg: Arg| match COMMON.iter().position(|name| arg.get_long() == Some(name)) {
         Some(place) => arg.help_heading(None).display_order(place),
-        None if arg.get_long().is_some() && arg.get_help_heading().is_none() => arg.help_heading("The run"),
-        None => arg,
-    })
+        None if arg.get_long().is_none() => arg,
+        None if arg.get_help_heading().is_none() => arg.help_heading("The run").hide_short_help(true),
+        None => arg.hide_short_help(true),
+    };
+    train.mut_args(place).after_help("`temper train --help` lists every option.").after_long_help("")
 }
 
 #[cfg(test)]
@@ -35,9 +37,13 @@ mod tests {
 
     #[test]
     fn the_help_opens_with_the_common_options() {
-        let help =
-            common_first(trainer::TrainConfig::augment_args(Command::new("train"))).render_help().to_string();
-        let listed = help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
-        assert_eq!(listed.take(COMMON.len()).collect::<Vec<_>>(), COMMON);
+        let mut train = common_first(trainer::TrainConfig::augment_args(Command::new("train")));
+        let [short, long] = [train.render_help(), train.render_long_help()].map(|help| {
+            let name = |line: &str| Some(line.strip_prefix("      --")?.split(' ').next()?.to_owned());
+            help.to_string().lines().filter_map(name).collect::<Vec<_>>()
+        });
+        assert_eq!(short, COMMON);
+        assert_eq!(long[..COMMON.len()], COMMON);
+        assert!(long.iter().any(|name| name == "lora-alpha"));
     }
 }

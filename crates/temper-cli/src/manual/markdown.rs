@@ -31,9 +31,9 @@ pub fn reference(program: Command) -> String {
         for (heading, args) in groups {
             page.extend(heading.map(|heading| format!("\n### {heading}\n")));
             page += "\n| option | meaning | default |\n|---|---|---|\n";
-            for row in args.into_iter().map(row) {
-                page += &row;
-                described.insert(row, name);
+            for arg in args {
+                page += &row_after(arg, &page);
+                described.insert(row(arg), name);
             }
         }
     }
@@ -80,6 +80,11 @@ fn value_name(arg: &Arg) -> String {
 }
 
 fn row(arg: &Arg) -> String {
+    row_after(arg, "")
+}
+
+/// Choices that the page has explained `before` are only named.
+fn row_after(arg: &Arg, before: &str) -> String {
     let help = arg.get_help().unwrap_or_default().to_string();
     let fixed: Vec<_> =
         arg.get_default_values().iter().map(|value| format!("`{}`", value.display())).collect();
@@ -91,12 +96,11 @@ fn row(arg: &Arg) -> String {
 
     let mut meaning = vec![plain(help)];
     let choices = if arg.is_hide_possible_values_set() { Vec::new() } else { arg.get_possible_values() };
-    meaning.extend(choices.iter().filter(|choice| !choice.is_hide_set()).map(
-        |choice| match choice.get_help() {
-            Some(help) => format!("`{}`: {}", choice.get_name(), plain(&help.to_string())),
-            None => format!("`{}`", choice.get_name()),
-        },
-    ));
+    meaning.extend(choices.iter().filter(|choice| !choice.is_hide_set()).map(|choice| {
+        let name = format!("`{}`", choice.get_name());
+        let explained = choice.get_help().map(|help| format!("{name}: {}", plain(&help.to_string())));
+        explained.filter(|line| !before.contains(line)).unwrap_or(name)
+    }));
     let aliases = arg.get_all_aliases().unwrap_or_default().into_iter().filter(|alias| !alias.contains('_'));
     meaning.extend(aliases.map(|alias| format!("Also `--{alias}`")));
 
