@@ -9,6 +9,7 @@ use super::datasets::Reader;
 use super::model::ModelSource;
 use super::rows::hash_of;
 use crate::event::Events;
+use crate::text::flag;
 use crate::{Event, Result, TrainConfig};
 
 /// What a command will do with its files.
@@ -139,7 +140,7 @@ fn report(given: (&DataOptions, Option<u64>), taken: (&DataOptions, Option<u64>)
     let describe = |(name, value): (&String, &Value)| match name.as_str() {
         "system_prompt" => "its system prompt".to_owned(),
         "legacy_rows" => "a split row by row".to_owned(),
-        _ => format!("--{} {value}", name.replace('_', "-")),
+        _ => flag(name, value),
     };
     let is_inherited = |(name, value): &(&String, &Value)| given[name] != **value && !value.is_null();
     let inherited: Vec<_> =

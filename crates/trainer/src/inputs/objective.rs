@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{changed_options, has_judge};
 use crate::event::Events;
+use crate::text::flag;
 use crate::{Event, MethodOptions};
 
 /// These go together, since the weights are by position.
@@ -87,7 +88,7 @@ impl ObjectiveSettings {
                 !OUTSIDE.contains(&name) && !name.contains('_') && fields.get(field(name)).is_some();
             if is_allowed && !is_set(name) && !(has_rewards && REWARDS.contains(&name)) {
                 fields[field(name)] = value.clone();
-                taken.push(format!("--{name} {value}"));
+                taken.push(flag(name, value));
             }
         }
         if !taken.is_empty() {

@@ -16,6 +16,7 @@ use crate::config::changed_options;
 use crate::event::Events;
 use crate::inputs::hub_event;
 use crate::inputs::run_files::ADAPTER;
+use crate::text::quoted;
 use crate::{Error, Event, PushConfig, PushOptions, RepositoryOptions, Result, TrainConfig};
 use bundle::{Bundle, Kind};
 use card::Card;
@@ -234,7 +235,6 @@ fn not_uploaded(config: &PushConfig, fault: &Error) -> Error {
     let PushConfig { folder, repository, run, include, commit_message } = config;
     let whole =
         |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string();
-    let quoted = |word: &str| shlex::try_quote(word).map_or_else(|_| word.to_owned(), String::from);
     let mut command = format!("temper push {}", quoted(&whole(folder)));
     command.extend(repository.hub_id.iter().map(|name| format!(" --hub-id {name}")));
     command.extend(repository.private.map(|private| format!(" --private {private}")));
