@@ -18,6 +18,7 @@ fn seven_billion(scratch: &Scratch) {
     let config = json!({
         "model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28,
         "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
+        "max_position_embeddings": 32768,
     });
     std::fs::write(scratch.path("config.json"), config.to_string()).unwrap();
 }
@@ -97,6 +98,41 @@ fn a_long_context_is_refused_with_the_options_that_make_it_fit() {
     let shorter = refusal.split_once("try ").unwrap().1.split_once(" (with which it fits)").unwrap().0;
     assert!(shorter.starts_with(&format!("{advice} --max-length ")), "{shorter}");
     assert!(scratch.json(&format!("{longer} {shorter}"))["refusal"].is_null());
+}
+
+#[test]
+fn every_option_that_a_refusal_suggests_is_enough() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    let suggestions = |options: &str| {
+        let plan = format!("plan --model @config.json --json {options}");
+        let refusal = planned(&scratch, &plan)["refusal"].as_str().unwrap().to_owned();
+        let remedies = refusal.split_once("try ").unwrap().1.split(", or ");
+        let flags = remedies.filter(|remedy| remedy.starts_with("--"));
+        let flags: Vec<_> = flags.map(|flags| flags.replace(" (with which it fits)", "")).collect();
+        for flags in &flags {
+            assert!(scratch.json(&format!("{plan} {flags}"))["refusal"].is_null(), "{options}: {flags}");
+        }
+        flags.join("\n")
+    };
+    assert!(suggestions("--memory 8GiB --max-length 16384").contains("--optim paged_adamw_8bit --offload"));
+    assert!(suggestions("--memory 12GiB --quantization none").starts_with("--quantization nf4"));
+    assert!(suggestions("--memory 10GiB --micro-batch-tokens 16384").contains("--micro-batch-tokens"));
+    for method in ["dpo", "grpo", "grpo --max-prompt-length 20000", "sft --micro-batch-tokens 40000"] {
+        let flags = suggestions(&format!("--memory 10GiB --max-length 30000 --method {method}"));
+        assert!(flags.lines().any(|flags| flags.starts_with("--max-")), "{method}: {flags}");
+    }
+    // The packed weights alone take 3.1 GiB, and the head 1.
+    assert_eq!(suggestions("--memory 4GiB"), "");
+}
+
+#[test]
+fn the_longest_context_is_at_most_the_models_own() {
+    let scratch = Scratch::new();
+    seven_billion(&scratch);
+    let plan = |memory: &str| scratch.succeed(&format!("plan --model @config.json --memory {memory}")).0;
+    assert!(plan("80GiB").contains("longest context that fits: all of the model's 32,768 tokens"));
+    assert!(!plan("10GiB").contains("32,768"));
 }
 
 #[test]

@@ -14,8 +14,7 @@ use super::teacher::TeacherSize;
 use crate::inputs::ModelSource;
 use crate::job::Job;
 use crate::methods::Workload;
-use crate::text::size;
-use crate::{DeviceChoice, Error, Precision, Quantization, Result, TrainConfig};
+use crate::{DeviceChoice, Precision, Quantization, Result, TrainConfig};
 
 const MIB: f64 = (1 << 20) as f64;
 /// A plan leaves one part in this many of the memory unused, for the estimate's own error.
@@ -30,10 +29,6 @@ const NCCL_BYTES: f64 = 200.0 * MIB;
 const USEFUL_PASS_TOKENS: [usize; 2] = [4096, 16_384];
 /// Below this, short passes cost more than recomputation does.
 const EFFICIENT_PASS_TOKENS: usize = 512;
-/// No shorter `--max-length` is worth suggesting.
-const SHORTEST_CONTEXT: usize = 16;
-/// The `--mlp-chunk-tokens` to suggest. Each chunk decodes the weights again, which this many tokens repay.
-const SUGGESTED_CHUNK_TOKENS: Option<NonZeroUsize> = NonZeroUsize::new(2048);
 
 pub(crate) fn recomputation(recomputed: usize, layers: usize) -> String {
     match recomputed {
@@ -232,7 +227,7 @@ impl<'a> Budget<'a> {
         }
     }
 
-    fn holds(&self, parts: MemoryParts) -> bool {
+    pub(super) fn holds(&self, parts: MemoryParts) -> bool {
         self.available.zip(self.margin()).is_none_or(|(bytes, margin)| parts.total() <= bytes - margin)
     }
 
@@ -265,8 +260,8 @@ impl<'a> Budget<'a> {
         counts.flat_map(|count| self.storages().iter().map(move |storage| (count, *storage))).collect()
     }
 
-    /// The longest example that fits, with every saving that the config allows.
-    pub fn longest_context(&self) -> Option<usize> {
+    /// The most tokens in a pass, with every saving that the config allows.
+    pub fn longest_pass(&self) -> Option<usize> {
         let (recomputed, storage) = self.ways().pop()?;
         self.available.map(|_| self.capacity(recomputed, storage))
     }
@@ -282,90 +277,5 @@ impl<'a> Budget<'a> {
         let pass_tokens = given_tokens.unwrap_or(chosen_tokens.max(load.longest));
         let parts = self.parts(pass_tokens.min(load.batch).max(load.longest), recomputed_layers, storage);
         Fit { load, recomputed_layers, pass_tokens, storage, parts }
-    }
-
-    /// The fewest of the savings that change no result with which `load` fits, the cheapest first.
-    /// If all of them fall short, they come with the length that they allow.
-    fn savings_for(&self, load: Load) -> Option<String> {
-        let (mut config, mut flags) = (self.config.clone(), Vec::new());
-        type Apply = fn(&mut TrainConfig);
-        let chunks = format!("--mlp-chunk-tokens {}", SUGGESTED_CHUNK_TOKENS?);
-        let savings: [(&str, Apply); 4] = [
-            ("--gradient-checkpointing true", |config| config.gradient_checkpointing = Some(true)),
-            ("--offload-embeddings", |config| config.model.offload_embeddings = true),
-            (&chunks, |config| config.model.mlp_chunk_tokens = SUGGESTED_CHUNK_TOKENS),
-            ("--offload-activations", |config| config.offload_activations = true),
-        ];
-        let mut least = self.fit(load).parts;
-        for (flag, apply) in savings {
-            let mut leaner = config.clone();
-            apply(&mut leaner);
-            let parts = Budget { config: &leaner, ..self.clone() }.fit(load).parts;
-            if parts.total() < least.total() {
-                (config, least) = (leaner, parts);
-                flags.push(flag);
-            }
-            if self.holds(least) {
-                return Some(format!("{} (with which it fits)", flags.join(" ")));
-            }
-        }
-        let context = Budget { config: &config, ..self.clone() }.longest_context()?;
-        (!flags.is_empty() && (SHORTEST_CONTEXT..load.longest).contains(&context))
-            .then(|| format!("{} --max-length {context} (with which it fits)", flags.join(" ")))
-    }
-
-    /// What would make the frozen weights much smaller, if anything.
-    fn smaller_weights(&self) -> Option<String> {
-        if self.footprint.packable > 0 {
-            let is_nf4 = self.config.model.quantization.unwrap_or_default() == Quantization::Nf4;
-            return (!is_nf4).then(|| "--quantization nf4".into());
-        }
-        let [own, least] = [&self.footprint, &self.model.footprint()].map(|footprint| {
-            footprint.weight_bytes(models::Quantization::Nf4, self.precision.dtype()) as u64
-        });
-        (own > least + least / 8).then(|| {
-            format!(
-                "the unquantised checkpoint (which takes {} in NF4; this one is used as it is)",
-                size(least)
-            )
-        })
-    }
-
-    /// Refuses a run that does not fit, or cannot be split as it asks.
-    pub fn require(&self, fit: &Fit) -> Result<()> {
-        if self.config.parallel.shards() && self.sharded_bytes() == 0 {
-            return Err(Error::option(
-                "shard-weights",
-                "splits NF4 weights, and this run has none; use --quantization nf4",
-            ));
-        }
-        let Some((available, margin)) = self.available.zip(self.margin()).filter(|_| !self.holds(fit.parts))
-        else {
-            return Ok(());
-        };
-        let config = self.config;
-        let context = self.longest_context().filter(|tokens| *tokens >= SHORTEST_CONTEXT);
-        let remedies = [
-            self.savings_for(fit.load)
-                .or((fit.recomputed_layers == 0).then(|| "--gradient-checkpointing true".into())),
-            config.micro_batch_tokens.map(|_| "a lower --micro-batch-tokens".into()),
-            context.map(|tokens| format!("--max-length {tokens}")),
-            self.smaller_weights(),
-            self.teacher
-                .filter(|teacher| teacher.is_separate)
-                .map(|_| "a smaller or more quantised teacher".into()),
-            (self.is_gpu && config.parallel.devices() > 1 && !config.parallel.shard_weights)
-                .then(|| "--shard-weights".into()),
-            (fit.storage == MomentStorage::Full).then(|| "--optim paged_adamw_8bit".into()),
-            Some("a lower --lora-r or a smaller model".to_owned()),
-        ];
-        let remedies = remedies.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        Err(Error::DoesNotFit {
-            needed: fit.parts.total(),
-            parts: fit.parts.listed(),
-            available,
-            margin,
-            remedies,
-        })
     }
 }

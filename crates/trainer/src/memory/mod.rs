@@ -6,6 +6,7 @@ mod communication;
 mod load;
 mod parts;
 mod plan;
+mod remedies;
 mod teacher;
 
 pub(crate) use budget::{Budget, Fit, recomputation};

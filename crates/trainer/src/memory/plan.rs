@@ -34,6 +34,8 @@ pub struct MemoryPlan {
     pub micro_batch_tokens: usize,
     /// The longest example that would fit.
     pub longest_context: Option<usize>,
+    /// The context that the model states, which may be shorter.
+    pub model_context: Option<usize>,
     /// The adapter's parameters.
     pub trainable_parameters: usize,
     /// The optimiser steps, if there is data.
@@ -52,11 +54,11 @@ impl fmt::Display for MemoryPlan {
         writeln!(formatter, "available: {}", or_unknown(available))?;
         writeln!(formatter, "recomputation: {}", recomputation(self.recomputed_layers, self.layers))?;
         writeln!(formatter, "tokens in a pass: up to {}", grouped(self.micro_batch_tokens as u64))?;
-        writeln!(
-            formatter,
-            "longest context that fits: {}",
-            or_unknown(self.longest_context.map(|tokens| grouped(tokens as u64)))
-        )?;
+        let longest = self.longest_context.map(|tokens| match self.model_context {
+            Some(own) if own < tokens => format!("all of the model's {} tokens", grouped(own as u64)),
+            _ => format!("{} tokens", grouped(tokens as u64)),
+        });
+        writeln!(formatter, "longest context that fits: {}", or_unknown(longest))?;
         writeln!(formatter, "trainable parameters: {}", grouped(self.trainable_parameters as u64))?;
         self.communication.iter().try_for_each(|it| writeln!(formatter, "communication: {it}"))?;
         write!(formatter, "steps: {}", self.steps.map_or("unknown without --dataset".into(), grouped))?;
@@ -84,7 +86,8 @@ impl MemoryPlan {
             recomputed_layers: fit.recomputed_layers,
             layers: budget.model.layers,
             micro_batch_tokens: fit.pass_tokens,
-            longest_context: budget.longest_context(),
+            longest_context: budget.longest_pass().map(|tokens| budget.workload.longest_in(tokens)),
+            model_context: budget.model.context,
             trainable_parameters: budget.adapter.parameters,
             steps,
             communication: Communication::of(budget, &fit),

@@ -85,4 +85,12 @@ impl Workload {
             None => [self.sequences * length; 2],
         }
     }
+
+    /// The longest example for which a pass of `tokens` is enough.
+    pub(crate) fn longest_in(&self, tokens: usize) -> usize {
+        match &self.sampling {
+            Some(sampling) => tokens.saturating_sub(sampling.max_completion_length),
+            None => tokens / self.sequences.max(1),
+        }
+    }
 }
