@@ -96,7 +96,7 @@ fn a_long_context_is_refused_with_the_options_that_make_it_fit() {
     let longer = long.replace("16384", "30000");
     let refusal = planned(&scratch, &longer)["refusal"].as_str().unwrap().to_owned();
     let shorter = refusal.split_once("try ").unwrap().1.split_once(" (with which it fits)").unwrap().0;
-    assert!(shorter.starts_with(&format!("{advice} --max-length ")), "{shorter}");
+    assert!(shorter.starts_with(&format!("{} --max-length ", advice.replace("2048", "512"))), "{shorter}");
     assert!(scratch.json(&format!("{longer} {shorter}"))["refusal"].is_null());
 }
 
@@ -122,6 +122,15 @@ fn every_option_that_a_refusal_suggests_is_enough() {
         let flags = suggestions(&format!("--memory 10GiB --max-length 30000 --method {method}"));
         assert!(flags.lines().any(|flags| flags.starts_with("--max-")), "{method}: {flags}");
     }
+    let whole = "--optim paged_adamw_8bit --offload-embeddings --mlp-chunk-tokens 512 --offload-activations";
+    assert!(suggestions("--memory 6GiB --max-length 4096").lines().any(|flags| flags == whole));
+    let sampled =
+        |length| format!("--memory 8GiB --method grpo --max-completion-length 20000 --max-length {length}");
+    let (short, long) = (suggestions(&sampled(256)), suggestions(&sampled(20000)));
+    assert!(short.contains("--max-completion-length") && !short.contains("--max-length"), "{short}");
+    assert!(long.contains("--max-completion-length") && long.contains("--max-length"), "{long}");
+    // A set that only adds to another is left out.
+    assert_eq!(suggestions("--memory 8GiB --max-length 4096").matches("--offload-embeddings").count(), 1);
     // The packed weights alone take 3.1 GiB, and the head 1.
     assert_eq!(suggestions("--memory 4GiB"), "");
 }

@@ -61,7 +61,11 @@ impl fmt::Display for MemoryPlan {
         writeln!(formatter, "longest context that fits: {}", or_unknown(longest))?;
         writeln!(formatter, "trainable parameters: {}", grouped(self.trainable_parameters as u64))?;
         self.communication.iter().try_for_each(|it| writeln!(formatter, "communication: {it}"))?;
-        write!(formatter, "steps: {}", self.steps.map_or("unknown without --dataset".into(), grouped))?;
+        write!(
+            formatter,
+            "steps: {}",
+            self.steps.map_or("unknown without a dataset and its tokenizer".into(), grouped)
+        )?;
         match (&self.refusal, self.available_bytes) {
             (Some(refusal), _) => write!(formatter, "\n{refusal}"),
             (None, Some(_)) => write!(

@@ -16,13 +16,15 @@ const SHORTEST_CONTEXT: usize = 16;
 /// Options as they are typed, and what they do to a config.
 type Change = (&'static str, fn(&mut TrainConfig));
 
-/// These change no result. The cheapest is first.
-const SAVINGS: [Change; 4] = [
-    ("--gradient-checkpointing true", |config| config.gradient_checkpointing = Some(true)),
-    ("--offload-embeddings", |config| config.model.offload_embeddings = true),
-    // Each chunk decodes the weights again, which this many tokens repay.
+/// These and the chunks change no result.
+const RECOMPUTE: Change =
+    ("--gradient-checkpointing true", |config| config.gradient_checkpointing = Some(true));
+const EMBEDDINGS: Change = ("--offload-embeddings", |config| config.model.offload_embeddings = true);
+const ACTIVATIONS: Change = ("--offload-activations", |config| config.offload_activations = true);
+/// Each chunk decodes the weights again, so the larger is tried first.
+const CHUNKS: [Change; 2] = [
     ("--mlp-chunk-tokens 2048", |config| config.model.mlp_chunk_tokens = NonZeroUsize::new(2048)),
-    ("--offload-activations", |config| config.offload_activations = true),
+    ("--mlp-chunk-tokens 512", |config| config.model.mlp_chunk_tokens = NonZeroUsize::new(512)),
 ];
 const NF4: Change = ("--quantization nf4", |config| config.model.quantization = Some(Quantization::Nf4));
 const PAGED: Change =
@@ -60,30 +62,59 @@ impl Budget<'_> {
         if rounded.is_empty() && roundings.len() > 1 {
             rounded.extend(self.enough(&roundings, load));
         }
+        let (lossless, shorter) = (self.enough(&[], load), self.shorter(load));
+        rounded.retain(|set| lossless.as_ref().is_none_or(|lossless| !set.ends_with(lossless)));
+        let sets: Vec<_> = lossless.into_iter().chain(rounded).chain(shorter).collect();
+
+        let unadapted = MemoryParts { adapter: 0, optimizer: 0, ..fit.parts };
+        let lower_rank = match self.holds(unadapted) {
+            true => Some("a lower --lora-r"),
+            false => (sets.is_empty() && self.holds(self.least_parts()))
+                .then_some("a lower --lora-r with a shorter --max-length"),
+        };
         let others = [
-            self.shorter(load),
             self.smaller_checkpoint(),
             self.teacher
                 .filter(|teacher| teacher.is_separate)
                 .map(|_| "a smaller or more quantised teacher".into()),
             (self.is_gpu && config.parallel.devices() > 1 && !config.parallel.shard_weights)
                 .then(|| "--shard-weights".into()),
-            self.holds(MemoryParts { adapter: 0, optimizer: 0, ..fit.parts })
-                .then(|| "a lower --lora-r".into()),
+            lower_rank.map(String::from),
             Some("a smaller model".into()),
         ];
-        self.enough(&[], load).into_iter().chain(rounded).chain(others.into_iter().flatten()).collect()
+        let sets = sets.into_iter().map(|flags| format!("{flags} (with which it fits)"));
+        sets.chain(others.into_iter().flatten()).collect()
+    }
+
+    /// What no rank and no length can save.
+    fn least_parts(&self) -> MemoryParts {
+        let parts = self.fit(Load { longest: SHORTEST_CONTEXT, batch: SHORTEST_CONTEXT }).parts;
+        MemoryParts { adapter: 0, optimizer: 0, activations: 0, ..parts }
     }
 
     /// `changes`, and the fewest savings beside them with which `load` fits. If all of those fall short, they come
     /// with the length that they allow.
     fn enough(&self, changes: &[Change], load: Load) -> Option<String> {
+        let [large, small] = CHUNKS.map(|chunk| self.saving(changes, chunk, load));
+        for (config, flags) in [&large, &small] {
+            if self.holds(Budget { config, ..self.clone() }.fit(load).parts) {
+                return Some(flags.clone());
+            }
+        }
+        let (config, flags) = small;
+        let shorter = Budget { config: &config, ..self.clone() }.shorter(load)?;
+        (!flags.is_empty()).then(|| format!("{flags} {shorter}"))
+    }
+
+    /// The config and its new flags after `changes`, and after each saving that helps until `load` fits.
+    fn saving(&self, changes: &[Change], chunk: Change, load: Load) -> (TrainConfig, String) {
         let parts_with = |config: &TrainConfig| Budget { config, ..self.clone() }.fit(load).parts;
         let mut config = self.config.clone();
         changes.iter().for_each(|(_, apply)| apply(&mut config));
         let mut flags: Vec<_> = changes.iter().map(|(flag, _)| *flag).collect();
         let mut least = parts_with(&config);
-        for (flag, apply) in SAVINGS {
+        // The cheapest is first.
+        for (flag, apply) in [RECOMPUTE, EMBEDDINGS, chunk, ACTIVATIONS] {
             let mut leaner = config.clone();
             apply(&mut leaner);
             let parts = parts_with(&leaner);
@@ -92,23 +123,25 @@ impl Budget<'_> {
                 flags.push(flag);
             }
         }
-        let flags = flags.join(" ");
-        if self.holds(least) {
-            return Some(format!("{flags} (with which it fits)"));
-        }
-        let shorter = Budget { config: &config, ..self.clone() }.shorter(load)?;
-        (!flags.is_empty()).then(|| format!("{flags} {shorter} (with which it fits)"))
+        (config, flags.join(" "))
     }
 
-    /// The limits on examples and on micro-batches with which `load` fits.
+    /// The limits on examples, completions and micro-batches with which `load` fits.
     fn shorter(&self, load: Load) -> Option<String> {
-        let tokens = self.longest_pass()?;
-        let length = Some(self.workload.longest_in(tokens)).filter(|length| *length >= SHORTEST_CONTEXT)?;
-        let option =
-            if self.workload.max_prompt_length.is_some() { "max-prompt-length" } else { "max-length" };
+        let (tokens, workload) = (self.longest_pass()?, self.workload);
+        let completion = workload.sampling.as_ref().map(|sampling| sampling.max_completion_length);
+        let (own, allowed) = (workload.longest_in(load.longest), workload.longest_in(tokens));
+        // Of a prompt and its completion, the longer gives way first.
+        let allowed = if completion.is_some() { allowed.max(tokens / 2) } else { allowed };
+        if allowed < SHORTEST_CONTEXT {
+            return None;
+        }
+        let option = if workload.max_prompt_length.is_some() { "max-prompt-length" } else { "max-length" };
+        let left = tokens - own.min(allowed);
         let splits_too_little = self.config.micro_batch_tokens.is_some_and(|given| given > tokens);
         let flags = [
-            (tokens < load.longest).then(|| format!("--{option} {length}")),
+            (allowed < own).then(|| format!("--{option} {allowed}")),
+            completion.filter(|given| left < *given).map(|_| format!("--max-completion-length {left}")),
             splits_too_little.then(|| format!("--micro-batch-tokens {tokens}")),
         ];
         flags.into_iter().flatten().reduce(|first, second| format!("{first} {second}"))
