@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args};
 use trainer::chat_data::{Columns, Order, SpecialTokens};
-use trainer::{Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
+use trainer::{Event, Finish, Message, ModelOptions, Prompt, Sampling, Trainer};
 
 use crate::Fault;
 use crate::progress::{Progress, harmless};
@@ -67,6 +67,9 @@ pub fn run(args: &GenerateArgs, progress: &mut Progress) -> Result<(), Fault> {
     if args.is_plain(&trainer) && args.system_prompt.is_some() {
         let cause = "a plain prompt has no system turn; add --plain false to chat".into();
         return Err(trainer::Error::Option { option: "system-prompt", cause }.into());
+    }
+    if !args.is_plain(&trainer) && args.system_prompt.is_none() && trainer.system_prompt().is_some() {
+        progress.show(Event::Notice("as the adapter was trained: its system prompt".into()));
     }
     let mut chat: Vec<Message> = args.system_prompt(&trainer).into_iter().map(Message::system).collect();
     if let Some(prompt) = args.prompt.as_ref().or(args.bare_prompt.as_ref()) {

@@ -53,6 +53,28 @@ fn each_command_reads_rows_as_the_run_did() {
 }
 
 #[test]
+fn a_command_names_what_it_took_in_flags_that_can_be_pasted() {
+    let (scratch, data) = (Scratch::new(), "--dataset pairs.jsonl");
+    let own = "--method dpo --beta 0.3 --eval-split 0.25 --seed 7 --system-prompt Route.";
+    scratch.succeed(&format!("{TRAIN} --model qwen3 {data} {own} --output-dir @run"));
+    let measured = format!("--adapter @run/adapter {data} --method dpo");
+    let (_, err) = scratch.succeed(&format!("{EVAL} {measured}"));
+    let taken = err.lines().filter(|line| line.contains("the adapter"));
+    let flags: Vec<_> = taken.filter_map(|line| Some(&line[line.find("--")?..])).collect();
+    let typed = format!("{measured} {} --system-prompt Route. --inherit false", flags.join(" "));
+    assert_eq!(scratch.eval(&typed), scratch.eval(&measured), "{typed}");
+
+    let hint = |more: &str| scratch.succeed(&format!("{EVAL} --adapter @run/adapter {data} {more}")).1;
+    assert!(hint("").contains("add --method dpo") && !hint("--method sft").contains("add --method"));
+    let notices = |more: &str| {
+        scratch.succeed(&format!("generate --adapter @run/adapter --max-new-tokens 1 {more} Hi")).1
+    };
+    assert!(
+        notices("").contains("its system prompt") && !notices("--system-prompt Be.").contains("its system")
+    );
+}
+
+#[test]
 fn dpo_after_sft_keeps_the_system_prompt_and_reads_its_own_columns() {
     let (scratch, dpo) = (tickets(), "--method dpo --dataset pairs.jsonl");
     scratch.succeed(&format!("{TRAIN} --model qwen3 --dataset @tickets.csv {READING} --output-dir @sft"));

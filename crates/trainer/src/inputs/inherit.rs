@@ -137,15 +137,18 @@ fn report(given: (&DataOptions, Option<u64>), taken: (&DataOptions, Option<u64>)
         fields["data_seed"] = json!(seed);
         fields
     });
-    let describe = |(name, value): (&String, &Value)| match name.as_str() {
-        "system_prompt" => "its system prompt".to_owned(),
-        "legacy_rows" => "a split row by row".to_owned(),
-        _ => flag(name, value),
-    };
+    let (mut flags, mut others) = (Vec::new(), Vec::new());
     let is_inherited = |(name, value): &(&String, &Value)| given[name] != **value && !value.is_null();
-    let inherited: Vec<_> =
-        taken.as_object().into_iter().flatten().filter(is_inherited).map(describe).collect();
-    if !inherited.is_empty() {
-        events(Event::Notice(format!("as the adapter was trained: {}", inherited.join(", "))));
+    for (name, value) in taken.as_object().into_iter().flatten().filter(is_inherited) {
+        match name.as_str() {
+            "system_prompt" => others.push("its system prompt".to_owned()),
+            "legacy_rows" => others.push("a split row by row".to_owned()),
+            _ => flags.push(flag(name, value)),
+        }
+    }
+    // The flags come last and together, so that they can be pasted.
+    others.extend((!flags.is_empty()).then(|| flags.join(" ")));
+    if !others.is_empty() {
+        events(Event::Notice(format!("as the adapter was trained: {}", others.join(", and "))));
     }
 }

@@ -78,6 +78,12 @@ impl ObjectiveSettings {
     ) -> serde_json::Result<MethodOptions> {
         let (changed, mut fields, mut taken) = (changed_options(options), json!(options), Vec::new());
         if method != self.method {
+            if !is_given("method") {
+                let own = &self.method;
+                events(Event::Notice(format!(
+                    "this measures {method}; for the adapter's own method, add --method {own}"
+                )));
+            }
             return Ok(options.clone());
         }
         let is_set = |name: &str| is_given(name) || changed.iter().any(|other| other == name);
@@ -92,7 +98,7 @@ impl ObjectiveSettings {
             }
         }
         if !taken.is_empty() {
-            events(Event::Notice(format!("as the adapter was trained: {}", taken.join(", "))));
+            events(Event::Notice(format!("the adapter's settings for {method}: {}", taken.join(" "))));
         }
         if self.has_reward_command && !has_rewards {
             let cause = "the adapter was trained with a program or a judge for a reward, which is never taken from its \
