@@ -3,15 +3,17 @@
 use clap::{Arg, Command};
 
 /// What most runs need.
-const COMMON: [&str; 12] = [
+const COMMON: [&str; 14] = [
     "model",
     "dataset",
+    "columns",
     "output-dir",
     "method",
     "eval-split",
     "score",
     "max-length",
     "num-train-epochs",
+    "max-steps",
     "learning-rate",
     "per-device-train-batch-size",
     "lora-r",

@@ -95,15 +95,17 @@ pub(super) fn describe(trainer: &Trainer, job: &Job, method: &str, resumed_at: u
     let (config, steps, steps_per_epoch) = (&job.config, job.steps, job.epochs.steps_per_epoch());
     let devices = config.parallel.devices();
     let on_off = |is_on| if is_on { "on" } else { "off" };
-    let data = format!(
-        "{} examples, {} tokens, {} supervised; loss on {}, length {}, packing {}",
-        grouped(data.examples),
-        grouped(data.tokens),
-        grouped(data.supervised_tokens),
-        spelling(&config.data.loss_on),
-        config.data.max_length,
-        on_off(config.data.packing),
-    );
+    let (examples, tokens, length) = (grouped(data.examples), grouped(data.tokens), config.data.max_length);
+    let data = match data.supervised_tokens {
+        // The model writes the answers itself.
+        0 => format!("{examples} prompts, {tokens} tokens; length {length}"),
+        supervised => format!(
+            "{examples} examples, {tokens} tokens, {} supervised; loss on {}, length {length}, packing {}",
+            grouped(supervised),
+            spelling(&config.data.loss_on),
+            on_off(config.data.packing),
+        ),
+    };
     let lora = &adapter.config;
     let layers = format!(
         "{}rank {}, alpha {}, dropout {}, on {}",
