@@ -65,7 +65,8 @@ impl<'a> Rig<'a> {
     pub fn lavapipe(&self) -> Options {
         let driver = self.tools.join("share/vulkan/icd.d/lvp_icd.x86_64.json");
         let options = self.environment().and("--device wgpu").env("VK_DRIVER_FILES", driver);
-        options.env("LD_LIBRARY_PATH", self.tools.join("lib"))
+        // The kernels run on so little data that optimising them takes longer than it saves.
+        options.env("LD_LIBRARY_PATH", self.tools.join("lib")).env("GALLIVM_PERF", "nopt")
     }
 
     /// Only the prefix is named, so that temper must find the compiler and its headers as in conda.
